@@ -1,0 +1,25 @@
+"""Exceptions, named for whose fault they are. Each message gives the cause and the remedy."""
+
+
+class UserError(ValueError):
+    """The caller can mend it: exit code 2 from a command, a 4xx over HTTP."""
+
+
+class BundleError(UserError):
+    """A model bundle is missing, damaged or from a newer release."""
+
+
+class Unavailable(RuntimeError):
+    """The caller did nothing wrong and may try again: exit code 1 from a command, a 503 over HTTP."""
+
+
+class StoreUnavailable(Unavailable):
+    """The history store did not answer, or could not write."""
+
+
+class DeviceFault(Unavailable):
+    """The GPU failed. With `fatal` its context is lost, and only a new process can recover."""
+
+    def __init__(self, message: str, *, fatal: bool = False) -> None:
+        super().__init__(message)
+        self.fatal = fatal

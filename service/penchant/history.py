@@ -1,0 +1,43 @@
+"""The one rule that turns a user's events into a history, in training, evaluation and serving.
+
+- Events are ordered by timestamp, then item id, then behaviour. Arrival order never matters.
+- The same user, item, behaviour and timestamp is one event sent twice.
+- A model keeps the behaviours that it was trained on, then the newest `length` events.
+  An event without a behaviour always counts.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+RULE_VERSION = 1
+MAX_ID_BYTES = 128
+
+Attributes = Mapping[str, str | float | bool | list[str] | None]
+
+
+class Event(NamedTuple):
+    """Something a user did. One user's events sort, as tuples, into history order."""
+
+    user_id: str
+    timestamp: int  # milliseconds since the epoch
+    item_id: str
+    behavior: str = ""
+
+
+class Item(NamedTuple):
+    """A change to the catalogue. Attributes that it does not name keep their values."""
+
+    item_id: str
+    attributes: Attributes
+    available: bool | None = None  # None keeps it as it was; a new item is available
+
+
+@dataclass(frozen=True)
+class HistoryRule:
+    length: int
+    behaviors: tuple[str, ...] | None = None  # None keeps every behaviour
+    version: int = RULE_VERSION
+
+    def keeps(self, behavior: str) -> bool:
+        return self.behaviors is None or not behavior or behavior in self.behaviors
