@@ -1,0 +1,50 @@
+"""The weights of DIEN's hot loop, as the fused kernels take them.
+
+D is the candidate's width, H the state's, and A1 that of the attention network's first layer. All that
+depends on the user alone (`keys`, `offsets` and `drive`) comes from the encoder with each request.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A dense layer and the leaky ReLU after it."""
+
+    weight: Floats  # [out, in]
+    bias: Floats  # [out]
+    slope: float  # 0 is ReLU and 1 is no activation; a learned slope may be negative or above 1
+
+
+@dataclass(frozen=True)
+class AttentionWeights:
+    """How step t is scored against a candidate q.
+
+    Bilinear, when `query` is None: `keys[t] . q`, and only `softmax` is read.
+    Otherwise `leaky((query + product * keys[t]) @ q + offsets[t], slope)` goes through `layers`.
+    """
+
+    softmax: bool  # False: the raw scores are the weights, as in DIN
+    query: Floats | None = None  # [A1, D]
+    product: Floats | None = None  # [A1, D]
+    slope: float = 1.0
+    layers: tuple[Layer, ...] = ()  # one or more; the last has one output and slope 1
+
+
+@dataclass(frozen=True)
+class EvolutionWeights:
+    """The gated cell that attention steers. Rows are r, u, n, and u weights the new value.
+
+    The input term of step t is `drive[t] + input_bias`, or for AIGRU `a_t * drive[t] + input_bias`.
+    """
+
+    variant: Literal["augru", "agru", "aigru"]
+    input_bias: Floats  # [3H]
+    hidden_weight: Floats  # [3H, H]
+    hidden_bias: Floats  # [3H]
