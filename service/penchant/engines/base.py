@@ -1,0 +1,28 @@
+"""What `Model` asks of an engine."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Scored(NamedTuple):
+    logits: np.ndarray  # [C]
+    attention: np.ndarray | None  # [C, T]; may be None unless asked for
+
+
+class Engine(ABC):
+    name: str
+    device: str
+
+    @abstractmethod
+    def encode(self, history: np.ndarray, profile: np.ndarray) -> Any:
+        """All that depends on the user alone. history: [T, D], T may be 0; profile: [U]."""
+
+    @abstractmethod
+    def score(self, state: Any, candidates: np.ndarray, explain: bool) -> Scored:
+        """candidates: [C, D], with C from 1 to the tile. Called from several threads at once."""
+
+    @abstractmethod
+    def tile(self, steps: int) -> int:
+        """The most candidates in one call, for a history of this length. It bounds memory."""

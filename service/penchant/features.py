@@ -1,0 +1,95 @@
+"""Attributes and context as weighted rows of an embedding table. Training and serving both call this."""
+
+import math
+import re
+from bisect import bisect_right
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+BLANK = 0
+UNSEEN = 1
+FIRST_VALUE = 2
+SEPARATOR = "|"
+MOST_VALUES = 32  # of one multi-valued attribute; further ones are ignored
+
+FeatureKind = Literal["categorical", "multi", "numeric", "linear"]
+Bag = list[tuple[int, float]]
+
+WHOLE_FLOAT = re.compile(r"(-?\d+)\.0+")
+
+
+def spelling(value: object) -> str:
+    """One text for a value, whether it came from JSON, a spreadsheet or a dataframe."""
+    if value is None:
+        return ""
+    if isinstance(value, list | tuple):
+        return SEPARATOR.join(map(spelling, value))
+    text = str(value).strip()
+    if whole := WHOLE_FLOAT.fullmatch(text):
+        return whole[1]
+    return text.lower() if text.lower() in ("true", "false") else text
+
+
+def parts(text: str) -> list[str]:
+    """The distinct values of a multi-valued attribute."""
+    return list(dict.fromkeys(filter(None, map(spelling, text.split(SEPARATOR)))))[:MOST_VALUES]
+
+
+def number(text: str) -> float | None:
+    try:
+        value = float(text)
+    except ValueError:
+        return None
+    return value if math.isfinite(value) else None
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A categorical value is one row, and several values are their mean. A numeric value lies between
+    the rows of two knots, so its effect can be any curve. A linear value scales one row."""
+
+    name: str
+    kind: FeatureKind
+    values: tuple[str, ...] = ()
+    knots: tuple[float, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return FIRST_VALUE + (1 if self.kind == "linear" else len(self.values) + len(self.knots))
+
+    @cached_property
+    def _rows(self) -> dict[str, int]:
+        return {value: row for row, value in enumerate(self.values, FIRST_VALUE)}
+
+    def accepts(self, value: object) -> bool:
+        text = spelling(value)
+        return self.kind in ("categorical", "multi") or not text or number(text) is not None
+
+    def bag(self, value: object) -> Bag:
+        text = spelling(value)
+        if not text:
+            return [(BLANK, 1.0)]
+        if self.kind == "categorical":
+            return [(self._rows.get(text, UNSEEN), 1.0)]
+        if self.kind == "multi":
+            values = parts(text)
+            return [(self._rows.get(part, UNSEEN), 1 / len(values)) for part in values] or [(BLANK, 1.0)]
+        amount = number(text)
+        if amount is None:
+            return [(UNSEEN, 1.0)]
+        return [(FIRST_VALUE, amount)] if self.kind == "linear" else self._between_knots(amount)
+
+    def embed(self, value: object, table: np.ndarray) -> np.ndarray:
+        """table: [size, D] -> [D]"""
+        return np.sum([weight * table[row] for row, weight in self.bag(value)], axis=0)
+
+    def _between_knots(self, amount: float) -> Bag:
+        above = bisect_right(self.knots, amount)
+        if above in (0, len(self.knots)):
+            return [(FIRST_VALUE + max(above - 1, 0), 1.0)]
+        low, high = self.knots[above - 1 : above + 1]
+        share = (amount - low) / (high - low)
+        return [(FIRST_VALUE + above - 1, 1 - share), (FIRST_VALUE + above, share)]

@@ -1,0 +1,30 @@
+"""What a model is asked, and what it answers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from penchant.history import Attributes
+
+
+@dataclass(slots=True)
+class Query:
+    user_id: str
+    candidates: Sequence[str] | None  # None ranks the whole catalogue
+    history: Sequence[str] = ()  # oldest first; the model keeps the newest T
+    context: Attributes | None = None
+    k: int | None = None  # set to rank: the best k that are available and not excluded, each once
+    exclude: Sequence[str] = ()
+    explain: bool = False
+
+
+@dataclass(slots=True)
+class Answer:
+    items: Sequence[str]  # the candidates as given, or the best first
+    scores: np.ndarray  # [C] probabilities
+    history: Sequence[str]  # the events used
+    unknown_items: list[str] = field(default_factory=list)
+    attention: np.ndarray | None = None  # [C, T]
+    encode_seconds: float = 0.0
+    score_seconds: float = 0.0
