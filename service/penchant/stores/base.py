@@ -1,0 +1,113 @@
+"""What every store promises."""
+
+import re
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+from penchant.errors import UserError
+from penchant.history import Event, HistoryRule, Item
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+# A local time mistaken for UTC is at most 14 hours ahead.
+FUTURE_ALLOWANCE_MS = 24 * 3600 * 1000
+ITEMS_PER_PAGE = 1000
+
+
+def check_timestamp(ms: int) -> None:
+    """Refuse a time so far ahead that its event would stay at the head of a history."""
+    if ms > time.time() * 1000 + FUTURE_ALLOWANCE_MS:
+        raise UserError(
+            f"the timestamp {ms} (milliseconds since 1970) is more than a day in the future: "
+            "check its unit and the clock that made it"
+        )
+
+
+@dataclass(frozen=True)
+class StoreOptions:
+    namespace: str = "default"
+    timeout: float = 0.5  # seconds for one exchange with Redis, retries included
+    look_back: int = 10_000
+    keep_events: int | None = None
+    expire_idle_seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        # With no separator or wildcard in a name, the keys of two namespaces can never meet.
+        if not re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", self.namespace):
+            raise UserError("a namespace must be 1 to 64 letters, digits, dots, hyphens or underscores")
+        for name in ("timeout", "look_back", "keep_events", "expire_idle_seconds"):
+            value = getattr(self, name)
+            if value is not None and not 0 < value < 1e12:
+                raise UserError(f"{name} must be above 0 and below 1e12, not {value}")
+
+
+class Cursor(NamedTuple):
+    """The last catalogue change that a reader has seen.
+
+    Revisions are microseconds on the store's clock, and always rise. If this item is gone, or is at an
+    earlier revision, the store was emptied or restored, and the reader starts again from the beginning.
+    """
+
+    revision: int = 0
+    item_id: str = ""
+
+
+class Store(ABC):
+    """Any call may raise `StoreUnavailable`. Every write is safe to repeat."""
+
+    description: str  # never shows a password
+    options: StoreOptions
+
+    @abstractmethod
+    async def history(self, user_id: str, rule: HistoryRule) -> list[str]:
+        """Item ids, oldest first, chosen by `rule` from the newest `look_back` events."""
+
+    @abstractmethod
+    async def events(self, user_id: str, limit: int | None = None) -> list[Event]:
+        """The newest `limit` events (by default `look_back`), oldest first."""
+
+    @abstractmethod
+    async def add(self, events: Sequence[Event]) -> None:
+        """Once this returns, every later read sees the events."""
+
+    @abstractmethod
+    async def delete_user(self, user_id: str) -> None: ...
+
+    @abstractmethod
+    async def put_items(self, items: Sequence[Item]) -> None:
+        """Merge attributes into what is stored. A blanked attribute is kept, as None."""
+
+    @abstractmethod
+    async def changed_items(self, cursor: Cursor | None) -> tuple[list[Item], Cursor]:
+        """A page of whole items changed since `cursor`, empty when up to date, and the next cursor."""
+
+    @abstractmethod
+    async def sample_users(self, limit: int) -> list[str]: ...
+
+    @abstractmethod
+    async def ping(self) -> None: ...
+
+    @abstractmethod
+    async def expire(self) -> None:
+        """Do a bounded share of the work of dropping idle users. Call it every minute or so."""
+
+    @abstractmethod
+    def load(self, db: "DuckDBPyConnection", query: str) -> AsyncIterator[int]:
+        """Add the rows of `query`, whose columns are those of `Event`. Yields the size of each batch."""
+
+    @abstractmethod
+    def all_events(self) -> AsyncIterator[list[Event]]:
+        """In batches, every event that is stored from the start of the reading to its end."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
