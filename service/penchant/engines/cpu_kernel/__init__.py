@@ -1,0 +1,6 @@
+"""DIEN's hot loop, fused and vectorised for the CPU that runs it. See docs/kernel.md."""
+
+from penchant.engines.cpu_kernel.attention import Attention
+from penchant.engines.cpu_kernel.evolution import Evolution
+
+__all__ = ["Attention", "Evolution"]

@@ -1,0 +1,44 @@
+"""DIEN's attention and evolution in float64 NumPy, written from the formulas and sharing no code with a kernel."""
+
+import numpy as np
+
+
+def _leaky(x, slope):
+    return np.where(x < 0, slope * x, x)
+
+
+def _sigmoid(x):
+    return 0.5 + 0.5 * np.tanh(0.5 * x)
+
+
+def attention(weights, keys, offsets, candidates):
+    """Attention [T, C], from keys [T, D], offsets [T, A1] or None, and candidates [C, D]."""
+    keys, candidates = keys.astype(np.float64), candidates.astype(np.float64)
+    if weights.query is None:
+        scores = keys @ candidates.T
+    else:
+        x = candidates @ weights.query.T + (keys[:, None] * candidates) @ weights.product.T + offsets[:, None]
+        x = _leaky(x, weights.slope)
+        for layer in weights.layers:
+            x = _leaky(x @ layer.weight.T + layer.bias, layer.slope)
+        scores = x[..., 0]
+    if not weights.softmax:
+        return scores
+    odds = np.exp(scores - scores.max(axis=0, initial=-np.inf))
+    return odds / odds.sum(axis=0)
+
+
+def evolution(weights, drive, attention):
+    """The last state [C, H], from drive [T, 3H] and attention [T, C]."""
+    state = np.zeros((attention.shape[1], weights.hidden_weight.shape[1]))
+    for term, a in zip(drive.astype(np.float64), attention.astype(np.float64)[..., None], strict=True):
+        inputs = (a * term if weights.variant == "aigru" else term) + weights.input_bias
+        input_r, input_u, input_n = np.split(inputs, 3, axis=-1)
+        hidden_r, hidden_u, hidden_n = np.split(
+            state @ weights.hidden_weight.T + weights.hidden_bias, 3, axis=-1
+        )
+        r, u = _sigmoid(input_r + hidden_r), _sigmoid(input_u + hidden_u)
+        n = np.tanh(input_n + r * hidden_n)
+        gate = {"augru": a * u, "agru": a, "aigru": u}[weights.variant]
+        state = state + gate * (n - state)
+    return state
