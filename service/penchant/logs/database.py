@@ -1,0 +1,59 @@
+"""The DuckDB connection that holds a log, and the spelling of values in its SQL."""
+
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import duckdb
+
+Database = duckdb.DuckDBPyConnection
+
+
+@contextmanager
+def connect(memory_limit: str = "512MB") -> Iterator[Database]:
+    """An empty database that spills to a temporary folder once it holds `memory_limit`."""
+    with (
+        tempfile.TemporaryDirectory(prefix="penchant-") as spill,
+        duckdb.connect(
+            config={
+                "memory_limit": memory_limit,
+                "temp_directory": spill,
+                "autoinstall_known_extensions": False,
+            }
+        ) as db,
+    ):
+        db.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'; SET Calendar = 'gregorian'")
+        # Each thread needs buffers of its own, so a large machine would exhaust a small limit.
+        db.execute("SET threads = least(current_setting('threads'), 4)")
+        yield db
+
+
+def quoted(column: str) -> str:
+    """An SQL identifier."""
+    return '"' + column.replace('"', '""') + '"'
+
+
+def literal(text: str) -> str:
+    """An SQL string."""
+    return "'" + text.replace("'", "''") + "'"
+
+
+def among(value: str, choices: Iterable[str]) -> str:
+    """SQL's IN, which DuckDB would turn into a join that loses the order of the rows."""
+    return f"list_contains([{', '.join(map(literal, choices))}], {value})"
+
+
+def one_row(db: Database, query: str) -> tuple[Any, ...]:
+    return db.execute(query).fetchall()[0]
+
+
+def rewrite(db: Database, table: str, replacements: str) -> None:
+    """Replace whole columns. Unlike UPDATE, this keeps no undo log in memory."""
+    db.execute(f"CREATE OR REPLACE TABLE {table} AS SELECT * REPLACE ({replacements}) FROM {table}")
+
+
+def refusal(before: str, value: str, after: str) -> str:
+    """SQL that stops the query with a message around the start of `value`."""
+    shown = f"to_json(CASE WHEN length({value}) > 60 THEN left({value}, 60) || '...' ELSE {value} END)"
+    return f"error({literal(before + ' ')} || {shown} || {literal(after)})"
