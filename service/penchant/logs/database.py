@@ -26,6 +26,8 @@ def connect(memory_limit: str = "512MB") -> Iterator[Database]:
         db.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'; SET Calendar = 'gregorian'")
         # Each thread needs buffers of its own, so a large machine would exhaust a small limit.
         db.execute("SET threads = least(current_setting('threads'), 4)")
+        # This optimiser turns IN into a join, which loses the order of the rows.
+        db.execute("SET disabled_optimizers = 'in_clause'")
         yield db
 
 
@@ -40,8 +42,7 @@ def literal(text: str) -> str:
 
 
 def among(value: str, choices: Iterable[str]) -> str:
-    """SQL's IN, which DuckDB would turn into a join that loses the order of the rows."""
-    return f"list_contains([{', '.join(map(literal, choices))}], {value})"
+    return f"{value} IN ({', '.join(map(literal, choices))})"
 
 
 def one_row(db: Database, query: str) -> tuple[Any, ...]:

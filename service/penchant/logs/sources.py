@@ -9,7 +9,7 @@ from penchant.errors import UserError
 from penchant.logs.database import Database, among, literal, quoted
 from penchant.logs.files import File
 from penchant.logs.layout import Kind, Layout
-from penchant.logs.writing import DUMP_START
+from penchant.logs.writing import DUMP_HEADER
 
 SEPARATORS = (",", "\t", ";", "|", "::")
 HEADER_WITHIN_LINES = 100
@@ -155,7 +155,7 @@ def _name(cell: str, layout: Layout) -> str:
 def _delimited(file: File, lines: Sequence[str], layout: Layout, kind: Kind) -> Iterator[Source]:
     above, separator, header = _find_header(lines, layout, kind)
     _check_width(header)
-    is_dump = bool(DUMP_START.match("\n".join(lines)))
+    is_dump = bool(DUMP_HEADER.fullmatch(lines[0]))
     names = [_name(cell, layout) for cell in header]
     titles = layout.find(names, kind).get("title", [])
     columns = []

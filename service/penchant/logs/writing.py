@@ -25,11 +25,9 @@ FORMATS = {
 }
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
 
-# CSV has no types. The reader knows ours by its start (a bare header, then quoted ids beside a bare time)
+# CSV has no types. The reader knows ours by this header, with all names quoted but one,
 # and takes its ids as written, where it would tidy " a" or "17850.0" in another file.
-DUMP_START = re.compile(
-    r'user_id([,\t])item_id\1timestamp\1behavior\n(?:"(?:[^"]|"")*"\1){2}\d{4}-[\d-]{5}T[\d:]{8}\.\d{3}Z\1"'
-)
+DUMP_HEADER = re.compile(r'"user_id"[,\t]"item_id"[,\t]timestamp[,\t]"behavior"')
 
 
 def write_events(path: str | Path, batches: Iterable[Sequence[Event]]) -> int:
