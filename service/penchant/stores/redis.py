@@ -6,9 +6,10 @@ by their members' bytes, and NUL sorts before any byte of an id, so the set is i
 
 import math
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import TYPE_CHECKING
 
+from penchant.errors import StoreUnavailable
 from penchant.history import Event, HistoryRule, Item
 from penchant.stores.base import Cursor, Store, StoreOptions
 from penchant.stores.redis_catalogue import RedisCatalogue
@@ -22,6 +23,10 @@ FORMAT_VERSION = 1
 USERS_PER_EXCHANGE = 500
 KEYS_PER_SCAN = 1000
 SCANS_PER_CALL = 50
+MALFORMED = (
+    "a history in Redis holds a member that is not ITEM NUL BEHAVIOR NUL MILLISECONDS: "
+    "mend the program that wrote it, and remove the member or delete the user"
+)
 
 
 class RedisStore(Store):
@@ -147,11 +152,17 @@ class RedisStore(Store):
         await self._client.close()
 
 
-def _fields(members: Iterable[str]) -> list[str]:
+def _fields(members: list[str]) -> list[str]:
     """Item, behaviour and timestamp of each member in turn. One split costs far less than one each."""
-    return "\0".join(members).split("\0") if members else []
+    fields = "\0".join(members).split("\0") if members else []
+    if len(fields) != 3 * len(members):
+        raise StoreUnavailable(MALFORMED)
+    return fields
 
 
 def _events(user_id: str, fields: list[str]) -> list[Event]:
     columns = zip(fields[::3], fields[1::3], fields[2::3], strict=True)
-    return [Event(user_id, int(timestamp), item_id, behavior) for item_id, behavior, timestamp in columns]
+    try:
+        return [Event(user_id, int(timestamp), item_id, behavior) for item_id, behavior, timestamp in columns]
+    except ValueError:
+        raise StoreUnavailable(MALFORMED) from None

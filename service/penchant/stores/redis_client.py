@@ -46,7 +46,7 @@ class RedisClient:
         self._owners: list[Address] = []  # the primary of each hash slot, or the only primary
         self._guides = list(url.hosts)  # the servers to ask who the primaries are
         self._discovery: asyncio.Task[None] | None = None
-        self._recheck_at = math.inf
+        self._recheck_at = 0 if url.topology == "sentinel" else math.inf
         if url.topology == "standalone":
             self._owners = url.hosts
 
@@ -61,11 +61,10 @@ class RedisClient:
                     try:
                         return await self._attempt(keys, commands)
                     except (exceptions.ConnectionError, exceptions.ReadOnlyError, exceptions.MovedError):
-                        await self._rediscover()
+                        await asyncio.shield(self._start_discovery())
                 return await self._attempt(keys, commands)
         except (exceptions.RedisError, OSError) as error:
-            self._start_discovery()
-            raise self._unavailable(error) from None
+            raise self._give_up(error) from None
 
     async def ask(self, primary: Address, command: bytes) -> Any:
         """For a command such as SCAN, whose meaning is tied to one server."""
@@ -76,15 +75,14 @@ class RedisClient:
                 except exceptions.ConnectionError:
                     return _checked(await self._pool(primary).send(command))[0]
         except (exceptions.RedisError, OSError) as error:
-            self._start_discovery()
-            raise self._unavailable(error) from None
+            raise self._give_up(error) from None
 
     async def primaries(self) -> list[Address]:
         try:
             async with asyncio.timeout(self._timeout):
-                await self._rediscover()
+                await asyncio.shield(self._start_discovery())
         except (exceptions.RedisError, OSError) as error:
-            raise self._unavailable(error) from None
+            raise self._give_up(error) from None
         return sorted(set(self._owners))
 
     async def close(self) -> None:
@@ -96,9 +94,11 @@ class RedisClient:
 
     async def _attempt(self, keys: Sequence[str], commands: Sequence[bytes]) -> list[Any]:
         if not self._owners:
-            await self._rediscover()
+            await asyncio.shield(self._start_discovery())
         elif time.monotonic() > self._recheck_at:
-            self._start_discovery()
+            self._recheck_at = time.monotonic() + SENTINEL_RECHECK_SECONDS
+            # If no Sentinel answers soon, the last known primary is still the best guess.
+            await asyncio.wait([self._start_discovery()], timeout=self._timeout / 10)
         if not self._clustered:
             return _checked(await self._pool(self._owners[0]).send(b"".join(commands), len(commands)))
 
@@ -121,21 +121,19 @@ class RedisClient:
             login: dict[str, Any] = {"username": url.username, "password": url.password, "db": url.db}
             if sentinel:
                 login = {"password": url.sentinel_password}
-            self._pools[address] = Pool(host=address[0], port=address[1], tls=url.tls, **login)
+            self._pools[address] = Pool(address, url.tls, **login)
         return self._pools[address]
 
-    def _start_discovery(self) -> None:
+    def _start_discovery(self) -> asyncio.Task[None]:
         """One discovery at a time, in a task of its own, so that it outlives a caller's deadline."""
-        if self._url.topology != "standalone" and (self._discovery is None or self._discovery.done()):
+        if self._discovery is None or self._discovery.done():
             self._discovery = asyncio.create_task(self._discover())
             self._discovery.add_done_callback(lambda task: task.cancelled() or task.exception())
-
-    async def _rediscover(self) -> None:
-        self._start_discovery()
-        if self._discovery:
-            await asyncio.shield(self._discovery)
+        return self._discovery
 
     async def _discover(self) -> None:
+        if self._url.topology == "standalone":
+            return
         ask = self._ask_cluster if self._clustered else self._ask_sentinel
         for remaining in reversed(range(len(self._guides))):
             try:
@@ -148,7 +146,6 @@ class RedisClient:
                     raise
 
     async def _ask_sentinel(self, guide: Address) -> list[Address]:
-        self._recheck_at = time.monotonic() + SENTINEL_RECHECK_SECONDS
         question = pack("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._url.service)
         [primary] = _checked(await self._pool(guide, sentinel=True).send(question))
         if primary is None:
@@ -158,15 +155,18 @@ class RedisClient:
     async def _ask_cluster(self, guide: Address) -> list[Address]:
         [ranges] = _checked(await self._pool(guide).send(pack("CLUSTER", "SLOTS")))
         owners: list[Address] = []
+        guides = [guide, *self._url.hosts]
         for first, last, *nodes in sorted(ranges):
             addresses = [(host or guide[0], port) for host, port, *_ in nodes]
             owners += addresses[:1] * (last - first + 1)
-            self._guides += [address for address in addresses if address not in self._guides]
+            guides += addresses
         if len(owners) != REDIS_CLUSTER_HASH_SLOTS:
             raise exceptions.RedisError("some of the cluster's hash slots have no server")
+        self._guides = list(dict.fromkeys(guides))
         return owners
 
-    def _unavailable(self, error: Exception) -> StoreUnavailable:
+    def _give_up(self, error: Exception) -> StoreUnavailable:
+        self._start_discovery()  # a silent primary may have been replaced
         cause = str(error).rstrip(". ") or f"no answer within {self._timeout:g} s"
         remedy = next((f". {text}" for kind, text in REMEDIES.items() if isinstance(error, kind)), "")
         return StoreUnavailable(f"the store at {self._url.description} is unavailable: {cause}{remedy}")

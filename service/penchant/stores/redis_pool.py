@@ -4,16 +4,30 @@ import asyncio
 from typing import Any
 
 from redis.asyncio import Connection, SSLConnection
+from redis.asyncio.connection import RedisSSLContext
 from redis.exceptions import ResponseError
 
+from penchant.stores.redis_url import Address
+
 POOL_SIZE = 16
+SETTINGS = {
+    "socket_timeout": None,
+    "socket_connect_timeout": None,
+    "socket_keepalive": True,
+    "decode_responses": True,
+    "encoding_errors": "replace",
+    "protocol": 2,
+    "driver_info": None,
+}
 
 
 class Pool:
     """It sets no timeout and never retries: the caller owns the deadline, and cancels."""
 
-    def __init__(self, **settings: Any) -> None:
-        self._settings = settings
+    def __init__(self, address: Address, tls: dict[str, str] | None, **login: Any) -> None:
+        self._settings = {"host": address[0], "port": address[1], **SETTINGS, **login, **(tls or {})}
+        self._encrypted = tls is not None
+        self._tls_context: RedisSSLContext | None = None
         self._idle: list[Connection] = []
         self._places = asyncio.Semaphore(POOL_SIZE)
 
@@ -29,29 +43,24 @@ class Pool:
                         replies.append(await connection.read_response())
                     except ResponseError as error:
                         replies.append(error)
-            except BaseException as error:
-                # A late reply must never be taken for the answer to another user's request.
-                await connection.disconnect(nowait=True)
-                if not isinstance(error, asyncio.CancelledError):
-                    await self.close()  # what broke one connection has broken the idle ones too
+            except BaseException:
+                # A late reply must never be taken for the answer to another user's request,
+                # and what broke or silenced this connection has done the same to the idle ones.
+                self._idle.append(connection)
+                await self.close()
                 raise
             self._idle.append(connection)
             return replies
 
     def _new_connection(self) -> Connection:
-        settings = dict(self._settings)
-        tls = settings.pop("tls")
-        settings |= {
-            "socket_timeout": None,
-            "socket_connect_timeout": None,
-            "socket_keepalive": True,
-            "decode_responses": True,
-            "encoding_errors": "replace",
-            "protocol": 2,
-            "driver_info": None,
-        }
-        return Connection(**settings) if tls is None else SSLConnection(**settings, **tls)
+        if not self._encrypted:
+            return Connection(**self._settings)
+        connection = SSLConnection(**self._settings)
+        # Loading certificates blocks the event loop, so it is done once for the pool.
+        self._tls_context = connection.ssl_context = self._tls_context or connection.ssl_context
+        return connection
 
     async def close(self) -> None:
-        while self._idle:
-            await self._idle.pop().disconnect(nowait=True)
+        idle, self._idle = self._idle, []
+        for connection in idle:
+            await connection.disconnect(nowait=True)

@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from urllib.parse import parse_qsl, unquote
 
 from penchant.errors import UserError
@@ -12,7 +13,7 @@ Address = tuple[str, int]
 TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 URL = re.compile(
     r"(?P<scheme>redis(?P<tls>s)?(?:\+(?P<topology>sentinel|cluster))?)://"
-    r"(?:(?P<username>[^:]*)(?::(?P<password>.*))?@)?"
+    r"(?:(?P<username>[^:]*):(?P<password>.*)@)?"
     r"(?P<hosts>[^/?@]+)(?P<path>/[^?@]*)?(?:\?(?P<query>[^@]*))?"
 )
 HOST = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?))(?::([0-9]{1,5}))?")
@@ -61,6 +62,9 @@ def parse_url(url: str) -> RedisUrl:
             f"the store's URL has an unknown option: only rediss URLs take any, and they are "
             f"{', '.join(TLS_OPTIONS)}"
         )
+    for name, file in options.items():
+        if not Path(file).is_file():
+            raise UserError(f"the file that the store's URL gives as {name} does not exist")
     return RedisUrl(
         description=f"{parts['scheme']}://{parts['hosts']}{parts['path'] or ''}",
         topology=topology,
