@@ -1,1 +1,1 @@
-pytest_plugins = ["support.redis_servers"]
+pytest_plugins = ["support.bundles", "support.redis_servers"]

@@ -1,0 +1,141 @@
+"""A network's two functions as ONNX graphs, and its hot loop's weights for the fused kernels."""
+
+import copy
+import io
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from penchant.bundle import Cost
+from penchant_train.models.attention import BilinearAttention, MlpAttention
+from penchant_train.models.evolution import Evolution
+from penchant_train.models.heads import InterestHead, Tower
+from penchant_train.models.network import AXES, STAGE_OUTPUTS, Network, Values, inputs_of
+
+BLOCK = 10  # steps of the evolution that one graph unrolls; engines call it as often as a history needs
+OPSET = 17
+
+
+def for_serving(network: Network) -> Network:
+    """A copy with weight norm folded, and LeakyReLU for PReLU: the same function, and much faster in ONNX."""
+    network = copy.deepcopy(network).cpu().eval().requires_grad_(False)
+    for module in list(network.modules()):
+        if parametrize.is_parametrized(module):
+            # A copy shares its generated class with the original, and folding deletes from that class.
+            module.__class__ = type(type(module).__name__, type(module).__bases__, dict(vars(type(module))))
+            parametrize.remove_parametrizations(module, "weight")
+        for name, child in module.named_children():
+            if isinstance(child, nn.PReLU) and child.num_parameters == 1:
+                setattr(module, name, nn.LeakyReLU(child.weight.item()))
+    return network
+
+
+def export_graphs(network: Network, width: int, candidate_width: int, profile_width: int) -> dict[str, bytes]:
+    """By stage, in the order in which they run. B, T and C stay free, and P is 1."""
+    users, candidates = 2, 3
+    inputs = {
+        "history": torch.zeros(users, BLOCK, width),
+        "length": torch.full((users, 1), BLOCK),
+        "profile": torch.zeros(users, 1, profile_width),
+    }
+    state = network.encode(**inputs)
+    values = network.trace(state, torch.zeros(users, candidates, candidate_width))
+    if "evolve" in network.stages:
+        values["previous"] = values["interest"].clone()
+    graphs, needed = {}, set[str]()
+    for name, stage in network.stages.items():
+        output = STAGE_OUTPUTS[name]
+        free = "BC" if name == "evolve" else "BTC"
+        graphs[name] = _export(stage, stage, inputs_of(stage, values), [output], free)
+        needed.update(inputs_of(stage, values))
+    outputs = [name for name in state if name in needed]
+    return {"encode": _export(network, network.encode, inputs, outputs, "BT"), **graphs}
+
+
+class _Call(nn.Module):
+    """The exporter wants a module whose tensors go in and out by position."""
+
+    def __init__(
+        self, owner: nn.Module, function: Callable[..., Any], inputs: Sequence[str], outputs: Sequence[str]
+    ):
+        super().__init__()
+        self.owner, self._call = owner, (function, inputs, outputs)
+
+    def forward(self, *tensors: Tensor) -> Any:
+        function, inputs, outputs = self._call
+        result = function(**dict(zip(inputs, tensors, strict=True)))
+        # A product, because an input that is passed straight on would lose its name.
+        return result if isinstance(result, Tensor) else tuple(result[name] * 1 for name in outputs)
+
+
+def _export(
+    owner: nn.Module, function: Callable[..., Any], inputs: Values, outputs: list[str], free: str
+) -> bytes:
+    axes = {
+        name: {at: axis for at, axis in enumerate(AXES[name]) if axis in free} for name in [*inputs, *outputs]
+    }
+    graph = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):
+        # The tracing exporter takes milliseconds where the newer one takes seconds. The probes check its work.
+        torch.onnx.export(
+            _Call(owner, function, list(inputs), outputs).eval(),
+            tuple(inputs.values()),
+            graph,  # type: ignore[arg-type]
+            input_names=list(inputs),
+            output_names=outputs,
+            dynamic_axes=axes,
+            opset_version=OPSET,
+            dynamo=False,
+        )
+    return graph.getvalue()
+
+
+def cost_of(network: Network, candidate_width: int) -> Cost:
+    """Each weight is one multiply-add, for every step, candidate or pair that its stage visits."""
+    sizes = {name: _size(stage) for name, stage in network.stages.items()}
+    head = sizes.pop("head")
+    per_pair = sum(candidate_width + size for size in sizes.values())
+    for module in network.stages.modules():
+        if isinstance(module, BilinearAttention):
+            per_pair -= _size(module.key)
+        elif isinstance(module, MlpAttention):
+            per_pair -= _size(module.step) + _size(module.query)
+        elif isinstance(module, Evolution):
+            per_pair -= _size(module.input)
+    return Cost(
+        per_step=_size(network) - head - per_pair, per_candidate=head + candidate_width, per_pair=per_pair
+    )
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def kernel_weights(network: Network) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Settings by stage, and weights by `stage.name`, for the stages that a fused kernel can take over."""
+    settings: dict[str, Any] = {}
+    for name, stage in network.stages.items():
+        if isinstance(stage, Evolution):
+            settings[name] = {"variant": stage.variant}
+        elif isinstance(stage, BilinearAttention):
+            settings[name] = {"softmax": stage.softmax}
+        elif isinstance(stage, MlpAttention) and (slopes := _slopes(stage.tower)):
+            settings[name] = {"softmax": stage.softmax, "slopes": slopes}
+        elif isinstance(stage, InterestHead) and settings and (slopes := _slopes(stage.tower)):
+            settings[name] = {"slopes": slopes}
+    weights = network.stages.state_dict()
+    return settings, {
+        name: weight.numpy() for name, weight in weights.items() if name.split(".")[0] in settings
+    }
+
+
+def _slopes(tower: Tower) -> list[float]:
+    """Empty if any activation is of a kind that the kernels lack."""
+    activations = list(tower)[::2]
+    slopes = [layer.negative_slope for layer in activations if isinstance(layer, nn.LeakyReLU)]
+    return slopes if len(slopes) == len(activations) else []
