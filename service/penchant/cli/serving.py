@@ -1,3 +1,77 @@
+"""`penchant serve` and `penchant score`. Their flags are made from the fields of `Settings`."""
+
+import os
+from collections.abc import Callable
+from dataclasses import MISSING, Field, fields
+from inspect import Parameter, Signature, signature
+from typing import Annotated, Any
+
 import typer
 
+from penchant.api.settings import Settings
+
 app = typer.Typer()
+
+SCORE_SETTINGS = (
+    "models store namespace threads device engine default_model split pin when_store_down store_timeout "
+    "look_back max_candidates max_body_bytes log_level"
+)
+
+Command = Callable[..., None]
+
+
+def _flag(setting: Field[Any]) -> Parameter:
+    variable = f"PENCHANT_{setting.name.upper()}"
+    # A Kubernetes Service named penchant sets PENCHANT_PORT=tcp://... in every pod beside it.
+    injected = setting.name == "port" and os.environ.get(variable, "").startswith("tcp://")
+    option = typer.Option(
+        f"--{setting.name.replace('_', '-')}",
+        envvar=None if injected else variable,
+        help=setting.metadata["help"],
+        show_default=bool(setting.default),
+        show_envvar=False,
+    )
+    default = Parameter.empty if setting.default is MISSING else setting.default
+    return Parameter(
+        setting.name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[setting.type, option]
+    )
+
+
+def with_settings(*names: str) -> Callable[[Command], Command]:
+    """Give a command's `**settings` a flag for each of these settings, or for all."""
+
+    def declare(command: Command) -> Command:
+        own = [each for each in signature(command).parameters.values() if each.kind != Parameter.VAR_KEYWORD]
+        parameters = own + [_flag(each) for each in fields(Settings) if not names or each.name in names]
+        command.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {each.name: each.annotation for each in parameters}
+        return command
+
+    return declare
+
+
+@app.command()
+@with_settings()
+def serve(**settings: Any) -> None:
+    """Serve a folder of models over HTTP.
+
+    Every flag is also PENCHANT_<FLAG> in the environment. API keys come from PENCHANT_API_KEYS and
+    PENCHANT_SCORING_KEYS, or from files.
+    """
+    checked = Settings(**settings)
+    from penchant.api import server
+
+    server.serve(checked)
+
+
+@app.command()
+@with_settings(*SCORE_SETTINGS.split())
+def score(
+    requests: Annotated[typer.FileBinaryRead, typer.Argument(help="JSON Lines, or - for standard input.")],
+    **settings: Any,
+) -> None:
+    """Read one /v1/score body a line, and print one reply a line."""
+    checked = Settings(**settings, queue_timeout=3600)  # nobody else is waiting
+    from penchant.api.batch import score_lines
+
+    score_lines(checked, requests)  # type: ignore[arg-type]

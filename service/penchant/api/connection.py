@@ -1,0 +1,77 @@
+"""Uvicorn's HTTP protocol, with limits that it lacks: on a request's time to arrive, and on headers."""
+
+import asyncio
+from time import perf_counter
+from typing import Any
+
+import orjson
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+
+from penchant.api import metrics
+from penchant.api.refusals import Refusal
+
+ARRIVED = "penchant.arrived"  # in the scope: when the request's last byte was read
+MOST_HEADER_BYTES = 128 * 1024
+
+
+class Connection(HttpToolsProtocol):
+    def __init__(self, *args: Any, read_timeout: float, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._read_timeout = read_timeout
+        self._awaited_since: float | None = None  # set while the next move is the client's
+        self._header_bytes = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._check_progress()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._watch.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._header_bytes += len(data)
+        super().data_received(data)
+        if self._header_bytes > MOST_HEADER_BYTES:
+            self._refuse(Refusal("too_large", f"the headers are over {MOST_HEADER_BYTES:,} bytes"))
+
+    def on_message_begin(self) -> None:
+        self._awaited_since = perf_counter()
+        super().on_message_begin()
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes -= len(body)
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._awaited_since, self._header_bytes = None, 0
+        self.scope[ARRIVED] = perf_counter()  # type: ignore[literal-required]
+        super().on_message_complete()
+
+    def send_400_response(self, msg: str) -> None:
+        self._refuse(Refusal("malformed", "this is not a valid HTTP/1.1 request"))
+
+    def _check_progress(self) -> None:
+        """One slow timer a connection, which is cheaper than one for each request."""
+        self._watch = self.loop.call_later(self._read_timeout / 4, self._check_progress)
+        answering = self.cycle is not None and not self.cycle.response_complete and not self.flow.write_paused
+        if self._awaited_since is None:
+            if not answering and self.timeout_keep_alive_task is None:
+                self._awaited_since = perf_counter()
+        elif perf_counter() - self._awaited_since > self._read_timeout:
+            if self.scope is not None:
+                self._refuse(
+                    Refusal("stalled", f"the request did not arrive within {self._read_timeout:g} s")
+                )
+            self.transport.abort()
+
+    def _refuse(self, refusal: Refusal) -> None:
+        if self.transport.is_closing():
+            return
+        metrics.REFUSALS.labels(refusal.reason).inc()
+        body = orjson.dumps({"error": str(refusal)})
+        head = b"content-type: application/json\r\nconnection: close\r\ncontent-length: %d\r\n\r\n" % len(
+            body
+        )
+        self.transport.write(STATUS_LINE[refusal.status] + head + body)
+        self.transport.close()

@@ -1,0 +1,98 @@
+"""Ids, timestamps and attributes, as callers send them."""
+
+import math
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, WithJsonSchema
+
+from penchant.history import MAX_ID_BYTES
+
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+FIRST_MILLISECOND = 10**11  # as seconds this is the year 5138, as milliseconds 1973
+MOST_ATTRIBUTE_CHARACTERS = 4096
+
+
+def check_id(value: object) -> str:
+    text = str(value) if type(value) is int else value
+    if not isinstance(text, str):
+        raise ValueError("an id is a string or an integer")
+    if not 0 < len(text.encode()) <= MAX_ID_BYTES or "\0" in text:
+        raise ValueError(f"an id is 1 to {MAX_ID_BYTES} bytes long, and holds no NUL")
+    return text
+
+
+def check_ids(values: Any) -> list[str]:
+    if type(values) is not list:
+        raise ValueError("expected a list of ids")
+    if _are_plain_ids(values):
+        return values
+    ids: list[str] = []
+    try:
+        for value in values:
+            ids.append(check_id(value))
+    except ValueError as error:
+        raise ValueError(f"at position {len(ids)}, {error}") from None
+    return ids
+
+
+def _are_plain_ids(values: list[Any]) -> bool:
+    """The usual case, settled without a Python loop."""
+    try:
+        text = "".join(values)
+    except TypeError:
+        return False
+    longest = max(map(len, values), default=0)
+    return text.isascii() and "\0" not in text and longest <= MAX_ID_BYTES and all(values)
+
+
+def _behavior(value: object) -> str:
+    if value is None or value == "":
+        return ""
+    try:
+        return check_id(value)
+    except ValueError:
+        raise ValueError(f"a behavior is a string of up to {MAX_ID_BYTES} bytes, with no NUL") from None
+
+
+def _milliseconds(value: Any) -> int | None:
+    try:
+        if value is None:
+            return None
+        if isinstance(value, str) and not value.replace(".", "", 1).isdecimal():
+            moment = datetime.fromisoformat(value)
+            return (moment.replace(tzinfo=moment.tzinfo or UTC) - EPOCH) // timedelta(milliseconds=1)
+        if not isinstance(value, bool):
+            number = float(value)
+            return round(number if abs(number) >= FIRST_MILLISECOND else number * 1000)
+    except (ValueError, TypeError, OverflowError):
+        pass
+    raise ValueError("expected ISO 8601, such as 2026-03-01T10:00:00Z, or epoch seconds or milliseconds")
+
+
+def _attribute(value: Any) -> Any:
+    parts = value if isinstance(value, list) else [value]
+    if any(isinstance(part, list | dict) for part in parts):
+        raise ValueError("expected a string, a number, a boolean, null, or a list of strings")
+    if any(isinstance(part, float) and not math.isfinite(part) for part in parts):
+        raise ValueError("a number must be finite")
+    if sum(len(str(part)) + 1 for part in parts) > MOST_ATTRIBUTE_CHARACTERS + 1:
+        raise ValueError(f"a value is at most {MOST_ATTRIBUTE_CHARACTERS:,} characters long")
+    if isinstance(value, list):
+        return [str(part) for part in value if part is not None]
+    # Stores keep JSON, whose readers round larger integers.
+    return str(value) if isinstance(value, int) and abs(value) > 2**53 else value
+
+
+_ID = {"type": ["string", "integer"], "minLength": 1, "maxLength": MAX_ID_BYTES, "pattern": "^[^\\x00]*$"}
+_SCALAR = ["string", "number", "boolean", "null"]
+
+Id = Annotated[Any, AfterValidator(check_id), WithJsonSchema(_ID)]
+Ids = Annotated[Any, AfterValidator(check_ids), WithJsonSchema({"type": "array", "items": _ID})]
+Behavior = Annotated[Any, AfterValidator(_behavior), WithJsonSchema({"type": ["string", "integer", "null"]})]
+Timestamp = Annotated[
+    Any, AfterValidator(_milliseconds), WithJsonSchema({"type": ["string", "number", "null"]})
+]
+Attribute = Annotated[
+    Any, AfterValidator(_attribute), WithJsonSchema({"type": [*_SCALAR, "array"], "items": {"type": _SCALAR}})
+]
