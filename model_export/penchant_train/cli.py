@@ -1,3 +1,113 @@
+"""The commands that make a bundle. They import torch only when they run."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Literal
+
 import typer
 
+from penchant.cli import options
+
 app = typer.Typer()
+
+Kind = Literal["dien", "rtcn", "din", "lr", "fm", "widedeep", "deepfm"]
+Out = Annotated[Path, typer.Option(metavar="MODELS", help="The folder to publish <name>/<version>/ in.")]
+Name = Annotated[str | None, typer.Option(help="The model's name. Default: its kind.")]
+Events = Annotated[
+    Path, typer.Option(metavar="FILE", help="The log: user_id, item_id, timestamp, and so on.")
+]
+Items = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="item_id, category, title and other attributes.")
+]
+Device = Annotated[Literal["auto", "cpu", "cuda"], typer.Option(help="Where to train.")]
+Features = list[str] | None
+FEATURE = "COLUMN[:KIND]"
+
+
+@app.command()
+def train(
+    events: Events,
+    model: Annotated[Kind, typer.Option(help="The kind of model.")],
+    out: Out,
+    items: Items = None,
+    users: Annotated[Path | None, typer.Option(metavar="FILE", help="user_id and attributes.")] = None,
+    name: Name = None,
+    format: options.FormatOption = None,
+    column: options.ColumnOption = None,
+    encoding: options.EncodingOption = None,
+    date_order: options.DateOrderOption = None,
+    behaviors: Annotated[
+        str | None, typer.Option(metavar="A,B", help="Keep only these. Default: all.")
+    ] = None,
+    context: Annotated[
+        Features,
+        typer.Option(
+            metavar=FEATURE, help="A column that requests will send. KIND: categorical, numeric or multi."
+        ),
+    ] = None,
+    item_feature: Annotated[
+        Features, typer.Option(metavar=FEATURE, help="An item column to learn from.")
+    ] = None,
+    user_feature: Annotated[
+        Features, typer.Option(metavar=FEATURE, help="A user column to learn from.")
+    ] = None,
+    history_length: Annotated[
+        int | None, typer.Option(metavar="T", help="The newest events to read.")
+    ] = None,
+    evolution: Annotated[
+        Literal["augru", "agru", "aigru", "gru"] | None,
+        typer.Option(help="DIEN's second GRU. Default: augru."),
+    ] = None,
+    popularity_prior: Annotated[
+        bool | None,
+        typer.Option(
+            "--popularity-prior/--no-popularity-prior",
+            help="Without it, scores measure personal fit alone and mark best-sellers down. Default: with.",
+        ),
+    ] = None,
+    nonclicks_kept: Annotated[
+        float | None,
+        typer.Option(metavar="SHARE", help="If the log kept only a share of its non-clicks, that share."),
+    ] = None,
+    epochs: Annotated[int | None, typer.Option(help="At most. Default: by the log's size.")] = None,
+    seed: Annotated[int | None, typer.Option(help="The same seed gives the same model. Default: 0.")] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="RECIPE.toml", help="Settings. Flags override it.")
+    ] = None,
+    device: Device = "auto",
+) -> None:
+    """Train a model on a log, validate it, and publish it."""
+    from penchant_train import pipeline
+    from penchant_train.dataset import Sources
+    from penchant_train.recipe import read_choices
+
+    sources = Sources(
+        events,
+        items,
+        users,
+        options.layout(format, column, encoding, date_order),
+        tuple(behavior.strip() for behavior in behaviors.split(",")) if behaviors else None,
+        context or (),
+        item_feature or (),
+        user_feature or (),
+    )
+    flags = {
+        "history_length": history_length,
+        "evolution": evolution,
+        "popularity_prior": popularity_prior,
+        "nonclicks_kept": nonclicks_kept,
+        "epochs": epochs,
+        "seed": seed,
+    }
+    choices = read_choices(config) if config else {}
+    choices |= {setting: value for setting, value in flags.items() if value is not None}
+    print(json.dumps(pipeline.train(sources, model, out, name, device, **choices), indent=2))
+
+
+@app.command()
+def export(checkpoint: Path, out: Out, name: Name = None) -> None:
+    """Publish a checkpoint that `train` saved."""
+    from penchant_train.export import export
+    from penchant_train.scorer import Scorer
+
+    print(json.dumps({"bundle": str(export(Scorer.load(checkpoint), out, name))}, indent=2))

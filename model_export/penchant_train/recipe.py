@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
 
 from penchant.errors import UserError
+from penchant_train.dataset import Dataset
 
 Kind = Literal["dien", "rtcn", "din", "lr", "fm", "widedeep", "deepfm"]
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -35,6 +36,7 @@ class Recipe(BaseModel):
     patience: PositiveInt = 3
     batch_size: PositiveInt = 1024  # targets
     learning_rate: PositiveFloat = 1e-2
+    embedding_rate: PositiveFloat = 1.0  # times learning_rate
     weight_decay: Weight = 0.05
     dropout: Share = 0.3
     hidden_ids: Share = 0.02  # ids passed off as unknown, so that cold starts get a learned answer
@@ -78,8 +80,21 @@ def recipe_for(kind: str, **choices: Any) -> Recipe:
         ) from None
 
 
+def recipe_for_log(kind: str, dataset: Dataset, **choices: Any) -> Recipe:
+    """The kind's defaults, fitted to the log's size and its labels."""
+    events = len(dataset.item)
+    fitted: dict[str, Any] = {"batch_size": min(max(events // 150, 32), 1024)}
+    if dataset.has_impressions:
+        fitted |= {"click_weight": 1.0, "auxiliary_weight": 0.0}
+    return recipe_for(kind, **fitted | choices)
+
+
 def read_choices(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        choices = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise UserError(f"cannot read the recipe {path} as TOML: {error}") from error
+    settings = [name for name in Recipe.model_fields if name != "kind"]
+    if unknown := [name for name in choices if name not in settings]:
+        raise UserError(f"{path}: there is no setting {unknown[0]!r}. There are: {', '.join(settings)}")
+    return choices

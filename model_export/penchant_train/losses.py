@@ -1,0 +1,132 @@
+"""The click loss, and the auxiliary loss that has a user's taste tell the next item from sampled ones."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from penchant_train.batches import Batch
+from penchant_train.dataset import Dataset
+from penchant_train.embedding import bags_of
+from penchant_train.models.attention import MASKED
+from penchant_train.models.network import Values, select_readers
+from penchant_train.negatives import Negatives
+from penchant_train.scorer import Scorer
+
+
+class Objective:
+    def __init__(self, scorer: Scorer, dataset: Dataset, targets: np.ndarray) -> None:
+        """targets: the places in the dataset that training may learn from."""
+        self.scorer, self.dataset, self.recipe = scorer, dataset, scorer.recipe
+        clicks = targets[dataset.clicked[targets]]
+        self.clicks_by_item = np.bincount(dataset.item[clicks], minlength=dataset.items.vocabulary.size)
+        self.negatives = Negatives(dataset, self.clicks_by_item)
+        self._contexts = bags_of(scorer.card.context_features, dataset.contexts)
+        self._last_click = np.zeros(dataset.users.vocabulary.size, np.int32)
+        np.maximum.at(self._last_click, dataset.user[clicks], dataset.place[clicks])
+
+    def __call__(self, batch: Batch, random: np.random.Generator) -> dict[str, Tensor]:
+        """The "click" and "auxiliary" losses, where the recipe gives them weight."""
+        terms: dict[str, ClickTerm | NextItemTerm] = {}
+        if self.recipe.click_weight:
+            terms["click"] = ClickTerm(self, batch, random)
+        if self.recipe.auxiliary_weight:
+            terms["auxiliary"] = NextItemTerm(self, batch, random)
+        state, vectors = self.encode(batch, *(rows for term in terms.values() for rows in term.rows))
+        each = iter(vectors)
+        return {name: term.loss(state, *(next(each) for _ in term.rows)) for name, term in terms.items()}
+
+    def encode(self, batch: Batch, *candidates: np.ndarray) -> tuple[Values, list[Tensor]]:
+        return self.scorer.encode(
+            batch.users, batch.history, batch.length, (self._contexts, batch.targets), *candidates
+        )
+
+    def logits(self, state: Values, readers: np.ndarray, candidates: Tensor) -> Tensor:
+        """readers: [B, R] places among P; candidates: [B, R, K, D] -> [B, R, K]"""
+        each = self.tensor(readers.repeat(candidates.shape[2], axis=1))
+        logits = self.scorer.network.score(select_readers(state, each), candidates.flatten(1, 2))
+        return logits.reshape(candidates.shape[:3])
+
+    def following(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """targets: [N] clicked -> each one's item and those after it [N, horizon], and which of these are real."""
+        places = self.dataset.place[targets][:, None] + np.arange(self.recipe.horizon)
+        last = self._last_click[self.dataset.user[targets]][:, None]
+        return self.dataset.history[np.minimum(places, last)], places <= last
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.scorer.prior.device)
+
+
+class ClickTerm:
+    """Every impression with its own label, or else a few of each window's events against sampled negatives."""
+
+    def __init__(self, objective: Objective, batch: Batch, random: np.random.Generator) -> None:
+        self._objective = objective
+        dataset, recipe = objective.dataset, objective.recipe
+        self._readers = np.argsort(np.where(batch.live, random.random(batch.live.shape), 2), axis=1)
+        if not dataset.has_impressions:
+            self._readers = self._readers[:, : recipe.click_targets]
+        targets, live = (np.take_along_axis(array, self._readers, 1) for array in (batch.targets, batch.live))
+        candidates, self._labels = dataset.item[targets][..., None], dataset.clicked[targets][..., None]
+        if not dataset.has_impressions:
+            negatives, legal = objective.negatives.for_each(targets, recipe.click_negatives, random)
+            candidates = np.concatenate([candidates, negatives], 2)
+            self._labels, live = (
+                np.concatenate([self._labels, np.zeros_like(negatives, bool)], 2),
+                live & legal,
+            )
+        self._counted = np.broadcast_to(live[..., None], candidates.shape).copy()
+        self.rows = [candidates]
+
+    def loss(self, state: Values, *vectors: Tensor) -> Tensor:
+        tensor = self._objective.tensor
+        logits = self._objective.logits(state, self._readers, *vectors)
+        losses = functional.binary_cross_entropy_with_logits(
+            logits, tensor(self._labels).float(), reduction="none"
+        )
+        return _mean(losses, tensor(self._counted))
+
+
+class NextItemTerm:
+    """A softmax over the next item and negatives that the batch shares. Or the DIEN paper's form:
+    binary cross-entropy on the inner products with the next item and with one negative."""
+
+    def __init__(self, objective: Objective, batch: Batch, random: np.random.Generator) -> None:
+        self._objective = objective
+        recipe, negatives = objective.recipe, objective.negatives
+        counted = batch.live & objective.dataset.clicked[batch.targets]
+        if recipe.click_weight:  # as an auxiliary, it needs a step to predict from
+            counted &= batch.length > 0
+        self._readers, targets = np.flatnonzero(counted), batch.targets[counted]
+        positives, self._real = objective.following(targets)
+        if recipe.auxiliary_loss == "inner_product":
+            rows, legal = negatives.for_each(targets, 1, random)
+            self._real &= legal[:, None]
+        else:
+            rows, times = negatives.shared(recipe.auxiliary_negatives, random)
+            legal = rows < negatives.existing(targets)[:, None]
+            self._offsets = np.where(legal, np.log(times, dtype=np.float32), np.float32(MASKED))
+            places = np.minimum(np.searchsorted(rows, positives), len(rows) - 1)
+            true = rows[places] == positives
+            self._offsets[true.nonzero()[0], places[true]] = MASKED
+        self.rows = [positives, rows]
+
+    def loss(self, state: Values, *vectors: Tensor) -> Tensor:
+        tensor, (positives, negatives) = self._objective.tensor, vectors
+        taste = state["taste"].flatten(0, 1).index_select(0, tensor(self._readers))
+        matches = (positives * taste.unsqueeze(1)).sum(2)
+        if self._objective.recipe.auxiliary_loss == "inner_product":
+            losses = functional.softplus(-matches) + functional.softplus(
+                (negatives * taste.unsqueeze(1)).sum(2)
+            )
+        else:
+            rivals = torch.addmm(tensor(self._offsets), taste, negatives.T)
+            # The log of their summed exponentials, by way of the one fused operator that has it.
+            strongest = rivals.argmax(1, keepdim=True)
+            rivalry = rivals.gather(1, strongest) - rivals.log_softmax(1).gather(1, strongest)
+            losses = functional.softplus(rivalry - matches)
+        return _mean(losses, tensor(self._real))
+
+
+def _mean(losses: Tensor, counted: Tensor) -> Tensor:
+    return (losses * counted).sum() / counted.sum().clamp(min=1)

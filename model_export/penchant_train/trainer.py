@@ -1,0 +1,215 @@
+"""One trainer for every kind of model."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from penchant.bundle import Card
+from penchant.errors import UserError
+from penchant.history import HistoryRule
+from penchant_train.batches import training_batches
+from penchant_train.columns import fit_feature
+from penchant_train.dataset import Dataset
+from penchant_train.losses import Objective
+from penchant_train.optimiser import Optimiser
+from penchant_train.recipe import Recipe, recipe_for
+from penchant_train.scorer import Scorer, load_tensors, save_tensors
+from penchant_train.validation import Validation, split
+
+
+@dataclass(frozen=True)
+class Observer:
+    say: Callable[[str], None] = lambda line: None
+    advance: Callable[[float], None] = lambda share_done: None
+
+
+SILENT = Observer()
+
+
+def fit(
+    dataset: Dataset,
+    recipe: Recipe,
+    device: str = "cpu",
+    observer: Observer = SILENT,
+    resume: Path | None = None,
+) -> Scorer:
+    """Train, keep the best epoch, and calibrate.
+
+    Each epoch is saved to `resume`, and a later run with the same data and recipe goes on from there.
+    """
+    torch.manual_seed(recipe.seed)
+    training, held = split(dataset, np.random.default_rng(recipe.seed))
+    scorer = untrained_scorer(dataset, recipe, training)
+    run = Run(Objective(scorer.to(device), dataset, training), training, held)
+    if resume and run.restore(resume):
+        observer.say(f"Resuming after epoch {len(scorer.epochs)}.")
+    elif recipe.kind == "rtcn" and recipe.user_width:
+        observer.say("Pretraining the user vectors with DeepFM.")
+        _pretrain_users(scorer, dataset, training, device)
+    while not run.finished():
+        observer.say(_describe(run.epoch(observer.advance)))
+        if resume and not run.finished():
+            run.save(resume)
+    scorer.load_state_dict(run.best_weights)
+    scorer.card.metrics = run.best_epoch()
+    scorer.card.scale, scorer.card.shift = run.validation.calibration()
+    return scorer.cpu().eval()
+
+
+def untrained_scorer(dataset: Dataset, recipe: Recipe, training: np.ndarray) -> Scorer:
+    item_counts = np.bincount(dataset.item[training], minlength=dataset.items.vocabulary.size)
+    user_counts = np.bincount(dataset.user[training], minlength=dataset.users.vocabulary.size)
+    seen = {
+        "item": (dataset.items.attributes, item_counts > 0),
+        "user": (dataset.users.attributes, user_counts > 0),
+        "context": (dataset.contexts, training),
+    }
+    features: dict[str, Any] = {
+        f"{what}_features": [
+            fit_feature(name, kind, columns[name], rows) for name, kind in dataset.kinds[what].items()
+        ]
+        for what, (columns, rows) in seen.items()
+    }
+    card = Card(
+        kind=recipe.kind,
+        history=HistoryRule(recipe.history_length, dataset.behaviors),
+        labels="impressions" if dataset.has_impressions else "sampled",
+        popularity_prior=recipe.popularity_prior and not dataset.has_impressions,
+        trained_on=(int(dataset.timestamp.min()), int(dataset.timestamp.max())),
+        **features,
+    )
+    scorer = Scorer(recipe, card, dataset.items, dataset.users)
+    for items in filter(None, (scorer.history, scorer.candidate)):
+        items.trained = torch.from_numpy(item_counts > 0)
+    scorer.user.trained = torch.from_numpy(user_counts > 0)
+    if card.popularity_prior:  # negatives drawn by popularity teach a model to ignore it
+        relative = np.maximum(item_counts, 1) / item_counts[item_counts > 0].mean()
+        scorer.prior = torch.from_numpy(np.log(relative)).float()
+    return scorer
+
+
+class Run:
+    """Training's state between epochs."""
+
+    def __init__(self, objective: Objective, training: np.ndarray, held: np.ndarray) -> None:
+        self.objective, self.scorer, self.recipe = objective, objective.scorer, objective.recipe
+        self.optimiser = Optimiser(self.scorer, self.scorer.network, self.recipe)
+        self.validation = Validation(objective, held)
+        self.best_weights: dict[str, torch.Tensor] = {}
+        self._training = training
+
+    def best_epoch(self) -> dict[str, float]:
+        return max(reversed(self.scorer.epochs), key=lambda epoch: -epoch.get("log_loss", -epoch["auc"]))
+
+    def finished(self) -> bool:
+        done = len(self.scorer.epochs)
+        return done > 0 and (
+            done >= self.recipe.epochs or done - self.best_epoch()["epoch"] >= self.recipe.patience
+        )
+
+    def epoch(self, advance: Callable[[float], None]) -> dict[str, float]:
+        done = len(self.scorer.epochs)
+        losses = learn(self.objective, self.optimiser, self._training, done, advance)
+        negatives = self.objective.negatives.distribution()
+        self.scorer.epochs.append({"epoch": done + 1, **losses, **self.validation.metrics(), **negatives})
+        if self.best_epoch() is self.scorer.epochs[-1]:
+            self.best_weights = {name: weight.clone() for name, weight in self.scorer.state_dict().items()}
+        return self.scorer.epochs[-1]
+
+    def save(self, path: Path) -> None:
+        state = {
+            "fingerprint": self._fingerprint(),
+            "epochs": self.scorer.epochs,
+            "weights": self.scorer.state_dict(),
+            "best_weights": self.best_weights,
+            "optimiser": self.optimiser.state_dict(),
+        }
+        save_tensors(state, path)
+
+    def restore(self, path: Path) -> bool:
+        saved = load_tensors(path) if path.exists() else {}
+        if not saved or saved.get("fingerprint") != self._fingerprint():
+            return False
+        self.scorer.epochs, self.best_weights = saved["epochs"], saved["best_weights"]
+        self.scorer.load_state_dict(saved["weights"])
+        self.optimiser.load_state_dict(saved["optimiser"])
+        return True
+
+    def _fingerprint(self) -> str:
+        data = self.objective.dataset
+        digest = hashlib.sha256((self.recipe.model_dump_json() + self.scorer.card.model_dump_json()).encode())
+        columns = [*data.contexts.values(), *data.items.attributes.values(), *data.users.attributes.values()]
+        for array in (
+            data.user,
+            data.item,
+            data.timestamp,
+            data.clicked,
+            *(column.codes for column in columns),
+        ):
+            digest.update(array.data)
+        return digest.hexdigest()
+
+
+def learn(
+    objective: Objective,
+    optimiser: Optimiser,
+    targets: np.ndarray,
+    epoch: int,
+    advance: Callable[[float], None],
+) -> dict[str, float]:
+    """One pass over the targets -> the mean of each loss. Seeded by its number, so that a resumed run is the same."""
+    recipe, random = objective.recipe, np.random.default_rng([objective.recipe.seed, epoch])
+    torch.manual_seed(int(random.integers(2**32)))
+    objective.scorer.train()
+    batches = training_batches(objective.dataset, targets, recipe.history_length, recipe.batch_size, random)
+    weights = {"click": recipe.click_weight, "auxiliary": recipe.auxiliary_weight}
+    means: dict[str, float] = defaultdict(float)
+    for step, index in enumerate(random.permutation(len(batches))):
+        losses = objective(batches[index], random)
+        total = torch.stack([weights[name] * loss for name, loss in losses.items()]).sum()
+        if not total.isfinite():
+            raise UserError(
+                f"the loss is not finite in epoch {epoch + 1}, so nothing was published. "
+                "Lower learning_rate in a --config recipe"
+            )
+        total.backward()
+        progress = (epoch + (step + 0.5) / len(batches)) / recipe.epochs
+        optimiser.step(progress)
+        advance(progress)
+        for name, loss in losses.items():
+            means[f"{name}_loss"] += loss.item() / len(batches)
+    return means
+
+
+def _pretrain_users(scorer: Scorer, dataset: Dataset, training: np.ndarray, device: str) -> None:
+    """R-TCN's long-term interest starts as DeepFM's user vectors, facing DeepFM's item vectors."""
+    width = scorer.recipe.user_width
+    shared = scorer.recipe.model_dump(include={"seed", "batch_size"})
+    recipe = recipe_for("deepfm", width=width, user_width=width, context_width=width, epochs=1, **shared)
+    deepfm = untrained_scorer(dataset, recipe, training).to(device)
+    learn(
+        Objective(deepfm, dataset, training),
+        Optimiser(deepfm, deepfm.network, recipe),
+        training,
+        0,
+        SILENT.advance,
+    )
+    scorer.user.load_state_dict(deepfm.user.state_dict())
+    with torch.no_grad():
+        for own, pretrained in zip(
+            (scorer.candidate or scorer.history).parameters(), deepfm.history.parameters(), strict=True
+        ):
+            own[:, -width - 1 : -1] = pretrained
+
+
+def _describe(epoch: dict[str, float]) -> str:
+    shown = (name for name in ("click_loss", "auxiliary_loss", "log_loss", "auc") if name in epoch)
+    return f"Epoch {epoch['epoch']:.0f}: " + ", ".join(
+        f"{name.replace('_', ' ')} {epoch[name]:.4f}" for name in shown
+    )
