@@ -23,10 +23,29 @@ FORMAT_VERSION = 1
 USERS_PER_EXCHANGE = 500
 KEYS_PER_SCAN = 1000
 SCANS_PER_CALL = 50
+EVENTS_PER_LOAD = 50_000
 MALFORMED = (
     "a history in Redis holds a member that is not ITEM NUL BEHAVIOR NUL MILLISECONDS: "
     "mend the program that wrote it, and remove the member or delete the user"
 )
+
+# DuckDB writes the wire protocol, so that Python never touches a single event. A user with a long
+# history gets several commands, since Redis serves nobody else while it runs one.
+ZADDS = """
+WITH texts AS (
+    SELECT user_id, rowid // 1000 AS part, timestamp::VARCHAR AS score,
+        item_id || chr(0) || behavior || chr(0) || score AS member
+    FROM by_user WHERE rowid >= {start} AND rowid < {stop}
+), users AS (
+    SELECT '{prefix}' || user_id AS key, count(*) AS events, string_agg(
+        concat('$', strlen(score), '\r\n', score, '\r\n$', strlen(member), '\r\n', member, '\r\n'), ''
+    ) AS pairs
+    FROM texts GROUP BY user_id, part
+)
+SELECT key, encode(
+    concat('*', 2 + 2 * events, '\r\n$4\r\nZADD\r\n$', strlen(key), '\r\n', key, '\r\n', pairs)
+) FROM users
+"""
 
 
 class RedisStore(Store):
@@ -52,7 +71,7 @@ class RedisStore(Store):
             items = [item for item, kind in zip(fields[::3], fields[1::3], strict=True) if kind in kept]
             if len(items) >= rule.length or len(fields) < 3 * window or window >= look_back:
                 return items[-rule.length :]
-            window = min(8 * window, max(2 * window, 2 * window * rule.length // (len(items) + 1)))
+            window = 2 * window * rule.length // max(len(items), 1)  # twice what this share suggests
 
     async def events(self, user_id: str, limit: int | None = None) -> list[Event]:
         fields = await self._newest(user_id, self.options.look_back if limit is None else limit)
@@ -129,10 +148,17 @@ class RedisStore(Store):
         self._sweep = sweep
 
     async def load(self, db: "DuckDBPyConnection", query: str) -> AsyncIterator[int]:
-        rows = db.execute(query)
-        while batch := rows.fetchmany(10_000):
-            await self.add(batch)
-            yield len(batch)
+        # Newest first, because Redis looks for a member's place from the oldest end of a small set.
+        db.execute(f"CREATE OR REPLACE TEMP TABLE by_user AS FROM ({query}) ORDER BY user_id, timestamp DESC")
+        [(total,)] = db.execute("SELECT count(*) FROM by_user").fetchall()
+        [(first,)] = db.execute("SELECT coalesce(min(rowid), 0) FROM by_user").fetchall()
+        for start in range(0, total, EVENTS_PER_LOAD):
+            size = min(EVENTS_PER_LOAD, total - start)
+            sql = ZADDS.format(prefix=self._users, start=first + start, stop=first + start + size)
+            keys, commands = zip(*db.execute(sql).fetchall(), strict=True)
+            await self._write(keys, [*commands])
+            yield size
+        db.execute("DROP TABLE by_user")
 
     async def all_events(self) -> AsyncIterator[list[Event]]:
         async for page in self._user_keys():

@@ -1,0 +1,159 @@
+"""Move events and items between the user's files and a store."""
+
+import asyncio
+import itertools
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import orjson
+from duckdb import DuckDBPyConnection, IOException
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from penchant.errors import StoreUnavailable, UserError
+from penchant.history import Event, Item
+from penchant.logs import Layout, Table, connect, quoted, read_events, read_items, write_events
+from penchant.stores import Store, check_timestamp
+
+ITEMS_PER_BATCH = 2000
+
+stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+async def ingest_files(store: Store, events: Path | None, items: Path | None, layout: Layout) -> None:
+    """Both files are read and checked whole before anything is written."""
+    async with store:
+        await store.ping()
+        with connect() as db:
+            with stderr.status("reading"):
+                event_table = events and _checked_events(db, events, layout)
+                item_table = items and read_items(db, items, layout)
+            for path, table in ((events, event_table), (items, item_table)):
+                if table:
+                    stderr.print(f"{path}: {table.summary()}")
+            try:
+                if item_table:
+                    await _load_items(store, db, item_table)
+                if event_table:
+                    await _load_events(store, db, event_table)
+            except (StoreUnavailable, IOException) as error:  # the latter: no room to sort on disk
+                again = "Part of the data may be stored: run the same command again to finish"
+                raise StoreUnavailable(f"{error}. {again}") from None
+
+
+def _checked_events(db: DuckDBPyConnection, path: Path, layout: Layout) -> Table:
+    table = read_events(db, path, layout)
+    [(newest,)] = db.execute(f"SELECT max(timestamp) FROM {table.name} WHERE label = 1").fetchall()
+    try:
+        check_timestamp(newest or 0)
+    except UserError as error:
+        raise UserError(f"{path}: {error}. Nothing was stored") from None
+    return table
+
+
+async def _load_events(store: Store, db: DuckDBPyConnection, table: Table) -> None:
+    clicks = f"SELECT {', '.join(Event._fields)} FROM {table.name} WHERE label = 1"
+    [(total,)] = db.execute(f"SELECT count(*) FROM ({clicks})").fetchall()
+    if total < table.rows:
+        stderr.print(
+            f"left out {_count(table.rows - total, 'row')} with label 0: a history holds only clicks"
+        )
+    with _progress() as progress:
+        task = progress.add_task("events", total=total)
+        async for size in store.load(db, clicks):
+            progress.advance(task, size)
+    print(f"ingested {_count(total, 'event')} into {_place(store)}")
+
+
+async def _load_items(store: Store, db: DuckDBPyConnection, table: Table) -> None:
+    rows = db.execute(f"SELECT item_id, {', '.join(map(quoted, table.extras))} FROM {table.name}")
+    with _progress() as progress:
+        task = progress.add_task("items", total=table.rows)
+        while batch := rows.fetchmany(ITEMS_PER_BATCH):
+            await store.put_items([_item(item_id, table.extras, values) for item_id, *values in batch])
+            progress.advance(task, len(batch))
+    print(f"ingested {_count(table.rows, 'item')} into {_place(store)}")
+
+
+def _item(item_id: str, names: tuple[str, ...], values: list[str | None]) -> Item:
+    # A blank cell says nothing: in JSON Lines it cannot be told from a key that the row does not have.
+    attributes = {name: value for name, value in zip(names, values, strict=True) if value is not None}
+    available = attributes.pop("available", None)
+    return Item(item_id, attributes, None if available is None else available == "true")
+
+
+def dump_files(store: Store, events: Path, items: Path | None) -> None:
+    if items and (items.suffix != ".jsonl" or items.resolve() == events.resolve()):
+        raise UserError("--items needs a file of its own, with a name that ends in .jsonl")
+    with asyncio.Runner() as runner:
+        try:
+            batches = _event_batches(store, runner)
+            # A wrong URL or namespace must not put an empty file in the place of a good backup.
+            first = next(filter(None, batches), None)
+            if first is None:
+                raise UserError(f"{_place(store)} holds no events: check --store and --namespace")
+            written = write_events(events, _with_progress(itertools.chain([first], batches)))
+            print(f"wrote {_count(written, 'event')} to {events}")
+            if items:
+                written = _write_items(items, _items(store, runner))
+                print(f"wrote {_count(written, 'item')} to {items}")
+        finally:
+            runner.run(store.close())
+
+
+def _event_batches(store: Store, runner: asyncio.Runner) -> Iterator[list[Event]]:
+    batches = store.all_events()
+
+    async def next_batch() -> list[Event] | None:
+        return await anext(batches, None)
+
+    return iter(lambda: runner.run(next_batch()), None)
+
+
+def _with_progress(batches: Iterator[list[Event]]) -> Iterator[list[Event]]:
+    with _progress() as progress:
+        task = progress.add_task("events", total=None)
+        for batch in batches:
+            yield batch
+            progress.advance(task, len(batch))
+
+
+def _items(store: Store, runner: asyncio.Runner) -> Iterator[Item]:
+    page, cursor = runner.run(store.changed_items(None))
+    while page:
+        yield from page
+        page, cursor = runner.run(store.changed_items(cursor))
+
+
+def _write_items(path: Path, items: Iterator[Item]) -> int:
+    count = 0
+    try:
+        with tempfile.TemporaryDirectory(prefix=".penchant-", dir=path.parent) as folder:
+            draft = Path(folder, "draft")
+            with draft.open("wb") as file:
+                for item_id, attributes, available in items:
+                    record = {**attributes, "item_id": item_id, "available": available}
+                    file.write(orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE))
+                    count += 1
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+    except OSError as error:
+        raise UserError(f"{path} cannot be written: {error.strerror}. Check the folder") from None
+    return count
+
+
+def _progress() -> Progress:
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    return Progress(*columns, console=stderr, refresh_per_second=4, redirect_stdout=False)
+
+
+def _place(store: Store) -> str:
+    namespace = store.options.namespace
+    return store.description + ("" if namespace == "default" else f", namespace {namespace}")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
