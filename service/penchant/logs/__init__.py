@@ -1,7 +1,7 @@
 """Read events, items and users from files as they come, and write events back.
 
-`files` gets at the bytes, `sources` finds the columns, `times` reads timestamps,
-and `tables` puts the rows into DuckDB under our names.
+`files` gets at the bytes, `sources` and `delimited` find the columns, `layout` names them,
+`rows` checks each row, and `tables` and `times` settle what takes a whole column.
 """
 
 from penchant.logs.database import connect, quoted

@@ -49,12 +49,10 @@ def one_row(db: Database, query: str) -> tuple[Any, ...]:
     return db.execute(query).fetchall()[0]
 
 
+def has_row(db: Database, table: str, condition: str) -> bool:
+    return bool(db.execute(f"SELECT 1 FROM {table} WHERE {condition} LIMIT 1").fetchall())
+
+
 def rewrite(db: Database, table: str, replacements: str) -> None:
     """Replace whole columns. Unlike UPDATE, this keeps no undo log in memory."""
     db.execute(f"CREATE OR REPLACE TABLE {table} AS SELECT * REPLACE ({replacements}) FROM {table}")
-
-
-def refusal(before: str, value: str, after: str) -> str:
-    """SQL that stops the query with a message around the start of `value`."""
-    shown = f"to_json(CASE WHEN length({value}) > 60 THEN left({value}, 60) || '...' ELSE {value} END)"
-    return f"error({literal(before + ' ')} || {shown} || {literal(after)})"

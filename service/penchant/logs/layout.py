@@ -133,7 +133,7 @@ class Layout:
         ours = set(positions.values())
         for at, name in enumerate(map(column_name, header)):
             if name and at not in ours:
-                while name in positions or name in kind.required + kind.optional:
+                while name in positions or name in (*kind.required, *kind.optional, "rowid"):  # DuckDB's own
                     name += "_2"
                 positions[name] = at
         return positions

@@ -1,7 +1,7 @@
 """Turn the usual spellings of a time into milliseconds since the epoch, in SQL."""
 
 from penchant.errors import UserError
-from penchant.logs.database import Database, literal, one_row, rewrite
+from penchant.logs.database import Database, has_row, literal, one_row, rewrite
 from penchant.logs.layout import DATE_ORDERS
 
 ISO = r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?)?"
@@ -9,16 +9,24 @@ ISO_ZONE = r"[+-]\d\d(:?\d\d)?| [A-Z]\w+/[\w/+-]+"  # no abbreviations: CST and 
 SECONDS_END = 10**11  # as seconds the year 5138, as milliseconds 1973
 
 CLOCK = (
-    r"(?:t|\b)(\d\d?):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))?\s*(?:([ap])\.?m\.?)?"
-    r"\s*(?:z|utc|gmt)?\s*(?:([+-])(\d\d?):?(\d\d)?\b)?"
+    r"((?:t|\b)(\d\d?):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))?\s*(?:([ap])\.?m\.?)?"
+    r"\s*(?:z|utc|gmt)?\s*(?:([+-])(\d\d?):?(\d\d)?\b)?)"
 )
-CLOCK_PARTS = ["hour", "minute", "second", "half", "sign", "zone_hour", "zone_minute"]
+CLOCK_PARTS = ["whole", "hour", "minute", "second", "half", "sign", "zone_hour", "zone_minute"]
 FILLER = r"\b((mon|tue|wed|thu|fri|sat|sun)[a-z]*|at)\b|\(.*\)"
 # Two-digit years come first, because %Y would take 24 for the first century.
 NAMED_MONTHS = [f"{day} {year}" for year in ("%y", "%Y") for day in ("%d %b", "%d %B", "%b %d", "%B %d")]
 NUMBERED_MONTHS = {"dmy": ["%d %m %y", "%d %m %Y"], "mdy": ["%m %d %y", "%m %d %Y"], "ymd": ["%y %m %d"]}
-DIGIT_DATES = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
-SPREADSHEET_DAYS = (36_526, 54_789)  # 2000 to 2050; as epoch seconds, five hours of 1 January 1970
+# Numbers that are dates if a whole column is like them: a pattern, and SQL for the time of `{}`.
+DIGIT_DATE = r"(19[7-9]\d|20\d\d)[01]\d[0-3]\d"
+NUMBER_DATES = {
+    DIGIT_DATE: "epoch_ms(try_strptime({}, '%Y%m%d'))",
+    DIGIT_DATE + r"[0-2]\d[0-5]\d": "epoch_ms(try_strptime({}, '%Y%m%d%H%M'))",
+    DIGIT_DATE + r"[0-2]\d([0-5]\d){2}": "epoch_ms(try_strptime({}, '%Y%m%d%H%M%S'))",
+    # A spreadsheet's days, from 2001 to 2036. As epoch seconds, these are four hours of 1 January 1970.
+    r"(3[7-9]|4\d)\d{3}(\.\d+)?": "1000 * (86400 * ({}::DOUBLE - 25569))::BIGINT",
+}
+SURE_TIMES = (3 * 10**11, 10**13)  # 1979 to 2286: read as epoch numbers, the dates above fall outside
 
 
 def plain_time(text: str) -> str:
@@ -28,7 +36,9 @@ def plain_time(text: str) -> str:
         WHEN {text} NOT LIKE '____-%' THEN CASE
             WHEN {whole}::VARCHAR = {text} THEN {_epoch(whole)}
             WHEN regexp_full_match({text}, '-?\\d{{1,19}}(\\.\\d*)?')
-                THEN {_epoch(f"{text}::DECIMAL(38, 9)")} END
+                THEN {_epoch(f"{text}::DECIMAL(38, 9)")}
+            WHEN regexp_full_match({text}, '\\d\\.\\d+E\\d\\d?')  -- Java's; a spreadsheet's E+ is rounded
+                THEN {_epoch(f"TRY_CAST({text} AS DECIMAL(38, 9))")} END
         WHEN regexp_full_match({text}, '{ISO}Z?') THEN epoch_ms(TRY_CAST({text} AS TIMESTAMP))
         WHEN regexp_full_match({text}, '{ISO}({ISO_ZONE})') THEN epoch_ms(TRY_CAST({text} AS TIMESTAMPTZ))
     END"""
@@ -36,57 +46,53 @@ def plain_time(text: str) -> str:
 
 def _epoch(number: str) -> str:
     """Seconds, milliseconds, microseconds or nanoseconds, told apart by size."""
-    return f"""CASE WHEN {number} BETWEEN -{SECONDS_END - 1} AND {SECONDS_END - 1} THEN ({number} * 1000)::BIGINT
+    return f"""CASE
+        WHEN {number} BETWEEN -{SECONDS_END - 1} AND {SECONDS_END - 1} THEN ({number} * 1000)::BIGINT
         WHEN {number} BETWEEN -{SECONDS_END * 10**3} AND {SECONDS_END * 10**3} THEN {number}::BIGINT
         WHEN {number} BETWEEN 0 AND {SECONDS_END * 10**6} THEN {number}::BIGINT // 1000
         WHEN {number} > 0 THEN TRY_CAST({number} AS BIGINT) // 1000000 END"""
 
 
+def doubtful(time: str) -> str:
+    """SQL that is true where `settle_times` needs the text behind `plain_time`'s answer."""
+    return f"{time} IS NULL OR {time} NOT BETWEEN {SURE_TIMES[0]} AND {SURE_TIMES[1]}"
+
+
 def settle_times(db: Database, table: str, date_order: str | None) -> None:
-    """Finish `timestamp` where the whole column must be seen. `"time text"` has what is still unread."""
-    low, high, unread = one_row(db, f'SELECT min(timestamp), max(timestamp), count("time text") FROM {table}')
-    if unread:
+    """Finish `timestamp` where only the whole column tells how, from the doubtful rows' `"time text"`."""
+    rows, doubts = one_row(db, f'SELECT count(*), count("time text") FROM {table}')
+    for pattern, time in NUMBER_DATES.items():
+        unlike = f"""NOT regexp_full_match("time text", '{pattern}')"""
+        if 0 < rows == doubts and not has_row(db, table, unlike):
+            rewrite(db, table, time.format('"time text"') + " AS timestamp")
+    if has_row(db, table, "timestamp IS NULL"):
         _read_spelled(db, table, date_order)
-    elif low is not None:
-        _reread_numbers(db, table, low, high)
-
-
-def _reread_numbers(db: Database, table: str, low: int, high: int) -> None:
-    """Mend a column of 20260301, whose every value `plain_time` took for an epoch number."""
-    for digits, spelling in DIGIT_DATES.items():
-        scale = 1000 if 10**digits <= SECONDS_END else 1
-        year = scale * 10 ** (digits - 4)
-        date = f"epoch_ms(try_strptime((timestamp // {scale})::VARCHAR, '{spelling}'))"
-        in_range = 1970 * year <= low and high < 2100 * year
-        if in_range and one_row(db, f"SELECT count({date}) = count(*) FROM {table}")[0]:
-            rewrite(db, table, f"{date} AS timestamp")
-    if SPREADSHEET_DAYS[0] * 1000 <= low and high <= SPREADSHEET_DAYS[1] * 1000:
-        raise UserError(
-            f"timestamps such as {low / 1000:g} look like a spreadsheet's day numbers, not epoch seconds. "
-            "Format the column as dates, or write it in ISO 8601, and export it again."
-        )
+    db.execute(f'ALTER TABLE {table} DROP COLUMN "time text"')
 
 
 def _read_spelled(db: Database, table: str, date_order: str | None) -> None:
+    """Take the clock out of each row's text. What is left is one of a few days, and each is read once."""
     text = """regexp_replace(replace(lower("time text"), '\u202f', ' '),
         '^(\\d{4})(\\d\\d)(\\d\\d)[t ](\\d\\d):?(\\d\\d):?(\\d\\d)', '\\1-\\2-\\3 \\4:\\5:\\6')"""
-    words = f"regexp_replace(regexp_replace(text, '{CLOCK}', ' '), '{FILLER}', ' ', 'g')"
-    words = f"regexp_replace({words}, '(\\d)(st|nd|rd|th)\\b', '\\1')"
     db.execute(f"""CREATE OR REPLACE TEMP TABLE spelled AS
-        WITH texts AS (SELECT DISTINCT "time text" FROM {table} WHERE "time text" IS NOT NULL),
-        lowered AS (SELECT *, {text} AS text FROM texts),
-        parts AS (SELECT *, regexp_extract(text, '{CLOCK}', {CLOCK_PARTS}) AS clock FROM lowered)
-        SELECT "time text", trim(regexp_replace({words}, '[\\s,./:-]+', ' ', 'g')) AS day,
-            {_clock_milliseconds()} AS clock FROM parts""")
+        WITH texts AS (SELECT rowid AS place, {text} AS text FROM {table} WHERE timestamp IS NULL),
+        parts AS (SELECT *, regexp_extract(text, '{CLOCK}', {CLOCK_PARTS}) AS clock FROM texts)
+        SELECT place, {_clock_milliseconds()} AS since_midnight,
+            if(since_midnight IS NULL, '', replace(text, clock.whole, ' ')) AS day FROM parts""")
+    words = f"regexp_replace(regexp_replace(day, '{FILLER}', ' ', 'g'), '(\\d)(st|nd|rd|th)\\b', '\\1')"
+    words = f"trim(regexp_replace({words}, '[\\s,./:-]+', ' ', 'g'))"
     orders = (date_order,) if date_order else DATE_ORDERS
     db.execute(f"""CREATE OR REPLACE TEMP TABLE days AS
-        SELECT day, min("time text") AS example, {", ".join(f"{_day(order)} AS {order}" for order in orders)}
-        FROM (SELECT "time text", CASE WHEN clock IS NOT NULL THEN day END AS day FROM spelled) GROUP BY day""")
+        SELECT day, place, "time text" AS example,
+            {", ".join(f"{_day(order)} AS {order}" for order in orders)}
+        FROM (SELECT day, {words} AS words, min(place) AS place FROM spelled GROUP BY day)
+        JOIN (SELECT rowid AS place, "time text" FROM {table}) USING (place)""")
     order = _only_order(db, orders)
     db.execute(f"""CREATE OR REPLACE TABLE {table} AS
-        SELECT events.* REPLACE (coalesce(timestamp, {order} + clock) AS timestamp)
-        FROM {table} events LEFT JOIN spelled USING ("time text") LEFT JOIN days ON spelled.day = days.day
-        ORDER BY events.rowid;
+        SELECT "the log".* REPLACE (coalesce(timestamp, days.{order} + spelled.since_midnight) AS timestamp,
+            NULL::VARCHAR AS "time text")
+        FROM {table} "the log" LEFT JOIN spelled ON "the log".rowid = spelled.place
+        LEFT JOIN days ON spelled.day = days.day ORDER BY "the log".rowid;
         DROP TABLE spelled; DROP TABLE days""")
 
 
@@ -105,15 +111,16 @@ def _clock_milliseconds() -> str:
 
 def _day(order: str) -> str:
     formats = ", ".join(map(literal, NAMED_MONTHS + NUMBERED_MONTHS[order]))
-    return f"""epoch_ms(CASE WHEN regexp_matches(day, '^\\d{{4}} ') THEN try_strptime(day, ['%Y %m %d', '%Y %b %d'])
-        WHEN regexp_matches(day, ' (\\d\\d|\\d{{4}})$') THEN try_strptime(day, [{formats}]) END)"""
+    return f"""epoch_ms(CASE
+        WHEN regexp_matches(words, '^\\d{{4}} ') THEN try_strptime(words, ['%Y %m %d', '%Y %b %d'])
+        WHEN regexp_matches(words, ' (\\d\\d|\\d{{4}})$') THEN try_strptime(words, [{formats}]) END)"""
 
 
 def _only_order(db: Database, orders: tuple[str, ...]) -> str:
     """The order of day, month and year that reads every date, unless another reads them differently."""
 
     def example(condition: str) -> str | None:
-        return one_row(db, f"SELECT left(min(example), 60) FROM days WHERE {condition}")[0]
+        return one_row(db, f"SELECT left(arg_min(example, place), 60) FROM days WHERE {condition}")[0]
 
     if unreadable := example(f"coalesce({', '.join(orders)}) IS NULL"):
         given = f" with --date-order {orders[0]}" if len(orders) == 1 else ""

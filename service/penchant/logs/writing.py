@@ -23,11 +23,12 @@ FORMATS = {
     ".json": "FORMAT json",
     ".parquet": "FORMAT parquet",
 }
+SPOOLED = "{user_id: 'VARCHAR', item_id: 'VARCHAR', timestamp: 'BIGINT', behavior: 'VARCHAR'}"
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
 
 # CSV has no types. The reader knows ours by this header, with all names quoted but one,
 # and takes its ids as written, where it would tidy " a" or "17850.0" in another file.
-DUMP_HEADER = re.compile(r'"user_id"[,\t]"item_id"[,\t]timestamp[,\t]"behavior"')
+DUMP_HEADER = re.compile(r'"user_id"[,\t]"item_id"[,\t]timestamp[,\t]"behavior"\r?$')
 
 
 def write_events(path: str | Path, batches: Iterable[Sequence[Event]]) -> int:
@@ -44,8 +45,7 @@ def write_events(path: str | Path, batches: Iterable[Sequence[Event]]) -> int:
                 db.execute(f"""COPY (
                     SELECT user_id, item_id, {time} AS timestamp, behavior
                     FROM read_json({literal(glob.escape(str(spool)))}, format = 'newline_delimited',
-                        hive_partitioning = false, columns = {{
-                            user_id: 'VARCHAR', item_id: 'VARCHAR', timestamp: 'BIGINT', behavior: 'VARCHAR'}})
+                        hive_partitioning = false, columns = {SPOOLED})
                 ) TO {literal(str(draft))} ({options})""")
             with draft.open("r+b") as written:
                 os.fsync(written.fileno())
