@@ -72,6 +72,12 @@ def test_users_that_span_batches_are_whole_and_trimmed(penchant, store, tmp_path
     assert store.everything() == sorted(sorted(events, key=lambda event: event.timestamp)[-6:])
 
 
+def test_ingested_users_get_the_idle_limit(penchant, redis_url, shared_redis, tmp_path):
+    log = write(tmp_path / "log.csv", "user_id,item_id,timestamp", f"u,a,{NOON}")
+    penchant("ingest", log, "--store", redis_url, "--expire-idle-days", 2)
+    assert shared_redis.client.ttl("penchant:v1:default:user:u") == pytest.approx(2 * 86400, abs=60)
+
+
 def test_items_merge_into_the_live_catalogue(penchant, store, tmp_path):
     full = write(tmp_path / "full.csv", "item_id,category,price,available", "a,hats,9.5,", "b,caps,,no")
     update = write(

@@ -127,6 +127,16 @@ def test_a_full_redis_refuses_writes_and_still_reads(redis_server):
         assert store.changed_items(None)[0] == []
 
 
+def test_a_primary_that_became_a_replica_is_dialled_again(redis_server):
+    with BlockingStore(redis_server.url) as store:
+        store.ping()
+        redis_server.client.replicaof("127.0.0.1", free_port())
+        redis_server.client.config_resetstat()
+        with pytest.raises(StoreUnavailable, match="not at a replica"):
+            store.add([Event("u", 1, "a")])
+    assert redis_server.client.info("stats")["total_connections_received"] > 0
+
+
 def test_a_store_opens_while_redis_is_down_and_survives_restarts(redis_server):
     redis_server.kill()
     with BlockingStore(redis_server.url) as store:

@@ -42,11 +42,11 @@ def ingest(
             metavar="N", envvar="PENCHANT_KEEP_EVENTS", help="Keep only each user's newest N events."
         ),
     ] = None,
-    expire_idle_seconds: Annotated[
+    expire_idle_days: Annotated[
         float | None,
         typer.Option(
-            metavar="SECONDS",
-            envvar="PENCHANT_EXPIRE_IDLE_SECONDS",
+            metavar="DAYS",
+            envvar="PENCHANT_EXPIRE_IDLE_DAYS",
             help="Drop a user who gets no new event for this long.",
         ),
     ] = None,
@@ -64,9 +64,8 @@ def ingest(
     if file is None and items is None:
         raise UserError("there is nothing to ingest: name a file of events, or one of items with --items")
     files = layout(format, column, encoding, date_order)
-    options = StoreOptions(
-        namespace, PATIENCE_SECONDS, keep_events=keep_events, expire_idle_seconds=expire_idle_seconds
-    )
+    idle = expire_idle_days and expire_idle_days * 86400
+    options = StoreOptions(namespace, PATIENCE_SECONDS, keep_events=keep_events, expire_idle_seconds=idle)
     asyncio.run(ingest_files(open_store(store, options), file, items, files))
 
 

@@ -32,7 +32,7 @@ REMEDIES: dict[type, str] = {
 
 
 def pack(*words: str | bytes | int) -> bytes:
-    return pack_command(words)
+    return pack_command(words)  # type: ignore[arg-type]  # its stub allows only one word
 
 
 class RedisClient:

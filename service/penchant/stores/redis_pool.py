@@ -5,7 +5,7 @@ from typing import Any
 
 from redis.asyncio import Connection, SSLConnection
 from redis.asyncio.connection import RedisSSLContext
-from redis.exceptions import ResponseError
+from redis.exceptions import ReadOnlyError, ResponseError
 
 from penchant.stores.redis_url import Address
 
@@ -41,6 +41,8 @@ class Pool:
                 for _ in range(count):
                     try:
                         replies.append(await connection.read_response())
+                    except ReadOnlyError:
+                        raise  # after a failover, a new connection finds the host name's new address
                     except ResponseError as error:
                         replies.append(error)
             except BaseException:

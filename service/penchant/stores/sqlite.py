@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import orjson
 
@@ -140,7 +140,7 @@ class SqliteStore(Store):
         # In key order each page of the file is written once.
         rows = db.execute(f"FROM ({query}) ORDER BY user_id, timestamp")
         while batch := rows.fetchmany(EVENTS_PER_BATCH):
-            await self.add(batch)
+            await self.add(cast(list[Event], batch))
             yield len(batch)
 
     async def all_events(self) -> AsyncIterator[list[Event]]:
