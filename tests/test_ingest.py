@@ -8,6 +8,7 @@ import pytest
 from penchant.cli import main
 from penchant.history import Event, Item
 from penchant.stores import redis, sqlite
+from support.redis_groups import cluster
 from support.stores import BlockingStore
 
 SECOND = 1000
@@ -70,6 +71,15 @@ def test_users_that_span_batches_are_whole_and_trimmed(penchant, store, tmp_path
     assert store.everything() == sorted(events)
     assert penchant("ingest", log, "--keep-events", 2)[0] == 0
     assert store.everything() == sorted(sorted(events, key=lambda event: event.timestamp)[-6:])
+
+
+@pytest.mark.slow
+def test_a_log_spreads_over_a_cluster(penchant, tmp_path):
+    users = [f"é{n}" for n in range(50)] + ["{tag}", "{}"]
+    log = write(tmp_path / "log.csv", "user_id,item_id,timestamp", *(f"{user},a,{NOON}" for user in users))
+    with cluster(tmp_path) as servers, BlockingStore(servers.url) as store:
+        assert penchant("ingest", log, "--store", servers.url, "--keep-events", 5)[0] == 0
+        assert store.everything() == sorted(Event(user, NOON * SECOND, "a") for user in users)
 
 
 def test_ingested_users_get_the_idle_limit(penchant, redis_url, shared_redis, tmp_path):
