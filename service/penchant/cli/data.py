@@ -29,7 +29,7 @@ NamespaceOption = Annotated[
 @app.command()
 def ingest(
     file: Annotated[
-        Path | None, typer.Argument(metavar="[FILE]", help="Events: CSV, TSV, JSON Lines or Parquet.")
+        Path | None, typer.Argument(metavar="FILE", help="Events: CSV, TSV, JSON Lines or Parquet.")
     ] = None,
     items: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Items to merge into the live catalogue.")
