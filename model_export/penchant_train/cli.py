@@ -19,6 +19,7 @@ Events = Annotated[
 Items = Annotated[
     Path | None, typer.Option(metavar="FILE", help="item_id, category, title and other attributes.")
 ]
+Ids = Annotated[Path | None, typer.Option(metavar="FILE", help="One id a line, in row order.")]
 Device = Annotated[Literal["auto", "cpu", "cuda"], typer.Option(help="Where to train.")]
 Features = list[str] | None
 FEATURE = "COLUMN[:KIND]"
@@ -111,3 +112,22 @@ def export(checkpoint: Path, out: Out, name: Name = None) -> None:
     from penchant_train.scorer import Scorer
 
     print(json.dumps({"bundle": str(export(Scorer.load(checkpoint), out, name))}, indent=2))
+
+
+@app.command("import")
+def import_checkpoint(
+    checkpoint: Path,
+    layout: Annotated[Literal["plain"], typer.Option("--from", help="The checkpoint's layout.")],
+    out: Out,
+    name: Name = None,
+    history_length: Annotated[int, typer.Option(metavar="T", help="The newest events to read.")] = 100,
+    item_vocabulary: Ids = None,
+    user_vocabulary: Ids = None,
+    ids_are_rows: Annotated[bool, typer.Option("--ids-are-rows", help="An id is its row number.")] = False,
+) -> None:
+    """Publish a DIEN that was trained elsewhere."""
+    from penchant_train.importers.plain import import_plain
+
+    vocabularies = item_vocabulary, user_vocabulary
+    bundle = import_plain(checkpoint, out, name, history_length, *vocabularies, ids_are_rows)
+    print(json.dumps({"bundle": str(bundle)}, indent=2))

@@ -1,5 +1,6 @@
 """Publishing a torch model as a bundle."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -18,15 +19,17 @@ from penchant_train.scorer import Scorer
 ROWS_AT_A_TIME = 65_536
 
 
-def export(scorer: Scorer, models: Path, name: str | None = None) -> Path:
-    """Publish the next version of `models/name`, if its graphs reproduce torch's scores."""
+def export(
+    scorer: Scorer, models: Path, name: str | None = None, check: Callable[[Model], None] = lambda model: None
+) -> Path:
+    """Publish the next version of `models/name`, if it reproduces torch's scores and passes `check`."""
     scorer = scorer.cpu().eval()
     if not all(weight.isfinite().all() for weight in scorer.state_dict().values()):
         raise UserError("some of the model's weights are not finite, so nothing was published")
     return publish(
         model_folder(models, name or scorer.card.kind),
         write=lambda folder: _write(scorer, folder),
-        check=lambda folder: Model(folder, engine="onnx", device="cpu", threads=1),
+        check=lambda folder: check(Model(folder, engine="onnx", device="cpu", threads=1)),
     )
 
 

@@ -14,8 +14,9 @@ from penchant.errors import UserError
 from penchant.history import HistoryRule
 from penchant.vocabulary import Vocabulary
 from penchant_train.embedding import Entities
+from penchant_train.export import export
 from penchant_train.importers import transplant
-from penchant_train.importers.ids import check_ids
+from penchant_train.importers.ids import check_ids, read_ids
 from penchant_train.importers.plain_model import PlainDien
 from penchant_train.importers.transplant import Dense, Perceptron
 from penchant_train.recipe import recipe_for
@@ -29,7 +30,26 @@ SLOPES = {f"{network}.{at}.weight" for network in ("attention.network", "predict
 Weights = dict[str, Tensor]
 
 
-def read_checkpoint(path: Path) -> Mapping[str, Any]:
+def import_plain(
+    checkpoint: Path,
+    out: Path,
+    name: str | None,
+    history_length: int,
+    item_vocabulary: Path | None,
+    user_vocabulary: Path | None,
+    ids_are_rows: bool,
+) -> Path:
+    files = item_vocabulary, user_vocabulary
+    if any((file is None) != ids_are_rows for file in files):
+        raise UserError(
+            "a checkpoint does not say which id each row stands for. "
+            "Give either --item-vocabulary and --user-vocabulary, or --ids-are-rows"
+        )
+    item_ids, user_ids = (read_ids(file) if file else None for file in files)
+    return export(scorer_from_plain(_read(checkpoint), item_ids, user_ids, history_length), out, name)
+
+
+def _read(path: Path) -> Mapping[str, Any]:
     if path.suffix != ".safetensors":
         return load_tensors(path)
     try:
@@ -90,7 +110,7 @@ def _unwrapped(checkpoint: Mapping[str, Any]) -> Weights:
     if len(prefixes) != 1:
         raise UserError(
             f"a plain checkpoint has one tensor named {ITEMS}, and this has {len(prefixes)}. It starts with: "
-            f"{', '.join(map(str, list(inner)[:6]))}. Save one model with torch.save(model.state_dict(), path), "
+            f"{', '.join(map(str, list(inner)[:6]))}. Save one model's state_dict(), "
             "or for a DeepCTR-Torch model use penchant_train.import_model"
         )
     return {

@@ -49,8 +49,8 @@ def fill_attention(stage: Any, source: Perceptron, query_first: bool) -> None:
     of_a, of_b, of_difference, of_product = source.layers[0].weight.chunk(4, 1)
     of_a, of_b = of_a + of_difference, of_b - of_difference
     of_query, of_step = (of_a, of_b) if query_first else (of_b, of_a)
-    stage.query.weight.copy_(of_query)
-    stage.product.weight.copy_(of_product)
+    fill(stage.query.weight, of_query)
+    fill(stage.product.weight, of_product)
     fill_linear(stage.step, Dense(of_step, source.layers[0].bias))
     _fill_tower(stage.tower, source)
 
@@ -58,16 +58,20 @@ def fill_attention(stage: Any, source: Perceptron, query_first: bool) -> None:
 def fill_head(network: Any, source: Perceptron, candidate: Tensor, interest: Tensor, profile: Tensor) -> None:
     """The last three are the columns of `source`'s first weight that read each input."""
     head = network.stages["head"]
-    head.candidate.weight.copy_(candidate)
-    head.interest.weight.copy_(interest)
-    if not profile.shape[1]:
-        profile = torch.zeros_like(network.bias.layer.weight)
+    fill(head.candidate.weight, candidate)
+    fill(head.interest.weight, interest)
     fill_linear(network.bias.layer, Dense(profile, source.layers[0].bias))
     _fill_tower(head.tower, source)
 
 
 def fill_linear(linear: nn.Linear, source: Dense) -> None:
-    linear.load_state_dict(source._asdict())
+    fill(linear.weight, source.weight)
+    fill(linear.bias, source.bias)
+
+
+def fill(own: Tensor, source: Tensor) -> None:
+    """Where ours is wider, the rest is zero."""
+    own.zero_()[tuple(map(slice, source.shape))] = source
 
 
 def _fill_tower(tower: Tower, source: Perceptron) -> None:

@@ -1,0 +1,77 @@
+"""DeepCTR-Torch's DIEN and DIN. They are imported live, because a `state_dict` lacks the columns' order.
+
+`columns` reads a model's inputs, `owners` finds their values, `embeddings` and `network` move the weights,
+and `probes` holds the result to the source. None imports DeepCTR-Torch.
+"""
+
+import sys
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from penchant.bundle import Card
+from penchant.errors import UserError
+from penchant.history import HistoryRule
+from penchant_train.export import export
+from penchant_train.importers.deepctr.columns import Codes, read_columns
+from penchant_train.importers.deepctr.embeddings import fill_embeddings
+from penchant_train.importers.deepctr.network import Source
+from penchant_train.importers.deepctr.owners import Owners, find_owners
+from penchant_train.importers.deepctr.probes import compare
+from penchant_train.scorer import Scorer
+
+FilePath = str | PathLike[str]
+
+
+def import_model(
+    model: Any,
+    out: FilePath,
+    *,
+    item: str,
+    user: str | None = None,
+    items: FilePath | None = None,
+    users: FilePath | None = None,
+    vocabularies: Mapping[str, Codes] | None = None,
+    behaviors: Sequence[str] | None = None,
+    name: str | None = None,
+) -> Path:
+    """Publish a DeepCTR-Torch DIEN or DIN under `out`, if the bundle gives that model's own scores.
+
+    item, user: the model's columns that hold the ids.
+    items, users: files of attributes. A column that is in neither becomes request context.
+    vocabularies: for each label-encoded column, its values' rows. Without one, a value is its row number.
+    behaviors: the kinds of event that the model's histories held. Default: all.
+    """
+    if isinstance(behaviors, str):
+        raise UserError(f"behaviors is a list, such as [{behaviors!r}]")
+    # The caller may be in the middle of training, so their random numbers are left as they were.
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        source = Source(model)
+        columns = read_columns(model, source.kind, source.head.layers[0].weight, vocabularies or {})
+        owners = find_owners(columns, item, user, _path(items), _path(users))
+        print(owners.report(), file=sys.stderr)
+        card = _card(source.kind, HistoryRule(columns.steps, tuple(behaviors) if behaviors else None), owners)
+        scorer = Scorer(source.recipe(columns, owners), card, owners.items.entities, owners.users.entities)
+        fill_embeddings(scorer, columns, owners)
+        source.fill_network(scorer, columns, owners)
+        return export(scorer, Path(out), name, lambda bundle: compare(model, bundle, columns, owners))
+
+
+def _card(kind: str, history: HistoryRule, owners: Owners) -> Card:
+    return Card(
+        kind=kind,
+        history=history,
+        labels="imported",
+        item_features=owners.items.features,
+        user_features=owners.users.features,
+        context_features=tuple(field.feature(field.name) for field in owners.context),
+    )
+
+
+def _path(path: FilePath | None) -> Path | None:
+    if path is not None and not isinstance(path, str | PathLike):
+        raise UserError(f"items and users are paths, not a {type(path).__name__}. Save it as CSV or Parquet")
+    return None if path is None else Path(path)
