@@ -1,4 +1,4 @@
-"""DIEN's attention and evolution in float64 NumPy, written from the formulas and sharing no code with a kernel."""
+"""DIEN's attention and evolution in float64 NumPy, sharing no code with any kernel."""
 
 import numpy as np
 

@@ -36,6 +36,18 @@ class AttentionWeights:
     slope: float = 1.0
     layers: tuple[Layer, ...] = ()  # one or more; the last has one output and slope 1
 
+    def __post_init__(self) -> None:
+        # Kernels check no bounds, so weights that do not fit together must never reach one.
+        if self.query is None:
+            return
+        widths = [len(self.query), *(len(layer.bias) for layer in self.layers)]
+        shapes = [layer.weight.shape for layer in self.layers]
+        chained = bool(shapes) and widths[-1] == 1 and shapes == list(zip(widths[1:], widths, strict=False))
+        if not chained or self.product is None or self.product.shape != self.query.shape:
+            raise ValueError(
+                f"Attention's weights do not lead from {self.query.shape} to one score: {shapes}."
+            )
+
 
 @dataclass(frozen=True)
 class EvolutionWeights:
@@ -48,3 +60,23 @@ class EvolutionWeights:
     input_bias: Floats  # [3H]
     hidden_weight: Floats  # [3H, H]
     hidden_bias: Floats  # [3H]
+
+    def __post_init__(self) -> None:
+        width = self.hidden_weight.shape[1]
+        shapes = self.input_bias.shape, self.hidden_weight.shape, self.hidden_bias.shape
+        if shapes != ((3 * width,), (3 * width, width), (3 * width,)):
+            raise ValueError(f"Evolution's weights must be [3H], [3H, H] and [3H], but are {shapes}.")
+
+
+@dataclass(frozen=True)
+class HeadWeights:
+    """`leaky(first @ inputs + bias, slope)` goes through `layers`, with `bias` from the encoder.
+
+    The inputs are the candidate q, the interest s and, given `lift`, `(lift @ s + taste) * q`, whose sum is
+    also added to the logit.
+    """
+
+    first: Floats  # [F, D + H], or with `lift` [F, D + H + D]
+    lift: Floats | None  # [D, H]
+    slope: float
+    layers: tuple[Layer, ...]

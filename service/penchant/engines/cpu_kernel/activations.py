@@ -3,11 +3,11 @@
 import math
 
 from penchant.engines.cpu_kernel.blocks import Block, at_least, at_most, fma, low_bits_as_exponent
-from penchant.engines.cpu_kernel.compiler import inner_loop
+from penchant.engines.cpu_kernel.compiler import inline
 
 LOG2_E = math.log2(math.e)
 SIGMOID_SCALE = -LOG2_E
-TANH_SCALE = 2 * LOG2_E
+TANH_SCALE = 2 * SIGMOID_SCALE
 
 # Past 2^±40 nothing changes in float32, and the product of two gates is still far from subnormal (slow).
 _LIMIT = 40.0
@@ -17,38 +17,36 @@ _ROUNDER = 1.5 * 2**23 + 127
 _A, _B = 8.677839, 25.039107
 
 
-@inner_loop
+@inline
 def _exp2(x: Block) -> tuple[Block, Block, Block]:
     """2^x as `power * above / below`. The caller divides, since most have a division to do anyway."""
     x = at_most(at_least(x, -_LIMIT), _LIMIT)
     rounded = x + _ROUNDER
     fraction = x - (rounded - _ROUNDER)
-    even = fma(fraction, fraction, _B)
-    return low_bits_as_exponent(rounded), fma(fraction, _A, even), fma(fraction, -_A, even)
+    even, odd = fma(fraction, fraction, _B), fraction * _A
+    return low_bits_as_exponent(rounded), even + odd, even - odd
 
 
-@inner_loop
+@inline
 def exp(x: Block) -> Block:
     power, above, below = _exp2(x * LOG2_E)
     return power * above / below
 
 
-@inner_loop
+@inline
 def sigmoid(scaled: Block) -> Block:
     """The sigmoid of x, given `x * SIGMOID_SCALE`."""
     power, above, below = _exp2(scaled)
     return below / fma(power, above, below)
 
 
-@inner_loop
+@inline
 def tanh(scaled: Block) -> Block:
     """The tanh of x, given `x * TANH_SCALE`."""
-    power, above, below = _exp2(scaled)
-    above = power * above
-    return (above - below) / (above + below)
+    return fma(sigmoid(scaled), 2.0, -1.0)
 
 
-@inner_loop
+@inline
 def leaky(x: Block, slope: float) -> Block:
     """Leaky ReLU, for a slope of any sign and size."""
     return fma(at_most(x, 0.0), slope - 1, x)

@@ -4,26 +4,22 @@ from collections.abc import Callable
 from functools import cache
 
 import numpy as np
-from numba import types
+from numba import typeof, types
 
 from penchant.engines.cpu_kernel.activations import exp, leaky
 from penchant.engines.cpu_kernel.blocks import at_least, load, spread, store, zeros
-from penchant.engines.cpu_kernel.compiler import (
-    LANES,
-    REGISTERS,
-    compile_kernel,
-    floats,
-    inner_loop,
-    subroutine,
-)
+from penchant.engines.cpu_kernel.compiler import LANES, MATRIX, REGISTERS, compile_kernel, inline, subroutine
 from penchant.engines.cpu_kernel.product import aligned_zeros, in_wide_tiles, pack, product
 from penchant.engines.weights import AttentionWeights, Floats, Layer
 
-# The block of sums: as large as fits in the registers beside a row of inputs and a weight.
-ROWS, VECTORS = (8, 3) if REGISTERS == 32 else (5, 2)
+# The block of sums: this many outputs, by this many vectors of candidates.
+ROWS, VECTORS = (8, 2) if REGISTERS == 32 else (5, 2)
+TILE = VECTORS * LANES
 
 # A layer's panels [out / ROWS, in, ROWS], its padded bias and its slope.
-Packed = tuple[Floats, Floats, float]
+Dense = tuple[Floats, Floats, float]
+# The panels of `query` and of `product`, their slope, and the layers after them.
+Network = tuple[Floats, Floats, float, tuple[Dense, ...]]
 
 
 class Attention:
@@ -31,36 +27,35 @@ class Attention:
 
     def __init__(self, weights: AttentionWeights) -> None:
         self._softmax = weights.softmax
-        self._network: tuple[Floats, Floats, float, tuple[Packed, ...]] | None = None
         if weights.query is None or weights.product is None:
+            self._shape = None
             self._kernel = _compile_bilinear()
         else:
+            self._shape = weights.query.shape
             layers = tuple(map(_pack_layer, weights.layers))
-            self._network = pack(weights.query, ROWS), pack(weights.product, ROWS), weights.slope, layers
-            self._widths = weights.query.shape
-            self._kernel = _compile_network(len(layers))
+            self._network = (
+                pack(weights.query, ROWS),
+                pack(weights.product, ROWS),
+                float(weights.slope),
+                layers,
+            )
+            self._kernel = _compile_network(typeof(self._network))
 
     def __call__(self, keys: Floats, offsets: Floats | None, candidates: Floats) -> Floats:
         """Attention [T, C], from keys [T, D], offsets [T, A1] (None if bilinear) and candidates [C, D]."""
-        keys, candidates = np.ascontiguousarray(keys), np.ascontiguousarray(candidates)
         steps, width = keys.shape
-        # The compiled code checks no bounds.
-        if candidates.shape[1] != width:
+        if candidates.shape[1] != width:  # the compiled code checks no bounds
             raise ValueError(f"Keys {keys.shape} and candidates {candidates.shape} differ in width.")
-        if self._network is None:
+        if self._shape is None:
             scores = self._kernel(keys, candidates, self._softmax)
-        elif offsets is None or offsets.shape != (steps, self._widths[0]) or width != self._widths[1]:
-            raise ValueError(
-                f"Attention needs offsets [T, A1] and keys [T, D], with (A1, D) = {self._widths}."
-            )
+        elif offsets is not None and offsets.shape == (steps, self._shape[0]) and width == self._shape[1]:
+            scores = self._kernel(keys, offsets, candidates, self._softmax, self._network)
         else:
-            scores = self._kernel(
-                keys, np.ascontiguousarray(offsets), candidates, self._softmax, *self._network
-            )
+            raise ValueError(f"Offsets must be [T, A1] and keys [T, D], with (A1, D) = {self._shape}.")
         return scores[:steps, : len(candidates)]
 
 
-def _pack_layer(layer: Layer) -> Packed:
+def _pack_layer(layer: Layer) -> Dense:
     return pack(layer.weight, ROWS), pack(layer.bias[:, None], ROWS).ravel(), float(layer.slope)
 
 
@@ -69,55 +64,48 @@ def _compile_bilinear() -> Callable[..., Floats]:
     def bilinear(keys: Floats, candidates: Floats, softmax: bool) -> Floats:
         panels = pack(keys, ROWS)
         scores = _padded_scores(len(panels) * ROWS, len(candidates))
-        wide = in_wide_tiles(len(candidates), VECTORS)
-        _score_bilinear(scores, 0, pack(candidates[:wide], VECTORS * LANES), panels, VECTORS)
-        _score_bilinear(scores, wide, pack(candidates[wide:], LANES), panels, 1)
+        split = in_wide_tiles(len(candidates), VECTORS)
+        _score_bilinear(scores, 0, pack(candidates[:split], TILE), panels, VECTORS)
+        _score_bilinear(scores, split, pack(candidates[split:], LANES), panels, 1)
         if softmax:
-            _softmax(scores, len(keys))
+            _softmax(scores, len(keys), len(candidates))
         return scores
 
-    return compile_kernel(bilinear, floats(2), floats(2), types.boolean)
+    return compile_kernel(bilinear, MATRIX, MATRIX, types.boolean)
 
 
 @cache
-def _compile_network(depth: int) -> Callable[..., Floats]:
-    def network(
-        keys: Floats,
-        offsets: Floats,
-        candidates: Floats,
-        softmax: bool,
-        query: Floats,
-        times: Floats,
-        slope: float,
-        layers: tuple[Packed, ...],
-    ) -> Floats:
-        scores = _padded_scores(len(keys), len(candidates))
-        split = in_wide_tiles(len(candidates), VECTORS)
-        wide, narrow = pack(candidates[:split], VECTORS * LANES), pack(candidates[split:], LANES)
+def _compile_network(network_type: types.Type) -> Callable[..., Floats]:
+    def mlp(keys: Floats, offsets: Floats, candidates: Floats, softmax: bool, network: Network) -> Floats:
+        query, times, slope, layers = network
         panels, width, _ = query.shape
-        first = aligned_zeros(panels, width, ROWS), np.zeros(panels * ROWS, np.float32), slope
+        first = aligned_zeros(query.shape), aligned_zeros((panels * ROWS,)), slope
+        repeated = aligned_zeros((width * ROWS,))
         for layer in layers:
             panels = max(panels, len(layer[0]))
-        scratch = aligned_zeros(2, panels * ROWS, VECTORS * LANES)
+        scratch = aligned_zeros((2, panels * ROWS, TILE))
+
+        scores = _padded_scores(len(keys), len(candidates))
+        split = in_wide_tiles(len(candidates), VECTORS)
+        wide, narrow = pack(candidates[:split], TILE), pack(candidates[split:], LANES)
         for step in range(len(keys)):
-            _fold_step(first, query, times, keys[step], offsets[step])
+            _fold_step(first, query, times, keys[step], offsets[step], repeated)
             _score_network(scores, step, 0, wide, first, layers, scratch, VECTORS)
             _score_network(scores, step, split, narrow, first, layers, scratch, 1)
         if softmax:
-            _softmax(scores, len(keys))
+            _softmax(scores, len(keys), len(candidates))
         return scores
 
-    layers = types.UniTuple(types.Tuple((types.float32[:, :, ::1], types.float32[::1], types.float64)), depth)
-    inputs = floats(2), floats(2), floats(2), types.boolean
-    return compile_kernel(network, *inputs, floats(3), floats(3), types.float64, layers)
+    return compile_kernel(mlp, MATRIX, MATRIX, MATRIX, types.boolean, network_type)
+
+
+@inline
+def _padded_scores(steps: int, candidates: int) -> Floats:
+    # An odd number of vectors a row: at a power-of-two stride, a column would fill only a few cache sets.
+    return aligned_zeros((steps, ((candidates + LANES - 1) // LANES | 1) * LANES))
 
 
 @subroutine
-def _padded_scores(steps: int, candidates: int) -> Floats:
-    return aligned_zeros(1, steps, (candidates + LANES - 1) // LANES * LANES)[0]
-
-
-@inner_loop
 def _score_bilinear(scores: Floats, column: int, tiles: Floats, keys: Floats, vectors: int) -> None:
     """Fill scores [T, C] from `column` on, for tiles [n, D, lanes] and panels of keys [T / ROWS, D, ROWS]."""
     for tile in range(len(tiles)):
@@ -126,30 +114,36 @@ def _score_bilinear(scores: Floats, column: int, tiles: Floats, keys: Floats, ve
             store(scores, panel * ROWS, column + tile * vectors * LANES, block)
 
 
-@inner_loop
-def _fold_step(first: Packed, query: Floats, times: Floats, key: Floats, offset: Floats) -> None:
+@subroutine
+def _fold_step(
+    first: Dense, query: Floats, times: Floats, key: Floats, offset: Floats, repeated: Floats
+) -> None:
     """Write the first layer as it is for one step, a plain function of the candidate."""
     weights, bias, _ = first
+    # With the key laid out like a panel, the fold is a flat loop, which LLVM vectorises.
+    for k in range(len(key)):
+        for row in range(ROWS):
+            repeated[k * ROWS + row] = key[k]
     for panel in range(len(weights)):
-        for k in range(len(key)):
-            for row in range(ROWS):
-                weights[panel, k, row] = query[panel, k, row] + times[panel, k, row] * key[k]
+        folded, base, factor = weights[panel].flat, query[panel].flat, times[panel].flat
+        for i in range(len(repeated)):
+            folded[i] = base[i] + factor[i] * repeated[i]
     for unit in range(len(offset)):
         bias[unit] = offset[unit]
 
 
-@inner_loop
+@subroutine
 def _score_network(
     scores: Floats,
     step: int,
     column: int,
     tiles: Floats,
-    first: Packed,
-    layers: tuple[Packed, ...],
+    first: Dense,
+    layers: tuple[Dense, ...],
     scratch: Floats,
     vectors: int,
 ) -> None:
-    """Fill `scores[step]` from `column` on, for tiles [n, D, lanes]. Layers take turns in scratch's halves."""
+    """Fill `scores[step]` from `column` on, for tiles [n, D, lanes]. Scratch is [2, out, lanes]."""
     for tile in range(len(tiles)):
         _dense(scratch[0], first, tiles[tile], vectors)
         last = len(layers) - 1
@@ -160,8 +154,8 @@ def _score_network(
         store(scores, step, column + tile * vectors * LANES, score)
 
 
-@inner_loop
-def _dense(outputs: Floats, layer: Packed, inputs: Floats, vectors: int) -> None:
+@inline
+def _dense(outputs: Floats, layer: Dense, inputs: Floats, vectors: int) -> None:
     """One layer, from a tile of inputs [in, lanes] to outputs [out, lanes]."""
     weights, bias, slope = layer
     for panel in range(len(weights)):
@@ -169,10 +163,10 @@ def _dense(outputs: Floats, layer: Packed, inputs: Floats, vectors: int) -> None
         store(outputs, panel * ROWS, 0, leaky(block, slope))
 
 
-@inner_loop
-def _softmax(scores: Floats, steps: int) -> None:
-    """Normalise each column of scores [T or more, C] over its first `steps` rows, in place."""
-    for column in range(0, scores.shape[1], LANES):
+@subroutine
+def _softmax(scores: Floats, steps: int, candidates: int) -> None:
+    """Normalise each column of `scores[:steps, :candidates]` in place."""
+    for column in range(0, candidates, LANES):
         peak = zeros(1, 1) - np.inf
         for step in range(steps):
             peak = at_least(load(scores, step, column, 1, 1), peak)

@@ -22,28 +22,24 @@ _HAS = set(_FEATURES.split(","))
 LANES = 16 if "+avx512f" in _HAS else 8 if "+avx" in _HAS else 4  # floats in a vector register
 REGISTERS = 32 if "+avx512f" in _HAS or _TRIPLE.startswith(("aarch64", "arm64")) else 16
 
+# Any float32 matrix converts to this type, writable or not and whatever its strides, so it compiles once.
+MATRIX = types.Array(types.float32, 2, "A", readonly=True)
+
 # Fast-math stays off everywhere: it would optimise away the exponential's rounding trick.
-_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+inline = numba.njit(inline="always")
 
 
-def subroutine(function: Function, **options: bool) -> Function:
-    """Let kernels call `function`, compiled once for each value of its constant arguments."""
-    register = overload(function, jit_options=_OPTIONS | options, strict=False, prefer_literal=True)
-    register(lambda *_: function)
+def subroutine(function: Function) -> Function:
+    """Let kernels call `function`, compiled once for each value of its constant arguments.
+
+    It may not allocate, and in return its array views cost no atomic reference counts.
+    """
+    options = {"_nrt": False, "forceinline": True, "error_model": "numpy"}
+    overload(function, jit_options=options, strict=False, prefer_literal=True)(lambda *_: function)
     return function
 
 
-def inner_loop(function: Function) -> Function:
-    """An inlined subroutine that allocates nothing, and so can do without atomic reference counts."""
-    return subroutine(function, _nrt=False, forceinline=True)
-
-
-def floats(dimensions: int, layout: str = "C") -> types.Array:
-    """The type of a kernel's input. Writable arrays convert to it, so one compilation serves both."""
-    return types.Array(types.float32, dimensions, layout, readonly=True)
-
-
-def compile_kernel(function: Any, *arguments: types.Type, variant: str = "") -> Callable[..., Any]:
+def compile_kernel(function: Any, *arguments: types.Type, variant: int = 0) -> Callable[..., Any]:
     """Compile `function` for exactly these argument types, or load it from Numba's cache.
 
     Numba's own cache key misses the files that a function calls into and the bounds-check setting, and

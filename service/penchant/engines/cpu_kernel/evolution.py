@@ -4,134 +4,133 @@ from collections.abc import Callable
 from functools import cache
 
 import numpy as np
-from numba import types
+from numba import typeof, types
 
-from penchant.engines.cpu_kernel.activations import SIGMOID_SCALE, TANH_SCALE, sigmoid, tanh
-from penchant.engines.cpu_kernel.blocks import fma, load, part, spread, store
-from penchant.engines.cpu_kernel.compiler import (
-    LANES,
-    REGISTERS,
-    compile_kernel,
-    floats,
-    inner_loop,
-    subroutine,
+from penchant.engines.cpu_kernel.blocks import fma, load, spread, store, zeros
+from penchant.engines.cpu_kernel.cell import (
+    AIGRU,
+    GATES,
+    VARIANTS,
+    Cell,
+    input_terms,
+    open_gates,
+    pack_cell,
+    update_state,
 )
-from penchant.engines.cpu_kernel.product import aligned_zeros, in_wide_tiles, pack, product
+from penchant.engines.cpu_kernel.compiler import LANES, MATRIX, REGISTERS, compile_kernel, inline, subroutine
+from penchant.engines.cpu_kernel.product import aligned_zeros, in_wide_tiles, product
 from penchant.engines.weights import EvolutionWeights, Floats
 
-# The block of sums holds every gate of a few units, so that they are finished without leaving the registers.
+# The block of sums: every gate of this many units, by this many vectors of candidates.
 UNITS, VECTORS = (4, 2) if REGISTERS == 32 else (2, 2)
+TILE = VECTORS * LANES
 
-# The gates' order in the weights as given.
-R, U, N = range(3)
-SCALES = np.array([SIGMOID_SCALE, SIGMOID_SCALE, TANH_SCALE])
+# So few candidates leave most lanes empty. Above this state width, the waste is worth a second kernel.
+FEW_CANDIDATES, MODEST_WIDTH = 4, 64
+
+_ARRAYS = types.float32[:, ::1], MATRIX, MATRIX  # interest, drive, attention
 
 
 class Evolution:
     """Runs the recurrence for each candidate. One instance serves any number of threads."""
 
     def __init__(self, weights: EvolutionWeights) -> None:
-        self._width = width = weights.hidden_weight.shape[1]
-        gates = [R, N] if weights.variant == "agru" else [R, U, N]
-
-        def panels(matrix: Floats) -> Floats:
-            """[3H, K] as [H / UNITS, K, gates * UNITS], scaled for the activations."""
-            by_gate = matrix.reshape(3, width, -1) * SCALES[:, None, None]
-            return np.concatenate([pack(by_gate[gate], UNITS) for gate in gates], axis=2)
-
-        input_bias = (weights.input_bias.reshape(3, width) * SCALES[:, None]).astype(np.float32)
-        self._weights = panels(weights.hidden_weight), panels(weights.hidden_bias).ravel(), input_bias
-        self._kernel = _compile(weights.variant)
+        self._width = weights.hidden_weight.shape[1]
+        variant = VARIANTS[weights.variant]
+        cell = pack_cell(weights, UNITS)
+        self._for_many = self._for_few = _compile_tiled(variant, typeof(cell)), cell
+        if self._width > MODEST_WIDTH:
+            self._for_few = _compile_one_by_one(variant, typeof(cell)), pack_cell(weights, TILE)
 
     def __call__(self, drive: Floats, attention: Floats) -> Floats:
         """The last state [C, H], from drive [T, 3H] and attention [T, C]."""
         steps, candidates = attention.shape
-        # The compiled code checks no bounds.
-        if drive.shape != (steps, 3 * self._width):
+        if drive.shape != (steps, 3 * self._width):  # the compiled code checks no bounds
             raise ValueError(f"Drive is {drive.shape}, but must be [T, 3H] = {steps, 3 * self._width}.")
+        kernel, cell = self._for_few if candidates <= FEW_CANDIDATES else self._for_many
         interest = np.empty((candidates, self._width), np.float32)
-        self._kernel(interest, np.ascontiguousarray(drive), attention, *self._weights)
+        kernel(interest, drive, attention, cell)
         return interest
 
 
 @cache
-def _compile(variant: str) -> Callable[..., None]:
-    rows = (2 if variant == "agru" else 3) * UNITS
-    scales_input, has_update_gate = variant == "aigru", variant != "agru"
+def _compile_tiled(variant: int, cell_type: types.Type) -> Callable[..., None]:
+    rows = len(GATES[variant]) * UNITS
 
-    def evolve(
-        interest: Floats, drive: Floats, attention: Floats, weights: Floats, bias: Floats, input_bias: Floats
-    ) -> None:
+    def tiled(interest: Floats, drive: Floats, attention: Floats, cell: Cell) -> None:
+        """Candidates in the lanes. A tile's state stays in the first-level cache through all steps."""
         steps, candidates = attention.shape
-        units = len(weights) * UNITS
-        terms = _input_terms(drive, input_bias, units, scales_input)
-        cell = weights, bias, terms
+        terms = input_terms(drive, cell, variant)
+        focus = aligned_zeros((steps, TILE))
+        scratch = aligned_zeros((3, terms.shape[1] // rows * UNITS, TILE))
         wide = in_wide_tiles(candidates, VECTORS)
-        _evolve(interest[:wide], attention[:, :wide], cell, scales_input, has_update_gate, rows, VECTORS)
-        _evolve(interest[wide:], attention[:, wide:], cell, scales_input, has_update_gate, rows, 1)
-
-    inputs = types.float32[:, ::1], floats(2), floats(2, "A")
-    return compile_kernel(evolve, *inputs, floats(3), floats(1), floats(2), variant=variant)
-
-
-@subroutine
-def _input_terms(drive, input_bias, units, scales_input):
-    steps, width = len(drive), input_bias.shape[1]
-    terms = aligned_zeros(steps + 1, 3, units)
-    for gate in range(3):
-        scale = np.float32(SCALES[gate])
-        for unit in range(width):
-            terms[steps, gate, unit] = input_bias[gate, unit]
-        for step in range(steps):
-            for unit in range(width):
-                terms[step, gate, unit] = drive[step, gate * width + unit] * scale + (
-                    np.float32(0) if scales_input else input_bias[gate, unit]
-                )
-    return terms
-
-
-@subroutine
-def _evolve(interest, attention, cell, scales_input, has_update_gate, rows, vectors):
-    steps, candidates = attention.shape
-    lanes = vectors * LANES
-    states = aligned_zeros(2, len(cell[0]) * UNITS, lanes)
-    focus = aligned_zeros(1, steps, lanes)[0]
-    for first in range(0, candidates, lanes):
-        count = min(lanes, candidates - first)
-        for step in range(steps):
-            for lane in range(count):
-                focus[step, lane] = attention[step, first + lane]
-        states[0] = 0
-        _run(states, focus, cell, scales_input, has_update_gate, rows, vectors)
-        for lane in range(count):
-            for unit in range(interest.shape[1]):
-                interest[first + lane, unit] = states[steps % 2, unit, lane]
-
-
-@inner_loop
-def _run(states, focus, cell, scales_input, has_update_gate, rows, vectors):
-    weights, bias, terms = cell
-    for step in range(len(focus)):
-        old, new = states[step % 2], states[1 - step % 2]
-        for panel in range(len(weights)):
-            unit = panel * UNITS
-            hidden = product(spread(bias, panel * rows, rows, vectors), weights[panel], old)
-            a = load(focus, step, 0, 1, vectors)
-            r = spread(terms[step, R], unit, UNITS, vectors)
-            u = spread(terms[step, U], unit, UNITS, vectors)
-            n = spread(terms[step, N], unit, UNITS, vectors)
-            if scales_input:
-                r = fma(a, r, spread(terms[-1, R], unit, UNITS, vectors))
-                u = fma(a, u, spread(terms[-1, U], unit, UNITS, vectors))
-                n = fma(a, n, spread(terms[-1, N], unit, UNITS, vectors))
-            r = sigmoid(r + part(hidden, 0, UNITS))
-            u = sigmoid(u + part(hidden, 1, UNITS))
-            n = tanh(fma(r, part(hidden, -1, UNITS), n))
-            state = load(old, unit, 0, UNITS, vectors)
-            if scales_input:
-                state = fma(u, n - state, state)
-            elif has_update_gate:
-                state = fma(u * a, n - state, state)
+        first = 0
+        while first < candidates:
+            count = min(TILE if first < wide else LANES, candidates - first)
+            _copy(focus, attention[:, first:], steps, count)
+            if first < wide:
+                _run_tile(scratch, focus, terms, cell, variant, rows, VECTORS)
             else:
-                state = fma(a, n - state, state)
-            store(new, unit, 0, state)
+                _run_tile(scratch, focus, terms, cell, variant, rows, 1)
+            _copy(interest[first:], scratch[0].T, count, interest.shape[1])
+            first += count
+
+    return compile_kernel(tiled, *_ARRAYS, cell_type, variant=variant)
+
+
+@subroutine
+def _run_tile(
+    scratch: Floats, attention: Floats, terms: Floats, cell: Cell, variant: int, rows: int, vectors: int
+) -> None:
+    """Leave in `scratch[0]` the last state [H, lanes] of a tile, given its attention [T, lanes]."""
+    _, _, panels, hidden_bias, input_bias = cell
+    state = scratch[0]
+    for unit in range(len(state)):
+        store(state, unit, 0, zeros(1, vectors))
+    for step in range(len(terms)):
+        a = load(attention, step, 0, 1, vectors)
+        for panel in range(len(panels)):
+            hidden = product(spread(hidden_bias, panel * rows, rows, vectors), panels[panel], state)
+            inputs = spread(terms[step], panel * rows, rows, vectors)
+            if variant == AIGRU:
+                inputs = fma(a, inputs, spread(input_bias, panel * rows, rows, vectors))
+            open_gates(scratch, panel, inputs, hidden, variant, UNITS)
+        update_state(scratch, a, variant, vectors)
+
+
+@cache
+def _compile_one_by_one(variant: int, cell_type: types.Type) -> Callable[..., None]:
+    gates = len(GATES[variant])
+
+    def one_by_one(interest: Floats, drive: Floats, attention: Floats, cell: Cell) -> None:
+        """Units in the lanes, and a row for each gate. It rounds exactly as `tiled` does."""
+        _, _, panels, hidden_bias, input_bias = cell
+        count, width, _ = panels.shape
+        weights = panels.reshape(count, width * gates, TILE)
+        hidden_rows, input_rows = hidden_bias.reshape(-1, TILE), input_bias.reshape(-1, TILE)
+        terms = input_terms(drive, cell, variant).reshape(len(drive), count * gates, TILE)
+        for candidate in range(len(interest)):
+            scratch = aligned_zeros((3, count + count % 2, TILE))
+            state = scratch.reshape(1, -1)
+            for step in range(len(terms)):
+                a = zeros(1, VECTORS) + attention[step, candidate]
+                for panel in range(count):
+                    hidden = load(hidden_rows, panel * gates, 0, gates, VECTORS)
+                    for k in range(width):
+                        hidden = fma(load(weights[panel], k * gates, 0, gates, VECTORS), state[0, k], hidden)
+                    inputs = load(terms[step], panel * gates, 0, gates, VECTORS)
+                    if variant == AIGRU:
+                        inputs = fma(a, inputs, load(input_rows, panel * gates, 0, gates, VECTORS))
+                    open_gates(scratch, panel, inputs, hidden, variant, 1)
+                update_state(scratch, a, variant, VECTORS)
+            _copy(interest[candidate:], state, 1, width)
+
+    return compile_kernel(one_by_one, *_ARRAYS, cell_type, variant=variant)
+
+
+@inline
+def _copy(target: Floats, source: Floats, rows: int, columns: int) -> None:
+    """Copy the corner of a matrix. Numba's slice assignment does the same, but is slow to compile."""
+    for row in range(rows):
+        for column in range(columns):
+            target[row, column] = source[row, column]
