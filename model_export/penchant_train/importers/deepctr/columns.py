@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from penchant.errors import UserError
-from penchant.features import Feature, FeatureKind, spelling
+from penchant.features import MOST_VALUES, Feature, FeatureKind, spelling
 
 # Values in row order, with None for a row that has none; or each value's row.
 Codes = Iterable[Any] | Mapping[Any, int]
@@ -55,9 +55,14 @@ def read_columns(model: Any, kind: str, head: Tensor, vocabularies: Mapping[str,
     )
     with_past = model.item_features if kind == "dien" else model.history_feature_list
     histories = [column for column in sequences if column.name in [f"hist_{name}" for name in with_past]]
+    paired = [column for column in sparse if column.name in with_past]
+    if {f"hist_{column.name}" for column in paired} != {column.name for column in histories}:
+        raise UserError("history_feature_list: each name needs a SparseFeat and a hist_ column to match")
     # DIEN ignores further sequences, such as the auxiliary loss's negatives.
     pooled = [] if kind == "dien" else [column for column in sequences if column not in histories]
-    length = _length_column(histories, sequences, pooled)
+    length = _length_column(histories, sequences)
+    for column in pooled:
+        _check_pooled(column, length)
 
     embedded, numbers = _by_group(sparse) + pooled, sum(column.dimension for column in dense)
     width = sum(column.embedding_dim for column in histories)
@@ -74,9 +79,7 @@ def read_columns(model: Any, kind: str, head: Tensor, vocabularies: Mapping[str,
             name = f"{column.name}_{at}" if column.dimension > 1 else column.name
             fields.append(Field(name, "linear", range(place, place + 1), torch.ones(1, 1), next(weights)))
     named = {one.name: one for one in fields}
-    query = [named[column.name] for column in _by_group([c for c in sparse if c.name in with_past])]
-    if sorted(f"hist_{one.name}" for one in query) != sorted(column.name for column in histories):
-        raise UserError("history_feature_list: each name needs a SparseFeat and a hist_ column to match")
+    query = [named[column.name] for column in _by_group(paired)]
     keys = []
     for column in _by_group(histories):
         keys.append(named[column.name.removeprefix("hist_")])
@@ -91,23 +94,25 @@ def _by_group(columns: Sequence[Any]) -> list[Any]:
     return sorted(columns, key=lambda column: groups.index(column.group_name))
 
 
-def _length_column(histories: Sequence[Any], sequences: Sequence[Any], pooled: Sequence[Any]) -> str:
+def _length_column(histories: Sequence[Any], sequences: Sequence[Any]) -> str:
     """The library takes the history's length from the first sequence that names one."""
     length = next((column.length_name for column in sequences if column.length_name), None)
     if length is None or length not in [column.length_name for column in histories]:
         raise UserError("length_name: the first VarLenSparseFeat that has one must be a hist_ column")
-    for column in pooled:
-        if column.length_name == length:
-            raise UserError(
-                f"the column {column.name} follows the history, and is not in history_feature_list. "
-                "Penchant's histories hold items and their attributes only: train without this column"
-            )
-        if column.combiner != "mean":
-            raise UserError(
-                f"combiner={column.combiner!r}, of the column {column.name}, cannot be imported. "
-                "Penchant pools several values by their mean: train with combiner='mean'"
-            )
     return length
+
+
+def _check_pooled(column: Any, history_length: str) -> None:
+    if column.length_name == history_length:
+        raise UserError(
+            f"the column {column.name} follows the history, and is not in history_feature_list. "
+            "Penchant's histories hold items and their attributes only: train without this column"
+        )
+    if column.combiner != "mean" or column.maxlen > MOST_VALUES:
+        raise UserError(
+            f"the column {column.name}, with combiner={column.combiner!r} and maxlen={column.maxlen}, cannot "
+            f"be imported. Train with combiner='mean' and a maxlen of at most {MOST_VALUES}"
+        )
 
 
 def _sparse_field(model: Any, column: Any, head: Tensor) -> Field:
@@ -129,10 +134,10 @@ def _number_rows(fields: Sequence[Field], vocabularies: Mapping[str, Codes]) -> 
     for one in fields:
         size = min(len(one.table), len((one.past or one).table))
         one.encoded = one.name in vocabularies
-        rows = _rows(one.name, vocabularies[one.name] if one.encoded else range(size), size)
-        # Without a length, the library takes row 0 of a multi-valued column for padding.
-        padded = one.kind == "multi" and one.length_input is None
-        one.rows = {value: row for value, row in rows.items() if row or not padded}
+        one.rows = _rows(one.name, vocabularies[one.name] if one.encoded else range(size), size)
+        if one.kind == "multi":
+            padding = 0 if one.length_input is None else None  # as the library has it
+            one.rows = {value: row for value, row in one.rows.items() if value and row != padding}
         if not one.rows:
             raise UserError(f"vocabularies[{one.name!r}] names no row. Give the column's values")
 
@@ -152,9 +157,15 @@ def _rows(name: str, codes: Codes, size: int) -> dict[str, int]:
             )
     rows: dict[str, int] = {}
     for value, row in pairs:
-        if not isinstance(row, Integral) or not 0 <= row < size:
+        if not isinstance(row, Integral) or not 0 <= int(row) < size:
             raise UserError(f"{what} maps {value!r} to {row!r}, and the rows are 0 to {size - 1}")
-        text = str(value) if isinstance(value, str) else spelling(value)
+        text = _text(value)
         if value is not None and rows.setdefault(text, int(row)) != row:
             raise UserError(f"{what} has {text!r} at rows {rows[text]} and {row}. Give each value one row")
     return rows
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, str):
+        return str(value)
+    return "" if value != value else spelling(value)  # NaN is a dataframe's blank

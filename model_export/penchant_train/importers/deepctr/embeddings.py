@@ -60,9 +60,11 @@ def _fill_features(embeddings: Any, fields: Sequence[Field], places: Places) -> 
 
 
 def _feature_rows(field: Field, table: Tensor) -> Tensor:
-    """Blank, unseen, and then each value. A blank is zero where the source would sum nothing."""
+    """Blank, unseen, and then each value."""
     if field.kind == "linear":
         return torch.tensor([[0.0], [0.0], [1.0]])
     real = table[list(field.rows.values())]
     unseen = real.mean(0, keepdim=True)
-    return torch.cat([unseen if field.kind == "categorical" else torch.zeros_like(unseen), unseen, real])
+    if field.kind == "multi":
+        return torch.cat([torch.zeros_like(unseen), unseen, real])
+    return torch.cat([table[[field.rows[""]]] if "" in field.rows else unseen, unseen, real])

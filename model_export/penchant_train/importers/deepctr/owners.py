@@ -113,7 +113,7 @@ def _read(what: str, path: Path | None, key: str, fields: Sequence[Field]) -> tu
 
 
 def _owner(key: Field | None, fields: list[Field], ids: list[str], texts: Texts, path: Path | None) -> Owner:
-    ids = list(dict.fromkeys(ids))
+    ids = list(dict.fromkeys(filter(None, ids)))
     attributes = {
         name: Column.of([""] * RESERVED + [values.get(id_, "") for id_ in ids])
         for name, values in texts.items()
