@@ -1,0 +1,151 @@
+"""A made-up shop whose shoppers' interests drift: data for the demo, the tests and the benchmarks.
+
+    shop = Shop(users=1000, items=240, seed=0)
+    write("items.csv", shop.catalogue())
+    write("events.parquet", shop.events(40_000))
+
+There are three things for a model to learn. A shopper stays in one category for a few events, then moves
+on to the next one or returns to a favourite, which itself changes now and then. An item is often followed
+by its companion. And a few items in each category are far more popular than the rest.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+Columns = dict[str, np.ndarray]  # each [N]
+
+# Neighbours in this order are related, because interest drifts from each to the next.
+GOODS = {
+    "Camping": ("Tent", "Lantern", "Hammock", "Sleeping Bag", "Stove"),
+    "Hiking": ("Boots", "Rucksack", "Compass", "Rain Shell", "Flask"),
+    "Cycling": ("Saddle", "Pannier", "Helmet", "Bell", "Pump"),
+    "Photography": ("Tripod", "Lens", "Camera Strap", "Flash", "Album"),
+    "Painting": ("Easel", "Brush Set", "Sketchbook", "Palette", "Canvas"),
+    "Stationery": ("Notebook", "Fountain Pen", "Desk Lamp", "Planner", "Pencil Case"),
+    "Music": ("Turntable", "Headphones", "Ukulele", "Speaker", "Metronome"),
+    "Games": ("Chess Set", "Jigsaw", "Dominoes", "Card Deck", "Dice Cup"),
+    "Coffee": ("Grinder", "Kettle", "Moka Pot", "Mug", "Milk Jug"),
+    "Baking": ("Loaf Tin", "Whisk", "Rolling Pin", "Mixing Bowl", "Apron"),
+    "Cooking": ("Skillet", "Chef's Knife", "Wok", "Pepper Mill", "Stockpot"),
+    "Gardening": ("Trowel", "Watering Can", "Planter", "Shears", "Bird Feeder"),
+}
+STYLES = ("Classic", "Compact", "Everyday", "Handmade", "Sturdy", "Vintage", "Light")
+
+STAY, MOVE_ON = 0.72, 0.12  # otherwise interest returns to the favourite
+NEW_FAVOURITE = 0.03
+COMPANION = 0.35
+PLACEMENTS = {"top": 0.9, "side": 0.0, "footer": -0.9}  # added to the log-odds of a click
+START = 1_735_689_600_000  # 2025-01-01, in milliseconds
+SPAN = 90 * 86_400_000
+
+
+@dataclass(frozen=True)
+class Shop:
+    """Ids count from 0. The same arguments give the same data, under one release of NumPy."""
+
+    users: int = 1000
+    items: int = 240
+    seed: int = 0
+
+    @property
+    def categories(self) -> int:
+        """Item `i` is in category `i % categories`."""
+        return min(self.items, max(len(GOODS), self.items // 1000))
+
+    def catalogue(self) -> Columns:
+        """item_id, category, title"""
+        item = np.arange(self.items)
+        place, category = np.divmod(item, self.categories)
+        aisle, kind = np.divmod(category, len(GOODS))
+        nouns = np.array(list(GOODS.values()))
+        # The counts of styles and of nouns share no factor, so every pairing comes up before any repeats.
+        style = np.array([f"{name} " for name in STYLES])[(place + kind) % len(STYLES)]
+        title = style + nouns[kind, place % nouns.shape[1]]
+        edition = place // (len(STYLES) * nouns.shape[1])
+        return {
+            "item_id": item,
+            "category": _numbered(np.array(list(GOODS))[kind], aisle),
+            "title": _numbered(title, edition),
+        }
+
+    def events(self, count: int) -> Columns:
+        """user_id, item_id, timestamp. A user's rows are in order of time, and never tied."""
+        random = np.random.default_rng([self.seed, 0])
+        log = _empty(count, user_id=np.int32, item_id=np.int32, timestamp=np.int64)
+        item = np.full(self.users, -1)
+        for rows, user, interest, time in self._visits(count, random):
+            last = item[user]
+            companion = last + self.categories
+            follows = (last >= 0) & (last % self.categories == interest) & (companion < self.items)
+            follows &= random.random(len(user)) < COMPANION
+            item[user] = np.where(follows, companion, self._pick(interest, random))
+            log["user_id"][rows], log["item_id"][rows], log["timestamp"][rows] = user, item[user], time
+        return log
+
+    def impressions(self, count: int) -> Columns:
+        """user_id, item_id, timestamp, placement (the context), label, and the true click_rate."""
+        random = np.random.default_rng([self.seed, 1])
+        log = _empty(count, user_id=np.int32, item_id=np.int32, timestamp=np.int64, click_rate=np.float64)
+        appeal = random.normal(0, 0.5, self.items)
+        for rows, user, interest, time in self._visits(count, random):
+            elsewhere = random.integers(self.categories, size=len(user))
+            category = np.where(random.random(len(user)) < 0.4, interest, elsewhere)
+            item = self._pick(category, random)
+            log["user_id"][rows], log["item_id"][rows], log["timestamp"][rows] = user, item, time
+            log["click_rate"][rows] = -2.5 + 2.2 * (category == interest) + appeal[item]
+        placement = random.integers(len(PLACEMENTS), size=count)
+        rate = 1 / (1 + np.exp(-log["click_rate"] - np.array(list(PLACEMENTS.values()))[placement]))
+        return log | {
+            "placement": np.array(list(PLACEMENTS))[placement],
+            "label": (random.random(count) < rate).astype(np.int8),
+            "click_rate": rate,
+        }
+
+    def _visits(self, count: int, random: np.random.Generator) -> Iterator[tuple[np.ndarray, ...]]:
+        """A step at a time, for the users who are still active: their rows, ids, interests and times."""
+        activity = random.lognormal(0, 0.5, self.users)
+        length = random.multinomial(count, activity / activity.sum())
+        first_row = length.cumsum() - length
+        favourite = random.integers(self.categories, size=self.users)
+        interest = favourite.copy()
+        user = np.arange(self.users)
+        for step in range(length.max()):
+            user = user[length[user] > step]
+            move, change, jitter = random.random((3, len(user)))
+            fickle = user[change < NEW_FAVOURITE]
+            favourite[fickle] = random.integers(self.categories, size=len(fickle))
+            interest[user] = np.select(
+                [move < STAY, move < STAY + MOVE_ON],
+                [interest[user], (interest[user] + 1) % self.categories],
+                favourite[user],
+            )
+            gap = SPAN // length[user]
+            time = START + step * gap + (jitter * gap).astype(np.int64)
+            yield first_row[user] + step, user, interest[user], time
+
+    def _pick(self, category: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """An item from each category, with the earlier ones more popular. [N] -> [N]"""
+        size = (self.items - 1 - category) // self.categories + 1
+        return category + self.categories * (size * random.random(len(category)) ** 2).astype(np.int64)
+
+
+def write(path: str | Path, columns: Columns) -> Path:
+    """Write a .parquet or a .csv file."""
+    from penchant.logs.database import connect, literal
+
+    with connect() as db:
+        db.register("simulated", columns)
+        db.execute(f"COPY simulated TO {literal(str(path))}")
+    return Path(path)
+
+
+def _empty(count: int, **types: type) -> Columns:
+    return {name: np.empty(count, dtype) for name, dtype in types.items()}
+
+
+def _numbered(names: np.ndarray, number: np.ndarray) -> np.ndarray:
+    """Tent, Tent 2, Tent 3..."""
+    return names + np.array(["", *(f" {n + 1}" for n in range(1, number.max() + 1))])[number]
