@@ -3,15 +3,21 @@
 This module imports no torch, so that a process of its own can run the checks in the CUDA simulator.
 """
 
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
+from penchant.engines.cuda.batching import on_device_thread
 from penchant.query import Query
 
 TOLERANCE = 1e-5
+PATIENCE = 60  # seconds
 MLP = {"attention": "mlp", "attention_layers": (12, 6)}
 EVEN = {"width": 16, "state_width": 8, "head_layers": (16, 8)}
 ODD = {"width": 7, "state_width": 5, "head_layers": (9, 3), "user_width": 3}
@@ -101,3 +107,45 @@ def check_together(model, cases):
     with ThreadPoolExecutor(len(cases)) as pool:
         for answer, case in zip(pool.map(model.answer, [case.query for case in cases]), cases, strict=True):
             check_answer(answer, case)
+
+
+def check_one_launch(model, cases):
+    """A busy device makes every caller wait, so that users of all lengths share the next launch."""
+    batcher = model.engine.batcher
+    encoded = threading.Barrier(len(cases) + 1, timeout=PATIENCE)
+    held = threading.Event()
+
+    def once_the_device_is_held(call):
+        encoded.wait()
+        held.wait(PATIENCE)
+        return batcher(call)
+
+    with mock.patch.object(model.engine, "batcher", once_the_device_is_held), ThreadPoolExecutor(16) as pool:
+        answers = pool.map(model.answer, [case.query for case in cases])
+        encoded.wait()
+        launches = batcher.launches
+        with device_held():
+            held.set()
+            wait_until(lambda: batcher.waiting == len(cases))
+        for answer, case in zip(answers, cases, strict=True):
+            check_answer(answer, case)
+    assert batcher.launches == launches + 1
+
+
+@contextmanager
+def device_held():
+    busy, released = threading.Event(), threading.Event()
+    with ThreadPoolExecutor(1) as holder:
+        holder.submit(on_device_thread, lambda: (busy.set(), released.wait(PATIENCE)))
+        assert busy.wait(PATIENCE)
+        try:
+            yield
+        finally:
+            released.set()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)

@@ -2,9 +2,7 @@
 
 import torch
 
-from penchant_train.export import export
 from penchant_train.synthetic import random_scorer
-from support.conformance import Subject, cases_for
 
 
 def enlarged_scorer(**choices):
@@ -19,8 +17,3 @@ def enlarged_scorer(**choices):
                 for weight in module.parameters():
                     weight *= 1.5 if "head" in name else growth
     return scorer
-
-
-def publish_subject(folder, choices, counts):
-    scorer = enlarged_scorer(**choices)
-    return Subject(export(scorer, folder), cases_for(scorer, counts))

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import numpy as np
+
 from penchant.bundle import Bundle
-from penchant.engines.weights import AttentionWeights, EvolutionWeights, Floats, Layer
+from penchant.engines.weights import AttentionWeights, EvolutionWeights, Floats, HeadWeights, Layer
 
 
 class StageWeights:
@@ -38,3 +40,10 @@ def evolution_weights(bundle: Bundle) -> EvolutionWeights:
     stage = StageWeights(bundle, "evolve")
     tensors = (stage.tensors[name] for name in ("input.bias", "hidden.weight", "hidden.bias"))
     return EvolutionWeights(stage.settings["variant"], *tensors)
+
+
+def head_weights(bundle: Bundle) -> HeadWeights:
+    stage = StageWeights(bundle, "head")
+    parts = (f"{part}.weight" for part in ("candidate", "interest", "product"))
+    first = np.hstack([stage.tensors[name] for name in parts if name in stage.tensors])
+    return HeadWeights(first, stage.tensors.get("lift.weight"), *stage.tower())

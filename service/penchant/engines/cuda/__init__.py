@@ -1,0 +1,1 @@
+"""The engines for NVIDIA GPUs. See docs/gpu.md."""

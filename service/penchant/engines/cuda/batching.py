@@ -1,0 +1,90 @@
+"""Calls that are already waiting share a launch. Nothing here looks inside a call."""
+
+import functools
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Generic, TypeVar
+
+Call = TypeVar("Call")
+Result = TypeVar("Result")
+
+# One thread for all models. ONNX Runtime keeps CUDA graphs by thread, and while it captures one for a new
+# model, an allocation or a wait on any other thread would spoil the capture.
+_jobs: SimpleQueue[Callable[[], object]] = SimpleQueue()
+_starting = threading.Lock()
+
+
+@functools.cache
+def _start_device_thread() -> None:
+    def work() -> None:
+        while True:
+            _jobs.get()()
+
+    threading.Thread(target=work, name="penchant-device", daemon=True).start()
+
+
+def _post(job: Callable[[], object]) -> None:
+    with _starting:
+        _start_device_thread()
+    _jobs.put(job)
+
+
+def on_device_thread(job: Callable[[], Result]) -> Result:
+    """Run `job` between two launches, and wait for it."""
+    outcome: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(job())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    _post(run)
+    return outcome.result()
+
+
+class Batcher(Generic[Call, Result]):
+    """`launch` answers a batch in its order. `fits` says whether a batch of two or more is small enough."""
+
+    def __init__(
+        self, launch: Callable[[list[Call]], Sequence[Result]], fits: Callable[[list[Call]], bool]
+    ) -> None:
+        self.launches = 0
+        self._waiting: deque[tuple[Call, Future[Result]]] = deque()
+        # These own device memory, so it is the device's thread that lets go of them.
+        self._owners = [(launch, fits)]
+        weakref.finalize(self, _jobs.put, self._owners.clear).atexit = False
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    def __call__(self, call: Call) -> Result:
+        outcome: Future[Result] = Future()
+        self._waiting.append((call, outcome))
+        _post(self._launch_next)  # a turn for every call, so none is left behind and none waits for company
+        return outcome.result()
+
+    def _launch_next(self) -> None:
+        if not self._waiting:  # an earlier turn took this call along
+            return
+        self.launches += 1
+        [(launch, fits)] = self._owners
+        calls: list[Call] = []
+        outcomes = []
+        try:
+            while self._waiting and (not calls or fits([*calls, self._waiting[0][0]])):
+                call, outcome = self._waiting.popleft()
+                calls.append(call)
+                outcomes.append(outcome)
+            answered = list(zip(outcomes, launch(calls), strict=True))
+        except Exception as error:
+            for outcome in outcomes:
+                outcome.set_exception(error)
+        else:
+            for outcome, result in answered:
+                outcome.set_result(result)
