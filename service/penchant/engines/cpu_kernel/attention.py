@@ -9,11 +9,12 @@ from numba import typeof, types
 from penchant.engines.cpu_kernel.activations import exp, leaky
 from penchant.engines.cpu_kernel.blocks import at_least, load, spread, store, zeros
 from penchant.engines.cpu_kernel.compiler import LANES, MATRIX, REGISTERS, compile_kernel, inline, subroutine
-from penchant.engines.cpu_kernel.product import aligned_zeros, in_wide_tiles, pack, product
+from penchant.engines.cpu_kernel.layout import aligned_zeros, in_wide_tiles, pack
+from penchant.engines.cpu_kernel.product import product
 from penchant.engines.weights import AttentionWeights, Floats, Layer
 
 # The block of sums: this many outputs, by this many vectors of candidates.
-ROWS, VECTORS = (8, 2) if REGISTERS == 32 else (5, 2)
+ROWS, VECTORS = (8, 2) if REGISTERS == 32 else (4, 3)
 TILE = VECTORS * LANES
 
 # A layer's panels [out / ROWS, in, ROWS], its padded bias and its slope.

@@ -18,7 +18,8 @@ from penchant.engines.cpu_kernel.cell import (
     update_state,
 )
 from penchant.engines.cpu_kernel.compiler import LANES, MATRIX, REGISTERS, compile_kernel, inline, subroutine
-from penchant.engines.cpu_kernel.product import aligned_zeros, in_wide_tiles, product
+from penchant.engines.cpu_kernel.layout import aligned_zeros, in_wide_tiles
+from penchant.engines.cpu_kernel.product import product
 from penchant.engines.weights import EvolutionWeights, Floats
 
 # The block of sums: every gate of this many units, by this many vectors of candidates.

@@ -1,74 +1,49 @@
-"""The kernel's one matrix product, and the memory layout that it reads."""
+"""The kernel's one matrix product."""
 
-from functools import reduce
 from typing import Any
 
-import numpy as np
-from numba import types
+from llvmlite import ir
 from numba.core import cgutils
-from numba.extending import lower_builtin, register_jitable, type_callable
+from numba.extending import intrinsic
 
-from penchant.engines.cpu_kernel.blocks import Block, add_outer
-from penchant.engines.cpu_kernel.compiler import LANES, inline
-from penchant.engines.weights import Floats
-
-_CACHE_LINE = 64  # bytes
+from penchant.engines.cpu_kernel.vectors import Definition, Memory, multiply_add
 
 
-@inline
-def product(total: Block, weights: Floats, inputs: Floats) -> Block:
-    """`total + weights.T @ inputs`, for a panel of weights [K, rows] and a tile of inputs [K or more, lanes].
+@intrinsic
+def product(_: Any, total: Any, panel: Any, tile: Any) -> Definition:
+    """The block `total + panel.T @ tile`, for weights [K, rows or more] and inputs [K or more, lanes].
 
     The sums stay in registers throughout. Each weight is read once for all of the tile's vectors, and each
-    input once for all of the panel's rows, so the multipliers never wait for memory.
+    input once for all of the panel's rows, so the multipliers do not wait for memory.
     """
-    for k in range(len(weights)):
-        total = add_outer(total, weights, inputs, k)
-    return total
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        sums = cgutils.alloca_once_value(builder, values[0])
+        weights, inputs = (
+            Memory(context, builder, panel, values[1]),
+            Memory(context, builder, tile, values[2]),
+        )
+        with cgutils.for_range(builder, weights.shape[0]) as k:
+            start = [k.index, cgutils.intp_t(0)]
+            vectors = inputs.read(start, total.vectors)
+            old = iter(cgutils.unpack_tuple(builder, builder.load(sums)))
+            new = [
+                multiply_add(builder, weight, vector, next(old))
+                for weight in weights.splats(start, total.rows)
+                for vector in vectors
+            ]
+            builder.store(cgutils.pack_array(builder, new), sums)
+            end_of_loop = builder.block
+        _forbid_unrolling(end_of_loop.terminator)
+        return builder.load(sums)
+
+    return total(total, panel, tile), emit
 
 
-@register_jitable
-def pack(matrix: Floats, width: int) -> Floats:
-    """Cut [N, K] into strips of `width` rows and transpose each: [N / width, K, width], padded with zeros.
-
-    This makes panels of weights and tiles of candidates alike, in the order in which `product` reads them.
-    """
-    count, depth = matrix.shape
-    strips = aligned_zeros(((count + width - 1) // width, depth, width))
-    for strip in range(len(strips)):
-        rows = matrix[strip * width :][:width]
-        for k in range(depth):
-            for lane in range(len(rows)):
-                strips[strip, k, lane] = rows[lane, k]
-    return strips
-
-
-@inline
-def in_wide_tiles(candidates: int, vectors: int) -> int:
-    """How many candidates go in tiles of `vectors` vectors. The rest go in tiles of one vector."""
-    width = vectors * LANES
-    return min(candidates, (candidates + LANES - 1) // width * width)
-
-
-def aligned_zeros(shape: tuple[int, ...]) -> Floats:
-    """Zeros that, in compiled code, start on a cache line, so that no vector straddles two."""
-    return np.zeros(shape, np.float32)
-
-
-@type_callable(aligned_zeros)
-def _type_aligned_zeros(_: Any) -> Any:
-    return lambda shape: types.Array(types.float32, len(shape), "C")
-
-
-@lower_builtin(aligned_zeros, types.UniTuple)
-def _emit_aligned_zeros(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    shape = cgutils.unpack_tuple(builder, values[0])
-    itemsize = cgutils.intp_t(4)
-    size, *strides = (reduce(builder.mul, shape[axis:], itemsize) for axis in range(len(shape) + 1))
-    memory = context.nrt.meminfo_alloc_aligned(builder, size, _CACHE_LINE)
-    data = context.nrt.meminfo_data(builder, memory)
-    cgutils.memset(builder, data, size, 0)
-    array = context.make_array(signature.return_type)(context, builder)
-    data = builder.bitcast(data, array.data.type)
-    context.populate_array(array, data=data, shape=shape, strides=strides, itemsize=itemsize, meminfo=memory)
-    return array._getvalue()
+def _forbid_unrolling(branch: ir.Instruction) -> None:
+    """Unrolled, two rounds of the loop get interleaved, and with 16 registers the sums spill to memory."""
+    module = branch.module
+    hint = module.add_metadata(["llvm.loop.unroll.disable"])
+    loop = ir.MDValue(module, [], name=str(len(module.metadata)))
+    loop.operands = (loop, hint)  # a loop's metadata names itself first
+    branch.set_metadata("llvm.loop", loop)
