@@ -43,6 +43,7 @@ class Server:
 
     def __init__(self, models, folder, *, env=None, command=(*PENCHANT, "serve"), **settings):
         folder.mkdir(parents=True, exist_ok=True)
+        self.folder = folder
         self._log = folder / f"server-{time.monotonic_ns()}.log"
         arguments = flags(**{"models": models, "port": 0, "shutdown_delay": 0} | settings)
         with self._log.open("w") as log:

@@ -42,7 +42,7 @@ class Lane:
         """The seconds that a new job can expect to wait."""
         if self.jobs < self._slots:
             return 0.0
-        return self._backlog * self._recent_seconds / self._recent_work / self._slots
+        return self._seconds(self._backlog) / self._slots
 
     def check_room(self) -> None:
         # Half, because the estimate is rough, and a refusal now is kinder than one at the deadline.
@@ -66,9 +66,16 @@ class Lane:
         finally:
             self.jobs -= 1
             self._backlog -= work
-        self._recent_work = 0.9 * self._recent_work + work
-        self._recent_seconds = 0.9 * self._recent_seconds + answer.encode_seconds + answer.score_seconds
+        self._learn_speed(work, answer.encode_seconds + answer.score_seconds)
         return answer
+
+    def _seconds(self, work: int) -> float:
+        return work * self._recent_seconds / self._recent_work
+
+    def _learn_speed(self, work: int, seconds: float) -> None:
+        # Capped, so that one pause of the whole process does not turn the next requests away.
+        self._recent_seconds = 0.9 * self._recent_seconds + min(seconds, 4 * self._seconds(work))
+        self._recent_work = 0.9 * self._recent_work + work
 
     async def _wait_in_line(self, result: Awaitable[Answer], gone: Callable[[], Awaitable[object]]) -> bool:
         """Until the answer, the deadline or the caller's leaving. True for the last."""

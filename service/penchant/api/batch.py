@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from time import perf_counter
 from typing import BinaryIO
 
+from penchant.api.choice import with_default_model
 from penchant.api.log_format import configure_logging
 from penchant.api.refusals import Refusal
 from penchant.api.routing import to_json
@@ -25,7 +26,7 @@ def score_lines(settings: Settings, requests: BinaryIO) -> None:
 
 async def _score_lines(settings: Settings, requests: BinaryIO, replies: BinaryIO) -> None:
     """A bad line gets an error for its reply, so that the others keep their places."""
-    service = Service(settings)
+    service = Service(with_default_model(settings))
     scorer, interactive = service.scorer, not requests.seekable()
     refused, first = 0, ""
     async with service.store:

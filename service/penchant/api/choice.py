@@ -3,32 +3,33 @@
 import hashlib
 from bisect import bisect_right
 from collections.abc import Collection
+from dataclasses import replace
 from itertools import accumulate
 
 from penchant.api.settings import Settings
+from penchant.bundle import model_names
 from penchant.errors import UserError
 
 
-class Choice:
-    """Fixed at start-up, so that a model published later never takes traffic by surprise."""
+def with_default_model(settings: Settings) -> Settings:
+    """Settled once, by the folders: neither a model published later nor a damaged one moves the traffic."""
+    if settings.default_model or settings.split:
+        return settings
+    names = [name for name in model_names(settings.models) if name != settings.shadow]
+    return replace(settings, default_model=names[0] if len(names) == 1 else "dien" if "dien" in names else "")
 
+
+class Choice:
     def __init__(self, settings: Settings, served: Collection[str]) -> None:
-        weights = dict(sorted(settings.split_weights().items()))
-        named = {
-            "--split": weights,
-            "--default-model": [settings.default_model],
-            "--shadow": [settings.shadow],
-        }
-        for flag, names in named.items():
-            for name in names:
-                if name and name not in served:
-                    raise UserError(f"{flag} names {name!r}, but the models are: {', '.join(served)}")
-        live = [name for name in served if name != settings.shadow]
-        default = settings.default_model or (
-            live[0] if len(live) == 1 else "dien" if "dien" in live else None
-        )
-        if not weights and default:
-            weights = {default: 1}
+        default = settings.default_model
+        weights = {default: 1.0} if default else dict(sorted(settings.split_weights().items()))
+        for name in filter(None, [*weights, settings.shadow]):
+            if name not in served:
+                flag = "--shadow" if name not in weights else "--default-model" if default else "--split"
+                raise UserError(
+                    f"there is no sound version of {name!r} in {settings.models}. "
+                    f"Publish one, or give {flag} one of: {', '.join(served)}"
+                )
         self.shares = {name: weight / sum(weights.values()) for name, weight in weights.items()}
         self._names = list(self.shares)
         self._bounds = list(accumulate(self.shares.values()))[:-1]

@@ -12,6 +12,25 @@ from penchant.api.refusals import Refusal
 
 ARRIVED = "penchant.arrived"  # in the scope: when the request's last byte was read
 MOST_HEADER_BYTES = 128 * 1024
+LAST_REQUEST_SECONDS = 1.0
+
+
+class _OneWrite:
+    """Sends a reply's head together with its body, which saves a packet and a system call on each side."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._head: bytes | None = None
+        self.close, self.is_closing = transport.close, transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        if self._head is not None:
+            self._transport.write(self._head + data)
+            self._head = b""
+        elif data.startswith(b"HTTP/1.1 100"):
+            self._transport.write(data)
+        else:
+            self._head = data
 
 
 class Connection(HttpToolsProtocol):
@@ -19,7 +38,7 @@ class Connection(HttpToolsProtocol):
         super().__init__(*args, **kwargs)
         self._read_timeout = read_timeout
         self._awaited_since: float | None = None  # set while the next move is the client's
-        self._header_bytes = 0
+        self._header_bytes = 0  # since the last byte of a body
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -39,14 +58,27 @@ class Connection(HttpToolsProtocol):
         self._awaited_since = perf_counter()
         super().on_message_begin()
 
+    def on_headers_complete(self) -> None:
+        super().on_headers_complete()
+        if self.scope["method"] == "POST":
+            self.cycle.transport = _OneWrite(self.transport)  # type: ignore[assignment]
+
     def on_body(self, body: bytes) -> None:
-        self._header_bytes -= len(body)
+        self._header_bytes = 0
         super().on_body(body)
 
     def on_message_complete(self) -> None:
         self._awaited_since, self._header_bytes = None, 0
         self.scope[ARRIVED] = perf_counter()  # type: ignore[literal-required]
         super().on_message_complete()
+
+    def shutdown(self) -> None:
+        """Uvicorn would close a connection that has just opened, or whose request has begun to arrive."""
+        if self._awaited_since is None:
+            super().shutdown()
+        else:
+            self.retire(within=0)
+            self.loop.call_later(LAST_REQUEST_SECONDS, super().shutdown)
 
     def send_400_response(self, msg: str) -> None:
         self._refuse(Refusal("malformed", "this is not a valid HTTP/1.1 request"))
@@ -56,10 +88,10 @@ class Connection(HttpToolsProtocol):
         self._watch = self.loop.call_later(self._read_timeout / 4, self._check_progress)
         answering = self.cycle is not None and not self.cycle.response_complete and not self.flow.write_paused
         if self._awaited_since is None:
-            if not answering and self.timeout_keep_alive_task is None:
+            if self.transport.is_closing() or not (answering or self.timeout_keep_alive_task):
                 self._awaited_since = perf_counter()
         elif perf_counter() - self._awaited_since > self._read_timeout:
-            if self.scope is not None:
+            if self.scope is not None and ARRIVED not in self.scope:
                 self._refuse(
                     Refusal("stalled", f"the request did not arrive within {self._read_timeout:g} s")
                 )

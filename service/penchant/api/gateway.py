@@ -4,6 +4,7 @@ It stands in for FastAPI's middleware, dependency solving and second validation,
 more than a small request's model.
 """
 
+import asyncio
 import itertools
 import logging
 import re
@@ -50,8 +51,6 @@ class Gateway:
         self._numbers = itertools.count(1)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            return await self._service.lifespan(receive, send)
         headers = dict(scope["headers"])
         call = Call(
             self._service, self._request_id(headers), scope.get(ARRIVED) or perf_counter(), headers, receive
@@ -65,6 +64,9 @@ class Gateway:
             refusal = as_refusal(error)
             metrics.REFUSALS.labels(refusal.reason).inc()
             response = json_response({"error": str(refusal)}, refusal.status, refusal.headers)
+        except asyncio.CancelledError:
+            message = "the server stopped before it could answer. Use another"
+            response = json_response({"error": message}, 503, {"retry-after": "1"})
         except Exception:
             log.exception("a request failed", extra={"request_id": call.request_id, "route": label})
             message = f"a fault in Penchant. Its log has the cause, under the request id {call.request_id}"
@@ -79,7 +81,6 @@ class Gateway:
         await response(scope, receive, send)
         if call.afterwards:
             call.afterwards()
-        return None
 
     def _request_id(self, headers: dict[bytes, bytes]) -> str:
         given = headers.get(b"x-request-id")

@@ -1,15 +1,12 @@
 """What one worker holds, and the chores that it does between requests."""
 
 import asyncio
-import gc
 import logging
-import signal
+import math
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Any
 
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
-from starlette.types import Receive, Send
 
 from penchant.api.scoring import Scorer
 from penchant.api.settings import Settings
@@ -46,28 +43,19 @@ class Service(Collector):
         except StoreUnavailable as error:
             log.warning("%s", error)
 
-    async def lifespan(self, receive: Receive, send: Send) -> None:
-        await receive()
-        await self.open()
-        self._notice_signals()
-        chores = [
-            asyncio.create_task(_repeat(chore, seconds))
-            for chore, seconds in (
-                (self._follow_catalogue, self.settings.poll_interval),
-                (self.shelf.follow_folders, self.settings.poll_interval),
-                (self.store.expire, EXPIRY_INTERVAL),
-            )
+    def start_chores(self) -> None:
+        expiry_interval = min(EXPIRY_INTERVAL, (self.store.options.expire_idle_seconds or math.inf) / 2)
+        self._chores = [
+            asyncio.create_task(_repeat(self._follow_catalogue, self.settings.poll_interval)),
+            asyncio.create_task(_repeat(self.shelf.follow_folders, self.settings.poll_interval)),
+            asyncio.create_task(_repeat(self.store.expire, expiry_interval)),
         ]
-        # A full collection would otherwise walk every imported library, and stall a request as it did.
-        gc.collect()
-        gc.freeze()
-        await send({"type": "lifespan.startup.complete"})
-        await receive()
-        for chore in chores:
+
+    async def close(self) -> None:
+        for chore in self._chores:
             chore.cancel()
-        await asyncio.wait(chores)
+        await asyncio.wait(self._chores)
         await self.store.close()
-        await send({"type": "lifespan.shutdown.complete"})
 
     async def _follow_catalogue(self) -> None:
         """The poll doubles as the watch on the store, which is logged only when it changes."""
@@ -81,16 +69,6 @@ class Service(Collector):
             if self.store_up is False:
                 log.info("the store answers again")
             self.store_up = True
-
-    def _notice_signals(self) -> None:
-        """Uvicorn serves on for a while after SIGTERM, without telling the application."""
-        stop: Any = signal.getsignal(signal.SIGTERM)
-
-        def drain(*arguments: object) -> None:
-            self.draining = True
-            stop(*arguments)
-
-        signal.signal(signal.SIGTERM, drain)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         yield GaugeMetricFamily(

@@ -54,8 +54,8 @@ class Settings:
     queue_timeout: float = _setting(1.0, "The most seconds that a request waits for its turn.", 0.001)
     read_timeout: float = _setting(10.0, "Seconds for a whole request to arrive.", 0.1)
     keep_alive: int = _setting(75, "Seconds that an idle connection stays open.", 1)
-    shutdown_delay: int = _setting(1, "Seconds of serving, while not ready, after SIGTERM.", 0)
-    shutdown_timeout: int = _setting(15, "Seconds that requests in flight then get.", 1)
+    shutdown_delay: float = _setting(1.0, "Seconds of serving, while not ready, after SIGTERM.", 0)
+    shutdown_timeout: int = _setting(15, "Seconds that requests in flight then get.", 1, 86400)
 
     api_keys_file: Path | None = field(default=None, metadata={"help": "Keys that may do anything."})
     scoring_keys_file: Path | None = field(default=None, metadata={"help": "Keys that may only score."})

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from penchant.api import metrics
 from penchant.api.settings import Settings
-from penchant.bundle import VERSION, model_names, versions
+from penchant.bundle import model_names, versions
 from penchant.errors import BundleError, UserError
 from penchant.model import Model
 from penchant.query import Query
@@ -117,10 +117,7 @@ class Shelf:
 
     def _wanted(self, name: str) -> list[int]:
         folder = self._settings.models / name
-        pin = self._pins.get(name)
-        if pin is None and (folder / PIN_FILE).is_file():
-            text = (folder / PIN_FILE).read_text(encoding="utf-8-sig", errors="replace").strip()
-            pin = int(text) if VERSION.fullmatch(text[:20]) and len(text) < 20 else 0
+        pin = self._pins[name] if name in self._pins else _pin_in(folder)
         if pin is None:
             self.pinned.discard(name)
             return versions(folder)
@@ -146,6 +143,8 @@ class Shelf:
                 if isinstance(fault, UserError) and not isinstance(fault, BundleError):
                     raise  # the engine or the device, which no other version would mend
                 self._faults.append(BundleError(str(fault)))
+            elif _fingerprint(path) != fingerprint:
+                return None  # it is being copied or removed at this moment
             log.error(
                 "rejected %s version %d: %s",
                 name,
@@ -155,6 +154,16 @@ class Shelf:
             )
             metrics.of_model(name).rejections.inc()
             return None
+
+
+def _pin_in(folder: Path) -> int | None:
+    """A pin that cannot be read is version 0, which never exists: it must not unpin the model."""
+    try:
+        return max(0, int((folder / PIN_FILE).read_text(encoding="utf-8-sig")))
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError):
+        return 0
 
 
 def _fingerprint(folder: Path) -> Fingerprint | None:

@@ -63,11 +63,19 @@ def _milliseconds(value: Any) -> int | None:
             moment = datetime.fromisoformat(value)
             return (moment.replace(tzinfo=moment.tzinfo or UTC) - EPOCH) // timedelta(milliseconds=1)
         if not isinstance(value, bool):
-            number = float(value)
-            return round(number if abs(number) >= FIRST_MILLISECOND else number * 1000)
+            return _from_epoch(value if isinstance(value, int) else float(value))
     except (ValueError, TypeError, OverflowError):
         pass
     raise ValueError("expected ISO 8601, such as 2026-03-01T10:00:00Z, or epoch seconds or milliseconds")
+
+
+def _from_epoch(number: float) -> int:
+    """Seconds, milliseconds, microseconds or nanoseconds, told apart by size, as in a file."""
+    if abs(number) < FIRST_MILLISECOND:
+        return round(number * 1000)
+    for _ in range(2):
+        number = number // 1000 if number > 1000 * FIRST_MILLISECOND else number
+    return round(number)
 
 
 def _attribute(value: Any) -> Any:

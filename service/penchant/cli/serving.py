@@ -1,6 +1,5 @@
 """`penchant serve` and `penchant score`. Their flags are made from the fields of `Settings`."""
 
-import os
 from collections.abc import Callable
 from dataclasses import MISSING, Field, fields
 from inspect import Parameter, Signature, signature
@@ -20,16 +19,20 @@ SCORE_SETTINGS = (
 Command = Callable[..., None]
 
 
+def _port(text: str | int) -> int:
+    """A Kubernetes Service named penchant sets PENCHANT_PORT=tcp://... in every pod beside it."""
+    return Settings.port if str(text).startswith("tcp://") else int(text)
+
+
 def _flag(setting: Field[Any]) -> Parameter:
-    variable = f"PENCHANT_{setting.name.upper()}"
-    # A Kubernetes Service named penchant sets PENCHANT_PORT=tcp://... in every pod beside it.
-    injected = setting.name == "port" and os.environ.get(variable, "").startswith("tcp://")
     option = typer.Option(
         f"--{setting.name.replace('_', '-')}",
-        envvar=None if injected else variable,
+        envvar=f"PENCHANT_{setting.name.upper()}",
         help=setting.metadata["help"],
         show_default=bool(setting.default),
         show_envvar=False,
+        parser=_port if setting.name == "port" else None,
+        metavar="<int>" if setting.name == "port" else None,
     )
     default = Parameter.empty if setting.default is MISSING else setting.default
     return Parameter(
@@ -74,4 +77,4 @@ def score(
     checked = Settings(**settings, queue_timeout=3600)  # nobody else is waiting
     from penchant.api.batch import score_lines
 
-    score_lines(checked, requests)  # type: ignore[arg-type]
+    score_lines(checked, requests)

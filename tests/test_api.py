@@ -1,0 +1,378 @@
+"""The HTTP interface, on one real server."""
+
+import time
+from urllib.parse import quote
+
+import numpy as np
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from penchant import Model
+from penchant.api import schemas
+from support.bundles import publish_random
+from support.servers import Server, eventually
+from support.traffic import items
+
+JSON = {"content-type": "application/json"}
+T = 20
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    publish_random(folder, "dien", history_length=T, context=True)
+    publish_random(folder, "rtcn", history_length=T)
+    publish_random(folder, "dien", name="wide", history_length=200, items=2000)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(folder, tmp_path_factory):
+    with Server(folder, tmp_path_factory.mktemp("run"), poll_interval=0.1, max_rank_work=10**8) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def direct(folder):
+    return {name: Model.load(folder / name, engine="onnx") for name in ("dien", "rtcn")}
+
+
+def click(server, user_id, clicked, **fields):
+    return server.post("/v1/events", events=[{"user_id": user_id, "item_id": i, **fields} for i in clicked])
+
+
+def history_of(server, user_id):
+    response = server.http.get(f"/v1/users/{quote(user_id, safe='')}/history")
+    return schemas.HistoryReply.model_validate_json(response.content) and response.json()["events"]
+
+
+@pytest.mark.parametrize("model", ["dien", "rtcn"])
+@pytest.mark.parametrize("length", [0, 1, 2, T - 1, T, T + 1])
+def test_scores_match_the_model_for_stored_and_given_histories(server, direct, model, length):
+    user, history, candidates = f"{model}-{length}", items(length, 50)[::-1], items(30)
+    click(server, user, history)
+    for given_history in (None, history):
+        reply = server.post(
+            "/v1/score", user_id=user, candidates=candidates, model=model, history=given_history
+        )
+        assert (reply["model"], reply["version"], reply["history_length"]) == (model, 1, min(length, T))
+        expected = direct[model].score(user, candidates, history=history)
+        np.testing.assert_allclose(reply["scores"], expected, atol=1e-5)
+
+
+def test_a_reply_has_the_documented_form(server):
+    response = server.http.post("/v1/score", json={"user_id": "nobody", "candidates": ["i1", "new", "new"]})
+    reply = schemas.ScoreReply.model_validate_json(response.content)
+    assert reply.model_fields_set == {
+        "request_id",
+        "model",
+        "version",
+        "scores",
+        "history_length",
+        "unknown_items",
+    }
+    assert (reply.model, reply.unknown_items) == ("dien", ["new"])
+    assert all(0 < score < 1 for score in reply.scores)
+    assert response.headers["x-request-id"] == reply.request_id
+    stages = [part.split(";")[0] for part in response.headers["server-timing"].split(", ")]
+    assert stages == ["queue", "history", "encode", "score"]
+    assert server.post("/v1/score", user_id="nobody", candidates=[])["scores"] == []
+
+
+def test_a_callers_request_id_is_kept_only_if_it_is_plain(server):
+    for sent, kept in (("trace-7", True), ('a"b c', False), ("x" * 200, False)):
+        assert (
+            server.http.get("/healthz", headers={"x-request-id": sent}).headers["x-request-id"] == sent
+        ) == kept
+
+
+def test_a_request_large_enough_for_a_thread_scores_alike(server, direct):
+    candidates, history = items(200) * 50, items(T)
+    reply = server.post("/v1/score", user_id="u1", candidates=candidates, history=history)
+    np.testing.assert_allclose(
+        reply["scores"], direct["dien"].score("u1", candidates, history=history), atol=1e-5
+    )
+
+
+def test_integers_are_ids_in_their_exact_spelling(server):
+    click(server, 2**70, [2**64 + 1, -5])
+    assert [event["item_id"] for event in history_of(server, str(2**70))] == [str(2**64 + 1), "-5"]
+    assert server.post("/v1/score", user_id=1, candidates=[7, "i1"])["unknown_items"] == ["7"]
+
+
+@pytest.mark.parametrize("user", ["a/b", "a/history", "%2F", "line\nbreak\n", "é" * 64, "<b> ?#"])
+def test_any_user_id_can_be_read_and_deleted(server, user):
+    click(server, user, ["i1"])
+    assert len(history_of(server, user)) == 1
+    assert server.http.delete(f"/v1/users/{quote(user, safe='')}").json() == {"deleted": user}
+    assert history_of(server, user) == []
+
+
+def test_a_slash_in_a_user_id_needs_no_escape(server):
+    click(server, "shop/7", ["i1"])
+    assert server.http.get("/v1/users/shop/7/history").json()["user_id"] == "shop/7"
+
+
+def test_events_without_timestamps_keep_their_order_within_and_between_requests(server):
+    sent = items(300)[::-1]
+    for batch in (sent, ["i0"], ["i0"]):
+        click(server, "ordered", batch)
+    assert [event["item_id"] for event in history_of(server, "ordered")] == [*sent, "i0", "i0"]
+
+
+def test_every_spelling_of_one_moment_is_one_event(server):
+    seconds = 1_772_359_200
+    spellings = ["2026-03-01T10:00:00Z", "2026-03-01 10:00", "2026-03-01T12:00:00+02:00", str(seconds)]
+    for timestamp in [*spellings, float(seconds), *(seconds * 1000**power for power in range(4))]:
+        click(server, "punctual", ["i1"], timestamp=timestamp, behavior="buy")
+    expected = {"item_id": "i1", "timestamp": "2026-03-01T10:00:00Z", "behavior": "buy"}
+    assert history_of(server, "punctual") == [expected]
+
+
+def test_one_bad_event_refuses_the_whole_request(server):
+    events = [
+        {"user_id": "whole", "item_id": "i1", "timestamp": time.time() + days * 86400} for days in (0, 9)
+    ]
+    response = server.http.post("/v1/events", json={"events": events})
+    assert response.status_code == 422
+    assert response.json()["error"].startswith("events[1].timestamp: ")
+    assert history_of(server, "whole") == []
+
+
+@pytest.mark.parametrize("model", ["dien", "rtcn"])
+def test_ranking_follows_the_scores_and_leaves_out_all_that_was_seen(server, model):
+    user, seen = f"ranker-{model}", items(3 * T)
+    click(server, user, seen)
+    scores = server.post("/v1/score", user_id=user, candidates=items(200), model=model)["scores"]
+    best = [f"i{at}" for at in np.argsort(scores)[::-1]]
+    unseen = [item for item in best if item not in seen]
+
+    def rank(**fields):
+        reply = server.post("/v1/rank", user_id=user, model=model, **fields)
+        assert schemas.RankReply(**reply).history_length == T
+        return reply["items"]
+
+    assert rank() == unseen[:10]
+    assert rank(history=seen, k=200) == unseen
+    assert rank(k=3, exclude=unseen[:2]) == unseen[2:5]
+    assert rank(k=200, exclude_seen=False) == rank(k=500, candidates=items(200)) == best
+    assert rank(k=200, candidates=items(200), exclude_seen=True) == unseen
+
+
+def test_explain_gives_attention_over_the_history_used(server):
+    question = {"user_id": "u1", "history": items(T + 5), "explain": True}
+    for path, more in (("/v1/score", {"candidates": items(3)}), ("/v1/rank", {"k": 3})):
+        reply = server.post(path, **question, **more)
+        assert reply["history"] == items(T, 5)
+        assert np.shape(reply["attention"]) == (3, T)
+        np.testing.assert_allclose(np.sum(reply["attention"], axis=1), 1, atol=1e-4)
+    assert server.post("/v1/rank", **question, model="rtcn")["attention"] is None
+    assert not np.size(server.post("/v1/rank", user_id="nobody", explain=True)["attention"] or [])
+
+
+def test_each_model_gets_the_context_that_it_knows(server, direct):
+    context = {"device": "phone", "hour": 9}
+    for model, own in (("dien", context), ("rtcn", None)):
+        reply = server.post("/v1/score", user_id="u3", candidates=items(5), context=context, model=model)
+        np.testing.assert_allclose(
+            reply["scores"], direct[model].score("u3", items(5), context=own), atol=1e-5
+        )
+
+
+def test_models_says_what_runs_and_what_a_score_means(server):
+    listed = schemas.ModelsReply.model_validate_json(server.http.get("/v1/models").content).models
+    assert [(m.name, m.default, m.scores) for m in listed] == [
+        ("dien", True, "rank_only"),
+        ("rtcn", False, "rank_only"),
+        ("wide", False, "rank_only"),
+    ]
+    assert (listed[0].engine, listed[0].context) == ("fused", ["device", "hour"])
+    assert server.metric("penchant_model_info", model="dien", engine="fused", device=listed[0].device) == 1
+
+
+def test_items_are_added_and_withdrawn_while_serving(server):
+    def ranked():
+        return server.post("/v1/rank", user_id="u4", k=1000, model="rtcn")["items"]
+
+    server.post("/v1/items", items=[{"item_id": "fresh", "category": "c1", "tags": ["a", 1], "big": 2**70}])
+    eventually(lambda: "fresh" in ranked())
+    assert server.post("/v1/items", items=[{"item_id": "fresh", "available": False}]) == {"accepted": 1}
+    eventually(lambda: "fresh" not in ranked())
+
+
+ASK = '{"user_id": "u", "candidates": ["a"], %s}'
+EVENT = '{"events": [{"user_id": "u", "item_id": "a", %s}]}'
+BAD_REQUESTS = [
+    ("score", '{"candidates": []}', 422, "user_id: this field is required"),
+    *[
+        ("score", f'{{"user_id": {bad}, "candidates": []}}', 422, "user_id: ")
+        for bad in ("1.0", "true", "NaN")
+    ],
+    *[("score", f'{{"user_id": "{bad}", "candidates": []}}', 422, "user_id: ") for bad in ("", "é" * 65)],
+    *[
+        ("score", f'{{"user_id": "u", "candidates": ["a", {bad}]}}', 422, "candidates: at position 1")
+        for bad in ("1e999", "null", "[]", '""', r'"a\u0000"', f'"{"x" * 129}"', "9" * 129)
+    ],
+    ("score", '{"user_id": "u", "candidates": "abc"}', 422, "candidates: expected a list"),
+    ("score", ASK % '"explian": true', 422, "explian: there is no such field"),
+    ("score", ASK % '"explain": 1', 422, "explain: "),
+    ("score", ASK % '"context": {"devise": "phone"}', 422, "context: no model has 'devise'"),
+    ("score", ASK % '"context": {"hour": "noon"}', 422, "context.hour"),
+    ("score", ASK % '"context": {"hour": NaN}', 422, "context.hour"),
+    ("score", ASK % '"context": {"hour": {}}', 422, "context.hour"),
+    ("score", ASK % '"model": "din"', 404, "The models are: dien, rtcn, wide"),
+    ("score", ASK % r'"model": "\ud800"', 400, "JSON"),
+    ("score", ASK % f'"history": {list(range(10_001))}', 413, "history: 10,001"),
+    ("score", ASK % ", ".join(f'"f{n}": 0' for n in range(2000)), 422, "2,000 wrong fields"),
+    ("score", f'{{"user_id": "u", "candidates": {list(range(10_001))}}}', 413, "candidates: 10,001"),
+    ("score", "[" * 100_000, 400, "JSON"),
+    ("score", b'{"user_id": "\xff"}', 400, "UTF-8"),
+    ("score", "", 400, "JSON"),
+    ("score", "[]", 422, "the body: "),
+    *[("rank", ASK % f'"k": {bad}', 422, "k: ") for bad in ("0", "true", "1.5", '"3"')],
+    ("rank", ASK % f'"k": {10**30}', 413, "k: "),
+    ("rank", '{"user_id": "u", "model": "wide"}', 413, "Send candidates"),
+    (
+        "rank",
+        ASK.replace('["a"]', str(list(range(6000)))) % '"model": "wide", "k": 6000, "explain": true',
+        413,
+        "explain: ",
+    ),
+    *[
+        ("events", EVENT % f'"timestamp": {bad}', 422, "events[0].timestamp: ")
+        for bad in ("true", "NaN", "1e300", "-1e300", "9" * 400, '"yesterday"', '"9999-01-01"', "[]")
+    ],
+    ("events", EVENT % r'"behavior": "a\u0000"', 422, "events[0].behavior: "),
+    ("events", '{"events": [' + ",".join(['{"user_id":1,"item_id":1}'] * 10_001) + "]}", 413, "events: "),
+    ("items", '{"items": [{"item_id": "a", "available": "no"}]}', 422, "items[0].available: "),
+    ("items", '{"items": [{"item_id": "a", "price": Infinity}]}', 422, "items[0].price: "),
+    ("items", f'{{"items": [{{"item_id": "a", "title": "{"x" * 5000}"}}]}}', 422, "items[0].title: "),
+]
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "status", "words"), BAD_REQUESTS, ids=lambda value: ascii(value)[:24]
+)
+def test_a_bad_request_gets_a_short_error_that_names_the_field(server, route, body, status, words):
+    response = server.http.post(f"/v1/{route}", content=body, headers=JSON)
+    assert (response.status_code, list(response.json())) == (status, ["error"])
+    assert words in response.json()["error"]
+    assert len(response.content) < 600
+
+
+def test_wrong_paths_and_methods_get_errors_of_the_same_form(server):
+    assert "error" in server.http.get("/v1/scores").json()
+    response = server.http.get("/v1/score")
+    assert (response.status_code, response.headers["allow"]) == (405, "POST")
+    for user in ("%ff", "%00", "x" * 129):
+        assert server.http.get(f"/v1/users/{user}/history").json()["error"].startswith("user_id: ")
+    assert server.http.head("/healthz").status_code == 200
+
+
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@given(
+    st.lists(
+        st.text(max_size=140) | st.text("ab\0", max_size=140) | st.integers() | st.booleans(), max_size=4
+    )
+)
+def test_the_quick_check_of_a_list_agrees_with_the_check_of_each_id(values):
+    from penchant.api.values import check_id, check_ids
+
+    try:
+        expected = [check_id(value) for value in values]
+    except ValueError:
+        with pytest.raises(ValueError, match="at position"):
+            check_ids(values)
+    else:
+        assert check_ids(values) == expected
+
+
+def test_metrics_count_what_happened(server):
+    names = [
+        "candidates_total",
+        "unknown_items_total",
+        "cold_users_total",
+        "score_count",
+        "stage_seconds_count",
+    ]
+
+    def counts():
+        return np.array([server.metric(f"penchant_{name}", model="rtcn") for name in names])
+
+    labels = {"route": "/v1/score", "model": "rtcn"}
+    before, answered = counts(), server.metric("penchant_requests_total", status="200", **labels)
+    server.post("/v1/score", user_id="nobody", candidates=["i1", "x", "y"], model="rtcn")
+    assert (counts() - before).tolist() == [3, 2, 1, 1, 4]
+    assert server.metric("penchant_requests_total", status="200", **labels) == answered + 1
+    assert server.metric("penchant_request_seconds_count", **labels) >= answered + 1
+    assert server.metric("penchant_store_up") == 1
+
+
+def test_wrong_names_and_paths_add_only_a_fixed_few_series(server):
+    def series_after(numbers):
+        for number in numbers:
+            body = {"user_id": "u", "candidates": [], "model": f"wrong-{number}"}
+            assert server.http.post("/v1/score", json=body).status_code == 404
+            assert server.http.get(f"/wrong-{number}").status_code == 404
+            assert server.http.get(f"/v1/users/wrong-{number}/history").status_code == 200
+        server.samples()
+        return len(server.samples())
+
+    assert series_after([0]) == series_after(range(1, 101))
+    assert "wrong-" not in server.http.get("/metrics").text + server.log
+
+
+@pytest.mark.slow
+def test_fuzzing_by_the_openapi_document_finds_no_5xx_and_no_untrue_reply(folder, tmp_path):
+    from schemathesis.specs.openapi import checks
+
+    wanted = [
+        schemathesis.checks.not_a_server_error,
+        checks.status_code_conformance,
+        checks.content_type_conformance,
+        checks.response_schema_conformance,
+        checks.negative_data_rejection,
+    ]
+    with Server(folder, tmp_path, poll_interval=0.1) as server:
+        schema = schemathesis.openapi.from_url(f"{server.url}/openapi.json")
+        operations = [result.ok() for result in schema.get_all_operations()]
+        assert len(operations) >= 9
+        for operation in operations:
+            cases = st.one_of(*(operation.as_strategy(mode) for mode in schemathesis.GenerationMode))
+
+            @settings(
+                max_examples=60,
+                deadline=None,
+                derandomize=True,
+                database=None,
+                suppress_health_check=list(HealthCheck),
+            )
+            @given(cases)
+            def try_case(case):
+                case.call_and_validate(checks=wanted)
+
+            try_case()
+        assert "traceback" not in server.log
+
+
+@pytest.mark.slow
+def test_the_docs_page_renders_under_its_policy_with_nothing_from_outside(server):
+    from playwright.sync_api import sync_playwright
+
+    from support.programs import find_program
+
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=find_program("chromium", "chromium")).new_page()
+        errors, fetched = [], []
+        page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+        page.on("request", lambda request: fetched.append(request.url))
+        page.goto(f"{server.url}/docs")
+        page.get_by_text("/v1/score").click()
+        page.get_by_role("button", name="Try it out").click()
+        with page.expect_response("**/v1/score") as scored:
+            page.get_by_role("button", name="Execute").click()
+        assert scored.value.status == 200
+    assert errors == []
+    assert all(url.startswith((server.url, "data:")) for url in fetched)
