@@ -1,3 +1,145 @@
+"""`penchant bench` and `penchant load`. They import what they need when they run."""
+
+import shutil
+import signal
+import sys
+from dataclasses import fields
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Literal
+
 import typer
 
+from penchant.errors import UserError
+from penchant_bench.load import LOCUSTFILE
+from penchant_bench.load.profile import Profile
+from penchant_bench.suites import SUITES, USUAL, WITH_REDIS
+
 app = typer.Typer()
+
+SUITE_LIST = "\b\nSuites:\n" + "\n".join(f"  {name:<11} {meaning}" for name, meaning in SUITES.items())
+TRAFFIC = {setting.name: typer.Option(help=setting.metadata["help"]) for setting in fields(Profile)}
+
+
+@app.command(epilog=SUITE_LIST)
+def bench(
+    suites: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[SUITE]...", help=f"Some of those below, or all. Default: {', '.join(USUAL)}."
+        ),
+    ] = None,
+    out: Annotated[Path, typer.Option(metavar="FOLDER", help="For the report.")] = Path("bench-report"),
+    models: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", exists=True, help="Sweep your own bundles.")
+    ] = None,
+    events: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", exists=True, resolve_path=True, help="Your own log, for the training suite."
+        ),
+    ] = None,
+    device: Annotated[Literal["cpu", "cuda"], typer.Option(help="cuda times the GPU engines.")] = "cpu",
+    time_factor: Annotated[
+        float, typer.Option(min=0.01, max=10, metavar="X", help="Measure X times as long.")
+    ] = 1.0,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Tiny sizes, to see that it runs. The figures mean nothing.")
+    ] = False,
+) -> None:
+    """Time Penchant on this machine, beside its peers."""
+    added = ["models"] * bool(models) + ["training"] * bool(events) + ["gpu"] * (device == "cuda")
+    names = _chosen(suites or [], added)
+    from penchant_bench.lab import Lab
+    from penchant_bench.run import run_suites
+
+    _stop_cleanly_on_signals()
+    run_suites(names, Lab(quick, time_factor, models, events), out)
+
+
+def _chosen(named: list[str], added: list[str]) -> list[str]:
+    if unknown := [name for name in named if name not in [*SUITES, "all"]]:
+        raise UserError(f"there is no suite {unknown[0]!r}. There are: {', '.join(SUITES)}, and all")
+    names = list(dict.fromkeys([*added, *(SUITES if "all" in named else named)])) or list(USUAL)
+    if not shutil.which("redis-server") and (lacking := [name for name in names if name in WITH_REDIS]):
+        problem = f"redis-server is not on the PATH, and {', '.join(lacking)} cannot run without it"
+        if named:
+            raise UserError(f"{problem}. Install Redis, or choose other suites")
+        print(problem, file=sys.stderr)
+        return [name for name in names if name not in lacking]
+    return names
+
+
+def _print_locustfile(asked: bool) -> None:
+    if asked:
+        print(LOCUSTFILE)
+        raise typer.Exit
+
+
+@app.command()
+def load(
+    url: Annotated[str, typer.Argument(metavar="URL", help="The server, such as http://127.0.0.1:8000.")],
+    seconds: Annotated[
+        int, typer.Option(min=1, help="The length of the test, or of each step of a search.")
+    ] = 30,
+    rate: Annotated[float, TRAFFIC["rate"]] = Profile.rate,
+    find_rate: Annotated[
+        bool, typer.Option("--find-rate", help="Search for the highest rate that meets --p99.")
+    ] = False,
+    steps: Annotated[int, typer.Option(min=1, max=20, help="Rates that a search tries.")] = 5,
+    p99: Annotated[
+        float | None, typer.Option(min=0, metavar="MS", help="The highest p99 for any model.")
+    ] = None,
+    max_failures: Annotated[float, typer.Option(min=0, max=1, metavar="SHARE", help="Of all requests.")] = 0,
+    min_rate: Annotated[float, typer.Option(min=0, help="The fewest successes a second.")] = 0,
+    models: Annotated[str, TRAFFIC["models"]] = Profile.models,
+    mix: Annotated[str, TRAFFIC["mix"]] = Profile.mix,
+    candidates: Annotated[str, TRAFFIC["candidates"]] = Profile.candidates,
+    population: Annotated[int, TRAFFIC["population"]] = Profile.population,
+    history: Annotated[int, TRAFFIC["history"]] = Profile.history,
+    skew: Annotated[float, TRAFFIC["skew"]] = Profile.skew,
+    connections: Annotated[
+        int | None, typer.Option(min=1, help="Default: 8 a process, or 64 at a fixed rate.")
+    ] = None,
+    processes: Annotated[int, typer.Option(min=1, help="Generator processes. Each uses one core.")] = 1,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the results as JSON.")] = None,
+    remove: Annotated[
+        str | None, typer.Option(metavar="RUN", help="Only remove the users that a killed run left.")
+    ] = None,
+    locustfile: Annotated[
+        bool,
+        typer.Option(
+            "--locustfile", callback=_print_locustfile, is_eager=True, help="Print its path, and exit."
+        ),
+    ] = False,
+) -> None:
+    """Load-test a running server with locust.
+
+    It seeds made-up users, and removes them afterwards. The API key comes from PENCHANT_API_KEY.
+    A missed threshold exits 1.
+    """
+    from penchant_bench.load import api, run, trial, verdict
+    from penchant_bench.load.population import remove as remove_users
+
+    if remove is not None:
+        with api.Api(url) as server:
+            return remove_users(server, remove)
+    profile = Profile(models, mix, candidates, population, history, skew, rate)
+    if find_rate and (p99 is None or rate):
+        raise UserError("--find-rate needs a target such as --p99 50, and no --rate")
+    if not find_spec("locust"):  # only looked for: importing it would patch this process
+        raise ModuleNotFoundError(name="locust")
+    _stop_cleanly_on_signals()
+    effort, thresholds = (
+        trial.Effort(seconds, connections, processes),
+        verdict.Thresholds(p99, max_failures, min_rate),
+    )
+    if not run.load_test(url, profile, effort, thresholds, steps if find_rate else 0, out):
+        raise typer.Exit(1)
+    return None
+
+
+def _stop_cleanly_on_signals() -> None:
+    """As on Ctrl-C, so that servers are ended and made-up users removed."""
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(stop, signal.default_int_handler)

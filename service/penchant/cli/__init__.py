@@ -14,7 +14,9 @@ EXTRA_OF_MODULE = {
     "sklearn": "train",
     "matplotlib": "train",
     "jinja2": "train",
-    "locust": "bench",
+    "locust": "load",
+    "psutil": "bench",
+    "threadpoolctl": "bench",
 }
 
 

@@ -1,0 +1,143 @@
+"""A load generator that costs far less than the cheapest request: ready-made bytes, sockets and `select`.
+
+Event loops round their timers to milliseconds, which is longer than a small request takes.
+"""
+
+import socket
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import cycle
+from select import select
+from time import perf_counter
+from typing import NamedTuple, Self
+
+import orjson
+from httptools import HttpResponseParser
+
+from penchant.errors import Unavailable
+
+MOST_CONNECTIONS = 800  # `select` takes no descriptor above 1023
+PATIENCE_SECONDS = 60
+DROPPED = 0  # the status of a request whose connection broke
+
+
+class Target(NamedTuple):
+    """A loopback port, and the HTTP messages to send it in rotation."""
+
+    port: int
+    messages: Sequence[bytes]
+
+
+class Reply(NamedTuple):
+    due: float  # seconds from the start of the run
+    seconds: float  # from when it was due, however late it was sent
+    status: int
+
+
+def post(path: str, body: object, headers: Mapping[str, object] | None = None) -> bytes:
+    content = body if isinstance(body, bytes) else orjson.dumps(body)
+    fields = {"Host": "127.0.0.1", "Content-Length": len(content)}
+    fields |= headers or {"Content-Type": "application/json"}
+    lines = [f"POST {path} HTTP/1.1", *(f"{name}: {value}" for name, value in fields.items())]
+    return "\r\n".join([*lines, "", ""]).encode() + content
+
+
+class _Connection(socket.socket):
+    def __init__(self, port: int) -> None:
+        super().__init__()
+        self.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.connect(("127.0.0.1", port))
+        self._parser = HttpResponseParser(self)  # type: ignore[arg-type]
+        self._complete = False
+        self.body = bytearray()
+
+    def on_message_begin(self) -> None:
+        self._complete = False
+        self.body.clear()
+
+    def on_body(self, chunk: bytes) -> None:
+        self.body += chunk
+
+    def on_message_complete(self) -> None:
+        self._complete = True
+
+    def read(self) -> int | None:
+        """The status, once the whole reply is there."""
+        try:
+            received = self.recv(1 << 16)
+        except ConnectionError:
+            received = b""
+        if not received:
+            return DROPPED
+        self._parser.feed_data(received)
+        return self._parser.get_status_code() if self._complete else None
+
+
+class Generator:
+    """Keeps its connections, and its place in the rotation, from one run to the next."""
+
+    def __init__(self, target: Target) -> None:
+        self._port, self._messages = target.port, cycle(target.messages)
+        self._idle: list[_Connection] = []
+        self._busy: dict[_Connection, float] = {}  # when each one's request was due
+
+    def exchange(self) -> bytes:
+        """Send the next message alone, and return its reply's body. It must succeed."""
+        [reply] = self.offer([0.0])
+        body = bytes(self._idle[-1].body) if reply.status != DROPPED else b""
+        if reply.status != 200:
+            raise Unavailable(f"a benchmark's request got status {reply.status}: {body.decode()[:500]}")
+        return body
+
+    def saturate(self, seconds: float, connections: int) -> list[Reply]:
+        """A closed loop: each connection sends its next request as soon as it has its reply."""
+        start, replies = perf_counter(), list[Reply]()
+        while not replies or perf_counter() < start + seconds:
+            while len(self._busy) < connections:
+                self._send(perf_counter())
+            replies += self._collect(start)
+        return replies + self._drain(start)
+
+    def offer(self, arrivals: Iterable[float]) -> list[Reply]:
+        """An open loop: a request at each of these rising times, whether or not earlier ones are answered."""
+        start, replies = perf_counter(), list[Reply]()
+        for arrival in arrivals:
+            replies += self._collect(start, 0) if self._busy else []
+            while len(self._busy) >= MOST_CONNECTIONS:
+                replies += self._collect(start)
+            while (wait := start + arrival - perf_counter()) > 0:
+                replies += self._collect(start, wait)
+            self._send(start + arrival)
+        return replies + self._drain(start)
+
+    def _send(self, due: float) -> None:
+        connection = self._idle.pop() if self._idle else _Connection(self._port)
+        self._busy[connection] = due
+        connection.sendall(next(self._messages))
+
+    def _collect(self, start: float, wait: float = PATIENCE_SECONDS) -> list[Reply]:
+        ready, _, _ = select(self._busy, (), (), wait)
+        if not ready and wait == PATIENCE_SECONDS:
+            raise Unavailable(f"the server under test has not answered for {PATIENCE_SECONDS} s")
+        replies = []
+        for connection in ready:
+            if (status := connection.read()) is not None:
+                due = self._busy.pop(connection)
+                replies.append(Reply(due - start, perf_counter() - due, status))
+                if status == DROPPED:
+                    connection.close()
+                else:
+                    self._idle.append(connection)
+        return replies
+
+    def _drain(self, start: float) -> list[Reply]:
+        replies = []
+        while self._busy:
+            replies += self._collect(start)
+        return replies
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for connection in (*self._idle, *self._busy):
+            connection.close()

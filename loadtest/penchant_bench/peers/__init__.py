@@ -1,0 +1,1 @@
+"""What a team would run without Penchant: ONNX Runtime, behind plain FastAPI."""

@@ -1,0 +1,167 @@
+"""The programs that benchmarks start: pinned, on free loopback ports, watched, and always ended."""
+
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from time import perf_counter, sleep
+from typing import IO, NamedTuple, Self
+
+import psutil
+
+from penchant.errors import Unavailable, UserError
+from penchant_train.timing import pinned
+
+PENCHANT = (sys.executable, "-m", "penchant")
+MEGABYTE = 1e6
+START_SECONDS = 300
+STOP_SECONDS = 10
+
+Command = Sequence[object]
+
+
+class Process:
+    """A running program. It gets none of the user's own Penchant settings, so it never meets their store."""
+
+    def __init__(
+        self,
+        command: Command,
+        cores: Collection[int],
+        *,
+        variables: Mapping[str, str] | None = None,
+        stdin: IO[bytes] | int = subprocess.DEVNULL,
+        stdout: int | None = None,
+    ) -> None:
+        self._command = [str(part) for part in command]
+        self._folder = tempfile.TemporaryDirectory(prefix="penchant-process-")
+        self._log = Path(self._folder.name, "log")
+        foreign = ("PENCHANT_", "PROMETHEUS_")
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
+        with self._log.open("wb") as log, pinned(cores):
+            self.started = perf_counter()
+            self.popen = psutil.Popen(
+                self._command,
+                cwd=self._folder.name,
+                env={**inherited, **(variables or {})},
+                stdin=stdin,
+                stdout=stdout or log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def await_output(self, pattern: str) -> re.Match[str]:
+        while not (found := re.search(pattern, self._log.read_text(errors="replace"))):
+            if self.popen.poll() is not None or perf_counter() > self.started + START_SECONDS:
+                raise self._failure("did not start")
+            sleep(0.01)
+        return found
+
+    def await_success(self) -> None:
+        if self.popen.communicate() and self.popen.returncode:
+            raise self._failure(f"exited with {self.popen.returncode}")
+
+    def _failure(self, what: str) -> Unavailable:
+        output = self._log.read_text(errors="replace")[-2000:]
+        return Unavailable(f"`{' '.join(self._command)}` {what}:\n{output}")
+
+    def family(self) -> list[psutil.Process]:
+        return [self.popen, *self.popen.children(recursive=True)]
+
+    def resident_megabytes(self) -> float:
+        return sum(member.memory_info().rss for member in self.family()) / MEGABYTE
+
+    def cpu_seconds(self) -> float:
+        return sum(sum(member.cpu_times()[:2]) for member in self.family())
+
+    @contextmanager
+    def watching_memory(self, interval: float) -> Iterator[list[tuple[float, float]]]:
+        """A list that gains the time and the resident megabytes, every `interval` seconds."""
+        samples: list[tuple[float, float]] = []
+        started, done = perf_counter(), threading.Event()
+
+        def watch() -> None:
+            while not done.is_set():
+                with suppress(psutil.NoSuchProcess):
+                    samples.append((perf_counter() - started, self.resident_megabytes()))
+                done.wait(interval)
+
+        watcher = threading.Thread(target=watch)
+        watcher.start()
+        try:
+            yield samples
+        finally:
+            done.set()
+            watcher.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.popen.poll() is None:
+            self.popen.terminate()
+            try:
+                self.popen.wait(STOP_SECONDS)
+            except psutil.TimeoutExpired:
+                os.killpg(self.popen.pid, signal.SIGKILL)
+                self.popen.wait()
+        self._folder.cleanup()
+
+
+class Finished(NamedTuple):
+    seconds: float
+    peak_megabytes: float | None
+
+
+def run_to_end(
+    command: Command, cores: Collection[int], stdin: IO[bytes] | int = subprocess.DEVNULL
+) -> Finished:
+    with Process(command, cores, stdin=stdin) as process, process.watching_memory(0.1) as memory:
+        process.await_success()
+        seconds = perf_counter() - process.started
+    return Finished(seconds, max((megabytes for _, megabytes in memory), default=None))
+
+
+class Server(NamedTuple):
+    process: Process
+    port: int
+    ready_seconds: float
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
+
+@contextmanager
+def http_server(
+    command: Command, cores: Collection[int], variables: Mapping[str, str] | None = None
+) -> Iterator[Server]:
+    """`command` must choose a free port, and log its URL when it is ready."""
+    with Process(command, cores, variables=variables) as process:
+        port = int(process.await_output(r"on http://127\.0\.0\.1:(\d+)\D")[1])
+        yield Server(process, port, perf_counter() - process.started)
+
+
+@contextmanager
+def redis_server(cores: Collection[int]) -> Iterator[str]:
+    """The URL of an empty Redis that saves nothing."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    with Process(
+        [program("redis-server"), "--bind", "127.0.0.1", "--port", port, "--save", ""], cores
+    ) as redis:
+        redis.await_output("Ready to accept connections")
+        yield f"redis://127.0.0.1:{port}"
+
+
+def program(name: str) -> str:
+    if found := shutil.which(name):
+        return found
+    raise UserError(f"this benchmark needs {name} on the PATH. Install Redis, or choose other suites")

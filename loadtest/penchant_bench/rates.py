@@ -1,0 +1,86 @@
+"""Requests a second over HTTP, for servers that take turns under the same load."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from statistics import median
+from time import thread_time
+from typing import NamedTuple
+
+import numpy as np
+import orjson
+
+from penchant.errors import Unavailable
+from penchant_bench.generator import Generator, Reply, Target, post
+from penchant_bench.processes import Server
+from penchant_bench.workloads import Request
+from penchant_train.report import Cell
+from penchant_train.timing import interleave
+
+CONNECTIONS = 4
+ROUNDS = 5
+
+
+class Rate(NamedTuple):
+    per_second: float
+    milliseconds: float
+    generator_share: float  # of its core. Near 1, the generator set the pace, and not the server
+
+    def cells(self) -> dict[str, Cell]:
+        return {
+            "requests/s": self.per_second,
+            "median ms": self.milliseconds,
+            "generator CPU %": round(100 * self.generator_share),
+        }
+
+
+def asking(server: Server, requests: Iterable[Request], path: str = "/v1/score", **fields: object) -> Target:
+    """Histories are left out, so the server must read its store."""
+    bodies = (
+        {"user_id": request.user_id, "candidates": request.candidates, **fields} for request in requests
+    )
+    return Target(server.port, [post(path, body) for body in bodies])
+
+
+def first_reply(target: Target) -> dict:
+    with Generator(target) as generator:
+        return orjson.loads(generator.exchange())
+
+
+def compare_rates(
+    targets: Mapping[str, Target], seconds_each: float, connections: int = CONNECTIONS
+) -> dict[str, Rate]:
+    """The medians over several turns each, after one to warm up."""
+    with ExitStack() as stack:
+        turns = {
+            name: partial(_turn, name, stack.enter_context(Generator(target)), connections)
+            for name, target in targets.items()
+        }
+        timings = interleave(turns, [seconds_each / ROUNDS], 0, least_rounds=ROUNDS)
+    return {name: Rate(*map(median, zip(*timing.results, strict=True))) for name, timing in timings.items()}
+
+
+def capacity(target: Target, seconds: float) -> float:
+    return compare_rates({"the server": target}, seconds)["the server"].per_second
+
+
+def _turn(name: str, generator: Generator, connections: int, seconds: float) -> Rate:
+    spent = thread_time()
+    replies = generator.saturate(seconds, connections)
+    spent = thread_time() - spent
+    statuses = Counter(reply.status for reply in replies)
+    if statuses.keys() - {200, 503}:
+        raise Unavailable(f"{name} failed under load. Its replies by status: {dict(statuses)}")
+    elapsed = max(reply.due + reply.seconds for reply in replies)
+    return Rate(statuses[200] / elapsed, percentile_ms(replies, 50), spent / elapsed)
+
+
+def percentile_ms(replies: Sequence[Reply], percent: float) -> float:
+    return 1000 * float(np.percentile([reply.seconds for reply in replies], percent))
+
+
+def poisson_arrivals(rate: float, seconds: float, start: float = 0.0) -> list[float]:
+    """Exactly `rate * seconds` of them: given their number, Poisson arrivals are uniformly spread."""
+    times = np.random.default_rng(0).uniform(start, start + seconds, max(1, round(rate * seconds)))
+    return sorted(times.tolist())

@@ -1,0 +1,37 @@
+"""`penchant bench`: run suites, print each one's tables, and keep the report up to date."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from time import perf_counter
+
+from penchant.errors import Unavailable
+from penchant_bench.lab import Lab
+from penchant_train.report import Report
+from penchant_train.timing import Disagreement
+
+
+def run_suites(names: Sequence[str], lab: Lab, out: Path) -> None:
+    """A suite that fails costs none of the others their results."""
+    report, failures = Report("Penchant benchmarks"), []
+    page = report.save(out)  # now, so that a bad folder is found before the long work
+    print("\n".join(f"{name}: {value}" for name, value in report.hardware.items()), flush=True)
+    try:
+        with lab:
+            for name in names:
+                print(f"running {name}", file=sys.stderr)
+                started = perf_counter()
+                try:
+                    section = import_module(f"penchant_bench.suites.{name}").run(lab)
+                except (Unavailable, Disagreement) as error:
+                    failures.append(f"the suite {name} failed: {error}")
+                    continue
+                report.sections.append(section)
+                print(f"\n{section.text()}\n", flush=True)
+                print(f"{name} took {perf_counter() - started:.0f} s", file=sys.stderr)
+    finally:
+        report.save(out)
+        print(f"wrote {page}, with its JSON and plots beside it", file=sys.stderr)
+    if failures:
+        raise Unavailable("\n".join(failures))

@@ -1,0 +1,75 @@
+"""What a second core gives to many small requests and to one large one, and what it costs in memory."""
+
+import sys
+from pathlib import Path
+
+from penchant import Model
+from penchant_bench.lab import Lab, scoring
+from penchant_bench.processes import MEGABYTE, Server
+from penchant_bench.rates import asking, compare_rates
+from penchant_bench.workloads import draw_requests
+from penchant_train.report import Cell, Section, Table
+from penchant_train.timing import interleave, pinned
+
+CONNECTIONS = 16  # enough that each worker gets some
+ONE = "one core"
+
+
+def run(lab: Lab) -> Section:
+    cores = lab.cores[-2:]
+    shared = "The load generator and Redis share the two cores." if len(lab.cores) == 2 else ""
+    note = shared if len(cores) == 2 else "Only one core was allowed, so no gain is possible."
+    return Section("Two cores", [_many_requests(lab, cores, note), _one_request(lab, cores)])
+
+
+def _many_requests(lab: Lab, cores: list[int], note: str) -> Table:
+    bundle = lab.reference_bundle
+    with (
+        lab.as_client(),
+        lab.serve(bundle) as single,
+        lab.serve(bundle, cores=cores, threads=2) as threads,
+        lab.serve(bundle, cores=cores, workers=2) as workers,
+    ):
+        servers = {ONE: single, "two cores, --threads 2": threads, "two cores, --workers 2": workers}
+        targets = {name: asking(server, lab.workloads["reference"]) for name, server in servers.items()}
+        rates = compare_rates(targets, lab.seconds(4), CONNECTIONS)
+        rows: list[dict[str, Cell]] = [
+            {"server": name}
+            | rates[name].cells()
+            | {"x one core": rates[name].per_second / rates[ONE].per_second}
+            | _memory(server, bundle)
+            for name, server in servers.items()
+        ]
+    note = f"Unshared memory is summed over the processes, and would hold any copy of a table. {note}"
+    return Table(f"/v1/score on the reference workload, over {CONNECTIONS} connections", rows, note.strip())
+
+
+def _memory(server: Server, bundle: Path) -> dict[str, Cell]:
+    """Processes share a file's pages. Only anonymous pages, which no file backs, are each one's own."""
+    if sys.platform != "linux":
+        return {}
+    maps = [mapped for member in server.process.family() for mapped in member.memory_maps()]
+    tables = [
+        [mapped for mapped in maps if mapped.path == str(table)] for table in bundle.resolve().glob("*.npy")
+    ]
+    shared = sum(max((mapped.rss - mapped.anonymous for mapped in table), default=0) for table in tables)
+    return {
+        "tables on disk MB": sum(table.stat().st_size for table in bundle.glob("*.npy")) / MEGABYTE,
+        "mapped once MB": shared / MEGABYTE,
+        "unshared MB": sum(mapped.anonymous for mapped in maps) / MEGABYTE,
+    }
+
+
+def _one_request(lab: Lab, cores: list[int]) -> Table:
+    rows: list[dict[str, Cell]] = []
+    with pinned(cores):
+        contenders = {
+            name: scoring(Model.load(lab.reference_bundle, device="cpu", threads=threads))
+            for name, threads in (("one thread", 1), ("two threads", 2))
+        }
+        for count in (lab.reference.candidates, 20 * lab.reference.candidates):
+            requests = draw_requests(lab.items, lab.reference._replace(candidates=count), 32)
+            timings = interleave(contenders, requests, lab.seconds(2), same_scores=True)
+            one, two = (timing.milliseconds for timing in timings.values())
+            rows.append({"candidates": count, "one thread ms": one, "two threads ms": two, "x": one / two})
+    return Table(f"One request through Model.score, with {lab.reference.steps} history items", rows)

@@ -1,0 +1,25 @@
+"""The tail of latency at half of capacity, when requests arrive as they do in life: at random."""
+
+from penchant_bench.generator import Generator
+from penchant_bench.lab import Lab
+from penchant_bench.rates import asking, capacity, percentile_ms, poisson_arrivals
+from penchant_train.report import Cell, Section, Table
+
+
+def run(lab: Lab) -> Section:
+    rows: list[dict[str, Cell]] = []
+    with lab.as_client(), lab.serve(lab.reference_bundle) as server:
+        for (workload, requests), seconds in zip(lab.workloads.items(), (15, 5), strict=True):
+            target = asking(server, requests)
+            most = capacity(target, lab.seconds(2))
+            with Generator(target) as generator:
+                replies = generator.offer(poisson_arrivals(most / 2, lab.seconds(seconds)))
+            ms = {f"p{percent} ms": percentile_ms(replies, percent) for percent in (50, 95, 99)}
+            rows.append(
+                {"workload": workload, "capacity/s": most, "offered/s": most / 2, "requests": len(replies)}
+                | {"failed": sum(reply.status != 200 for reply in replies)}
+                | ms
+                | {"p99 / p50": ms["p99 ms"] / ms["p50 ms"]}
+            )
+    note = f"Latency counts from when a request was due, however late it was sent. {lab.placement}"
+    return Section("Latency", [Table("/v1/score at half of capacity, with Poisson arrivals", rows, note)])

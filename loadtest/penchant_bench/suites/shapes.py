@@ -1,0 +1,39 @@
+"""`Model.score` at widths, history lengths and candidate counts that no kernel was tuned for."""
+
+from penchant_bench.lab import Lab
+from penchant_bench.suites.engines import HAND_SPLIT, ROW_PER_CANDIDATE, our_engines, peers
+from penchant_bench.workloads import Shape, draw_requests
+from penchant_train.report import Cell, Section, Table
+from penchant_train.timing import interleave
+
+WIDTHS = (18, 36, 64, 128)
+CANDIDATES_BY_STEPS = {
+    0: (1, 500),
+    1: (1, 100),
+    5: (3, 37),
+    20: (1, 10, 100, 10_000),
+    100: (1, 100, 500),
+    1000: (10, 100),
+}
+LONGEST_TRACED = 20  # tracing the row-per-candidate graph takes seconds for each 100 steps
+
+
+def run(lab: Lab) -> Section:
+    shapes = lab.size(CANDIDATES_BY_STEPS, quick={0: (2,), 2: (1, 501)})
+    rows: list[dict[str, Cell]] = []
+    for width in lab.size(WIDTHS, quick=(18,)):
+        ours = our_engines(lab.plain_bundle(width, max(shapes)))
+        for steps, counts in shapes.items():
+            traced = [ROW_PER_CANDIDATE] if 0 < steps <= LONGEST_TRACED else []
+            theirs = peers(lab, width, steps, HAND_SPLIT, *traced)
+            for count in counts:
+                requests = draw_requests(lab.items, Shape(steps, count), 32)
+                timings = interleave(ours | theirs, requests, lab.seconds(0.25), same_scores=True)
+                ms = {name: timing.milliseconds for name, timing in timings.items()}
+                rows.append(
+                    {"width": width, "history": steps, "candidates": count}
+                    | {f"{name} ms": ms.get(name) for name in [*ours, HAND_SPLIT, ROW_PER_CANDIDATE]}
+                    | {f"fused x {name}": ms[name] / ms["fused"] for name in (HAND_SPLIT, "onnx")}
+                )
+    note = "The width is that of the items and of both GRUs. x is how many times as fast."
+    return Section("Other shapes", [Table("Model.score on one core, with a plain DIEN", rows, note)])
