@@ -5,7 +5,7 @@ import socket
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from penchant.api import probes, routes
+from penchant.api import console, inference_protocol, probes, routes
 from penchant.api.access import Guard
 from penchant.api.choice import with_default_model
 from penchant.api.log_format import configure_logging
@@ -17,7 +17,7 @@ from penchant.errors import UserError
 
 log = logging.getLogger(__name__)
 
-ROUTERS = [routes.router, probes.router]
+ROUTERS = [routes.router, inference_protocol.router, probes.router, console.router]
 
 
 def serve(

@@ -1,0 +1,135 @@
+// From replies to elements. Every string goes in as a text node, so ids and titles stay text.
+
+const KINDS = {
+  dien: "DIEN, recurrent",
+  rtcn: "R-TCN, convolutional",
+  din: "DIN, attention alone",
+};
+const GOLDEN_ANGLE = 137.5;
+const DATE = new Intl.DateTimeFormat(undefined, { dateStyle: "medium" });
+const hues = new Map();
+
+export function element(tag, properties = {}, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children.filter(Boolean));
+  return made;
+}
+
+const span = (className, ...children) => element("span", { className }, ...children);
+
+/** A colour for each category, which lets the eye follow a drifting interest. */
+function dot(category) {
+  const made = span(category ? "dot" : "dot blank");
+  if (!hues.has(category)) hues.set(category, (hues.size * GOLDEN_ANGLE) % 360);
+  made.style.setProperty("--hue", hues.get(category));
+  return made;
+}
+
+function name(item) {
+  return element("bdi", { className: "name", title: item.item_id }, item.title || item.item_id);
+}
+
+const detail = (text) => element("bdi", { className: "detail", title: text }, text);
+
+export function offer(item, choose) {
+  return element("button", { className: "offer", onclick: () => choose(item) }, dot(item.category), name(item));
+}
+
+export function historyRow(event, item) {
+  const time = new Date(event.timestamp);
+  const about = [event.behavior, item.category].filter(Boolean).join(" · ");
+  const date = Number.isNaN(time.getTime()) ? "" : DATE.format(time);
+  return element("li", { title: date }, dot(item.category), name(item), detail(about), span("weight"));
+}
+
+/** `page` holds the labels, the events and their rows, and what the buttons do. */
+export function rankingCard(ranking, page) {
+  const { info } = ranking;
+  const about = `${KINDS[info.kind] ?? info.kind} · v${ranking.version ?? info.version} · ${info.engine} on ${info.device}`;
+  const heading = element("div", { className: "heading" }, element("h2", {}, info.name), span("quiet", about));
+  const card = element("section", { className: "card ranking", ariaLabel: info.name }, heading);
+  if (ranking.error) {
+    card.append(refusal(ranking, page));
+    return card;
+  }
+  const read = rowsRead(ranking, page);
+  const rows = ranking.items.map((_, place) => element("li", {}, rankedItem(ranking, place, read, page)));
+  const empty = element("li", { className: "quiet empty" }, "No item is left to rank.");
+  card.append(element("ol", {}, ...(rows.length ? rows : [empty])), footer(ranking));
+  return card;
+}
+
+function refusal({ info, error, tooLarge }, { ranker, shortlist }) {
+  const notice = element("div", { className: "notice" });
+  if (!tooLarge) return Object.assign(notice, { textContent: error });
+  const size = info.items.toLocaleString("en");
+  notice.append(
+    element("p", {}, `${info.name} cannot rank the whole catalogue of ${size} items within the work limit. It needs candidates.`),
+    element("button", { onclick: shortlist }, ranker ? `Take them from ${ranker}` : "Enter candidates"),
+  );
+  return notice;
+}
+
+/** The history's row for each step that the model read, or none where that row is not on the page. */
+function rowsRead({ info, history }, { events, rows }) {
+  const counts = ({ behavior }) => !behavior || !info.behaviors || info.behaviors.includes(behavior);
+  const kept = [...events.keys()].filter((at) => counts(events[at]));
+  return history.map((item, step) => {
+    const at = kept[kept.length - history.length + step];
+    return events[at]?.item_id === item ? rows[at] : null;
+  });
+}
+
+function rankedItem(ranking, place, read, { labels, choose }) {
+  const item = labels.get(ranking.items[place]);
+  const weights = ranking.attention?.[place] ?? [];
+  const about = ranking.unknown_items.includes(item.item_id) ? "unknown to this model" : item.category;
+  const button = element(
+    "button",
+    { className: "item", onclick: () => choose(item) },
+    span("place", String(place + 1)),
+    span("what", dot(item.category), name(item), detail(about)),
+    span("score", ranking.scores[place].toPrecision(3)),
+  );
+  button.dataset.place = `${ranking.info.name}/${place}`;
+  if (!weights.length) return button;
+
+  // DIN's weights are not normalised, and may be negative.
+  const most = weights.reduce((high, weight) => Math.max(high, Math.abs(weight)), Number.MIN_VALUE);
+  const heats = weights.map((weight) => Math.abs(weight) / most);
+  const strongest = ranking.history[heats.indexOf(1)];
+  const ariaLabel = `most attention on ${labels.get(strongest)?.title || strongest}`;
+  button.append(element("span", { className: "strip", role: "img", ariaLabel }, ...heats.map((heat) => heated(span("cell"), heat))));
+
+  const light = (on) =>
+    read.forEach((row, step) => {
+      if (row) heated(row, on ? heats[step] : 0).lastChild.textContent = on ? weights[step].toFixed(2) : "";
+    });
+  button.onpointerenter = button.onfocus = () => light(true);
+  button.onpointerleave = button.onblur = () => light(false);
+  return button;
+}
+
+function heated(target, heat) {
+  target.style.setProperty("--heat", heat);
+  return target;
+}
+
+function footer({ info, stages, attention, history_length: steps, degraded }) {
+  const total = stages.reduce((sum, stage) => sum + stage.ms, 0);
+  const times = [...stages, { name: "total", ms: total }].map((stage) =>
+    element("div", {}, element("dt", {}, stage.name), element("dd", {}, stage.ms.toFixed(2), span("quiet", " ms"))),
+  );
+  const notes = [
+    degraded ? "The store is down, so no history was read." : `Read ${steps} event${steps === 1 ? "" : "s"}.`,
+    attention && steps && "Strips are attention, oldest to newest: what moved the state, not causal contribution.",
+    !attention && steps && "This model has no attention to show.",
+    info.scores === "click_rate" ? "Scores are click rates." : "Scores rank items, and are not click rates.",
+  ];
+  return element(
+    "footer",
+    {},
+    element("dl", { className: "stages", ariaLabel: "Time in each stage" }, ...times),
+    element("p", { className: "quiet" }, notes.filter(Boolean).join(" ")),
+  );
+}

@@ -1,0 +1,271 @@
+"""`Client`: call a running Penchant from Python. It loads neither NumPy nor any engine."""
+
+import json
+import random
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from datetime import datetime
+from numbers import Integral
+from typing import Any, NotRequired, Self, TypedDict, TypeVar
+from urllib.parse import quote
+
+import httpx
+import orjson
+
+from penchant.api.stamps import Stamps
+from penchant.errors import Unavailable, UserError
+from penchant.history import Attributes
+
+Id = str | int
+
+RETRIED = (408, 429, 502, 503, 504)  # all but 408 and 503 come from a proxy on the way
+FIRST_WAIT_SECONDS = 0.05
+
+
+class NewEvent(TypedDict):
+    user_id: Id
+    item_id: Id
+    timestamp: NotRequired[datetime | str | float | None]  # without a zone, UTC; a number counts from 1970
+    behavior: NotRequired[str | None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scores:
+    scores: list[float]
+    model: str
+    version: int
+    request_id: str
+    history_length: int
+    unknown_items: list[str]
+    degraded: bool = False  # the store was down, so no history was used
+    history: list[str] | None = None  # with `explain`
+    attention: list[list[float]] | None = None  # [C, T], with `explain`, if the model has any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ranking(Scores):
+    items: list[str]  # best first
+
+
+@dataclass(frozen=True)
+class StoredEvent:
+    item_id: str
+    timestamp: datetime
+    behavior: str = ""
+
+
+class ServiceError(Exception):
+    """A call that failed. `status` and `request_id` are None if no reply came."""
+
+    def __init__(self, message: str, status: int | None = None, request_id: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.request_id = request_id
+
+
+class RequestRefused(ServiceError, UserError):
+    """The request or its key must change. The message says how."""
+
+
+class ServiceUnavailable(ServiceError, Unavailable):
+    """The service was unreachable, slow or overloaded on every try. A write may still have been stored."""
+
+
+class Client:
+    """A pool of connections to one service. Make one, and share it between threads.
+
+    `timeout` is for connecting and for each wait on a reply. A failed call is tried `retries` more times,
+    unless the service asks for a pause of over `longest_wait` seconds. `options` go to `httpx.Client`.
+    """
+
+    def __init__(
+        self,
+        url: str = "http://127.0.0.1:8000",
+        *,
+        key: str | None = None,
+        timeout: float = 5.0,
+        retries: int = 2,
+        longest_wait: float = 5.0,
+        **options: Any,
+    ) -> None:
+        if not url.lower().startswith(("http://", "https://")):
+            raise UserError("the URL must start with http:// or https://")
+        self._http = httpx.Client(base_url=url, timeout=timeout, **options)
+        self._http.headers["content-type"] = "application/json"
+        if key := (key or "").strip():
+            if not key.isprintable():  # httpx would refuse it later, and quote it
+                raise UserError("the key holds a line break or a control character. Pass one key alone")
+            self._http.headers.update({b"authorization": f"Bearer {key}".encode()})
+        self._retries = retries
+        self._longest_wait = longest_wait
+        self._stamps = Stamps()
+        self._stamping = threading.Lock()
+
+    def score(
+        self,
+        user_id: Id,
+        candidates: Iterable[Id],
+        *,
+        model: str | None = None,
+        history: Iterable[Id] | None = None,
+        context: Attributes | None = None,
+        explain: bool = False,
+    ) -> Scores:
+        """A probability for each candidate, in their order. `history` (oldest first) replaces the store's."""
+        question = {
+            "user_id": user_id,
+            "model": model,
+            "history": history,
+            "context": context,
+            "explain": explain,
+        }
+        return _reply(Scores, self._call("POST", "v1/score", question | {"candidates": candidates}))
+
+    def rank(
+        self,
+        user_id: Id,
+        k: int = 10,
+        *,
+        candidates: Iterable[Id] | None = None,
+        exclude: Iterable[Id] | None = None,
+        exclude_seen: bool | None = None,
+        model: str | None = None,
+        history: Iterable[Id] | None = None,
+        context: Attributes | None = None,
+        explain: bool = False,
+    ) -> Ranking:
+        """The best `k` of the candidates. Without them: of the catalogue, less what the user has seen."""
+        question = {
+            "user_id": user_id,
+            "model": model,
+            "history": history,
+            "context": context,
+            "explain": explain,
+        }
+        choice = {"k": k, "candidates": candidates, "exclude": exclude, "exclude_seen": exclude_seen}
+        return _reply(Ranking, self._call("POST", "v1/rank", question | choice))
+
+    def add_event(self, user_id: Id, item_id: Id, *, behavior: str | None = None) -> None:
+        """Record something that a user has just done."""
+        self.add_events([{"user_id": user_id, "item_id": item_id, "behavior": behavior}])
+
+    def add_events(self, events: Iterable[NewEvent]) -> int:
+        """Store the events, and count them. If one is refused, none is stored."""
+        return self._call("POST", "v1/events", {"events": self.stamp(events)})["accepted"]
+
+    def stamp(self, events: Iterable[NewEvent]) -> list[NewEvent]:
+        """Copies in which each missing timestamp is now, in order. Sent twice, they are stored once."""
+        copies = [event.copy() for event in events]
+        with self._stamping:
+            for event in copies:
+                if event.get("timestamp") is None:
+                    event["timestamp"] = self._stamps.next(str(event.get("user_id")))
+        return copies
+
+    def put_items(self, items: Iterable[Attributes]) -> int:
+        """Add or change items, each as {"item_id": ..., attributes..., "available": ...}."""
+        return self._call("POST", "v1/items", {"items": items})["accepted"]
+
+    def history(self, user_id: Id) -> list[StoredEvent]:
+        """Oldest first."""
+        return [
+            _reply(StoredEvent, event | {"timestamp": datetime.fromisoformat(event["timestamp"])})
+            for event in self._call("GET", f"v1/users/{_in_path(user_id)}/history")["events"]
+        ]
+
+    def delete_user(self, user_id: Id) -> None:
+        self._call("DELETE", f"v1/users/{_in_path(user_id)}")
+
+    def models(self) -> list[dict[str, Any]]:
+        """What serves now: each model's name, version, kind, engine, device and more."""
+        return self._call("GET", "v1/models")["models"]
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _call(self, method: str, path: str, body: Mapping[str, Any] | None = None) -> Any:
+        """Every call is safe to repeat, because the same bytes go each time."""
+        request = self._http.build_request(method, path, content=body and _encode(body))
+        retry = 0
+        while True:
+            wait = min(FIRST_WAIT_SECONDS * 2**retry, self._longest_wait)
+            try:
+                response = self._http.send(request)
+            except httpx.TransportError as error:
+                address = request.url.netloc.decode()
+                failure: ServiceError = ServiceUnavailable(f"no reply from {address}: {error!r}")
+            else:
+                if response.status_code == 200 and (reply := _json_object(response)):
+                    return reply
+                failure = _failure(response)
+                asked = response.headers.get("retry-after", "")
+                wait = max(wait, float(asked)) if asked.isdecimal() else wait
+            if not isinstance(failure, Unavailable) or retry >= self._retries or wait > self._longest_wait:
+                raise failure
+            time.sleep(wait * random.uniform(1, 1.25))  # so that callers who failed together return apart
+            retry += 1
+
+
+Reply = TypeVar("Reply", Scores, Ranking, StoredEvent)
+
+
+def _reply(kind: type[Reply], content: dict[str, Any]) -> Reply:
+    """Fields that a newer server adds are left out."""
+    return kind(**{field.name: content[field.name] for field in fields(kind) if field.name in content})
+
+
+def _in_path(user_id: Id) -> str:
+    if isinstance(user_id, bool) or not isinstance(user_id, str | Integral):
+        raise RequestRefused("user_id: an id is a string or an integer")
+    # Dots too, or the ids "." and ".." would be resolved as steps of the path.
+    return quote(str(user_id), safe="", errors="surrogatepass").replace(".", "%2E")
+
+
+def _encode(body: Mapping[str, Any]) -> bytes:
+    """Not by orjson, which cannot write a long integer id, and would pass NaN off as null."""
+    try:
+        return json.dumps(body, default=_plain, allow_nan=False, separators=(",", ":")).encode()
+    except (TypeError, ValueError) as error:
+        raise RequestRefused(f"the request cannot be written as JSON: {error}") from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, datetime):
+        return value.isoformat()
+    if hasattr(value, "tolist"):  # the arrays and scalars of NumPy, pandas and torch
+        return value.tolist()
+    if isinstance(value, Iterable) and not isinstance(value, bytes | bytearray):
+        return dict(value) if isinstance(value, Mapping) else list(value)
+    raise TypeError(f"it holds a value of the type {type(value).__name__}")
+
+
+def _json_object(response: httpx.Response) -> dict[str, Any]:
+    try:
+        content = orjson.loads(response.content)
+    except orjson.JSONDecodeError:
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def _failure(response: httpx.Response) -> ServiceError:
+    status = response.status_code
+    kind = (
+        ServiceUnavailable
+        if status in RETRIED
+        else RequestRefused
+        if response.is_client_error
+        else ServiceError
+    )
+    message = (
+        _json_object(response).get("error")
+        or f"a reply with status {status} is not Penchant's. Check the URL"
+    )
+    return kind(message, status, response.headers.get("x-request-id"))
