@@ -10,12 +10,12 @@ from penchant.history import MAX_ID_BYTES
 def read_ids(path: Path) -> list[str]:
     """One id a line. Blank lines count, except at the end, because a line's place is its row."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig").rstrip()
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8, one id a line") from error
-    return [line.strip() for line in text.rstrip().split("\n")]
+    return [line.strip() for line in text.split("\n")] if text else []
 
 
 def check_ids(ids: Sequence[str], what: str, first_line: int = 1) -> Sequence[str]:
