@@ -46,7 +46,7 @@ class _Connection(socket.socket):
         super().__init__()
         self.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.connect(("127.0.0.1", port))
-        self._parser = HttpResponseParser(self)  # type: ignore[arg-type]
+        self._parser = HttpResponseParser(self)
         self._complete = False
         self.body = bytearray()
 

@@ -80,7 +80,7 @@ class Visitor(FastHttpUser):
         if self.generator.stopping:
             raise StopUser
         call = self.generator.traffic.next_call()
-        body, late = orjson.dumps(call.body), self._lateness()
+        body, late = orjson.dumps(call.body).decode(), self._lateness()
         request = self.client.post(
             PATHS[call.kind], body, name=call.name, headers=self.headers, catch_response=True
         )

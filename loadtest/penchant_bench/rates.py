@@ -15,7 +15,7 @@ from penchant.errors import Unavailable
 from penchant_bench.generator import Generator, Reply, Target, post
 from penchant_bench.processes import Server
 from penchant_bench.workloads import Request
-from penchant_train.report import Cell
+from penchant_train.report import Row
 from penchant_train.timing import interleave
 
 CONNECTIONS = 4
@@ -27,7 +27,7 @@ class Rate(NamedTuple):
     milliseconds: float
     generator_share: float  # of its core. Near 1, the generator set the pace, and not the server
 
-    def cells(self) -> dict[str, Cell]:
+    def cells(self) -> Row:
         return {
             "requests/s": self.per_second,
             "median ms": self.milliseconds,
@@ -36,11 +36,7 @@ class Rate(NamedTuple):
 
 
 def asking(server: Server, requests: Iterable[Request], path: str = "/v1/score", **fields: object) -> Target:
-    """Histories are left out, so the server must read its store."""
-    bodies = (
-        {"user_id": request.user_id, "candidates": request.candidates, **fields} for request in requests
-    )
-    return Target(server.port, [post(path, body) for body in bodies])
+    return Target(server.port, [post(path, request.body() | fields) for request in requests])
 
 
 def first_reply(target: Target) -> dict:

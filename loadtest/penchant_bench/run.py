@@ -1,12 +1,13 @@
-"""`penchant bench`: run suites, print each one's tables, and keep the report up to date."""
+"""`penchant bench`: run suites, print each one's tables, and save the report."""
 
 import sys
+import tempfile
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from time import perf_counter
 
-from penchant.errors import Unavailable
+from penchant.errors import Unavailable, UserError
 from penchant_bench.lab import Lab
 from penchant_train.report import Report
 from penchant_train.timing import Disagreement
@@ -15,7 +16,7 @@ from penchant_train.timing import Disagreement
 def run_suites(names: Sequence[str], lab: Lab, out: Path) -> None:
     """A suite that fails costs none of the others their results."""
     report, failures = Report("Penchant benchmarks"), []
-    page = report.save(out)  # now, so that a bad folder is found before the long work
+    _check_writable(out)
     print("\n".join(f"{name}: {value}" for name, value in report.hardware.items()), flush=True)
     try:
         with lab:
@@ -31,7 +32,16 @@ def run_suites(names: Sequence[str], lab: Lab, out: Path) -> None:
                 print(f"\n{section.text()}\n", flush=True)
                 print(f"{name} took {perf_counter() - started:.0f} s", file=sys.stderr)
     finally:
-        report.save(out)
-        print(f"wrote {page}, with its JSON and plots beside it", file=sys.stderr)
+        if report.sections:
+            print(f"wrote {report.save(out)}, with its JSON and plots beside it", file=sys.stderr)
     if failures:
         raise Unavailable("\n".join(failures))
+
+
+def _check_writable(folder: Path) -> None:
+    """Before the long work, and without touching an earlier report."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(f"cannot write to {folder}: {error.strerror}. Choose another --out") from error

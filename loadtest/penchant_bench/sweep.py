@@ -10,7 +10,7 @@ from penchant import Model
 from penchant.query import Answer, Query
 from penchant_bench.lab import Lab
 from penchant_bench.workloads import Shape, draw_requests
-from penchant_train.report import Cell, Plot, Table
+from penchant_train.report import Plot, Row, Table
 from penchant_train.timing import check_agreement, interleave
 
 STEPS = (10, 30, 100, 300, 1000)
@@ -46,7 +46,8 @@ def sweep(lab: Lab, steps: int, models: Mapping[str, Engines]) -> list[Point]:
     """At one history length, for every candidate count."""
     points = []
     for shape in map(Shape._make, product([steps], grid(lab)[1])):
-        contenders, labels = {}, {}
+        contenders: dict[str, Callable[[int], Answer]] = {}
+        labels: dict[str, tuple[str, str, bool]] = {}
         for name, engines in models.items():
             calls = {f"{name} on {engine}": _answering(model, shape) for engine, model in engines.items()}
             check_agreement({label: call(-1).scores for label, call in calls.items()})
@@ -66,7 +67,7 @@ def _answering(model: Model, shape: Shape) -> Callable[[int], Answer]:
 
 
 def table(points: Sequence[Point]) -> Table:
-    rows: list[dict[str, Cell]] = [
+    rows: list[Row] = [
         {
             "model": point.model,
             "engine": point.engine,

@@ -20,6 +20,10 @@ class Request(NamedTuple):
     history: list[str]
     candidates: list[str]
 
+    def body(self) -> dict[str, object]:
+        """For /v1/score. The history is left out, so that the server must read its store."""
+        return {"user_id": self.user_id, "candidates": self.candidates}
+
 
 def draw_requests(
     items: Sequence[str], shape: Shape, count: int = USERS, first_user: int = 0

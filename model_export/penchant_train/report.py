@@ -28,6 +28,7 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#5
 MARKERS = "os^Dv<>PX"
 
 Cell = str | int | float | bool | None
+Row = dict[str, Any]  # of cells. mypy loses a narrower type when dictionaries are merged
 
 
 @dataclass

@@ -56,7 +56,7 @@ class Strain:
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Strain":
-        return cls(**plain | {"lateness": Counter(dict(plain["lateness"]))})
+        return cls(plain["cpu_seconds"], plain["seconds"], Counter(dict(plain["lateness"])), plain["queued"])
 
 
 @dataclass

@@ -18,7 +18,7 @@ def load_test(
 ) -> bool:
     """Whether every threshold was met."""
     report = Report("Penchant load test")
-    _save(report, out)  # now, so that a bad path is found before the long work
+    _write(out, "ab", b"")  # finds a bad path before the long work, and keeps earlier results until then
     with Api(url) as api:
         plan = population.make_plan(api, profile)
 
@@ -33,7 +33,7 @@ def load_test(
                 parts, missed = _hold(run(profile.rate), thresholds)
             report.sections.append(Section("Results", parts))
             print(report.sections[0].text(), flush=True)
-            _save(report, out)
+            _write(out, "wb", report.json())
         finally:
             population.remove(api, plan.run)
     return not missed
@@ -72,9 +72,10 @@ def _verdict(highest: list[str], missed: list[str], limiting: Trial) -> Table:
     )
 
 
-def _save(report: Report, out: Path | None) -> None:
+def _write(out: Path | None, mode: str, content: bytes) -> None:
     try:
         if out:
-            out.write_bytes(report.json())
+            with out.open(mode) as file:
+                file.write(content)
     except OSError as error:
         raise UserError(f"cannot write {out}: {error.strerror}. Choose another --out") from error

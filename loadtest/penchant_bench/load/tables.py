@@ -6,7 +6,7 @@ from penchant_bench.load.outcome import Tally, percentile
 from penchant_bench.load.stages import STAGES
 from penchant_bench.load.trial import Trial
 from penchant_bench.load.verdict import Thresholds
-from penchant_train.report import Cell, Table
+from penchant_train.report import Row, Table
 
 
 def of_trial(trial: Trial) -> list[Table]:
@@ -25,8 +25,10 @@ def of_trial(trial: Trial) -> list[Table]:
     counted = "Latency counts from when a request was due." if trial.rate else ""
     tables = [Table(f"By model, {_pace(trial)}", by_model, note), Table("By request", by_call, counted)]
     if outcome.faults:
-        rows = [dict(zip(("request", "fault", "count"), fault, strict=True)) for fault in outcome.faults]
-        tables.append(Table("Failures", rows))  # type: ignore[arg-type]
+        rows: list[Row] = [
+            dict(zip(("request", "fault", "count"), fault, strict=True)) for fault in outcome.faults
+        ]
+        tables.append(Table("Failures", rows))
     return tables
 
 
@@ -45,7 +47,7 @@ def _pace(trial: Trial) -> str:
     return f"at {trial.rate:,.1f} requests a second" if trial.rate else "as fast as replies come"
 
 
-def _cells(tally: Tally, seconds: float) -> dict[str, Cell]:
+def _cells(tally: Tally, seconds: float) -> Row:
     return {
         "requests": tally.requests,
         "failed": tally.failed,

@@ -19,7 +19,7 @@ class Peer:
 
     def score(self, user_id: str, candidates: Sequence[str], history: Sequence[str]) -> np.ndarray:
         inputs = {"user": np.array([self._users[user_id]]), "history": self._rows(history)}
-        rows, tiles = self._rows(candidates), []
+        rows, tiles = self._rows(candidates), list[np.ndarray]()
         for start in range(0, len(rows), TILE):
             tiles += self._graph({**inputs, "candidates": rows[start : start + TILE]}).values()
         return np.concatenate(tiles)

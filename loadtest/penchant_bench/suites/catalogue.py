@@ -12,7 +12,7 @@ from penchant_bench.lab import Lab
 from penchant_bench.rates import first_reply
 from penchant_bench.workloads import Request
 from penchant_train.export import export
-from penchant_train.report import Cell, Section, Table
+from penchant_train.report import Row, Section, Table
 from penchant_train.synthetic import random_scorer
 from penchant_train.timing import check_agreement, interleave
 
@@ -43,7 +43,7 @@ def run(lab: Lab) -> Section:
         with Generator(Target(server.port, messages)) as generator:
             contenders = {BARE: bare, "Model.rank": ranked, "/v1/rank": lambda _: generator.exchange()}
             timings = interleave(contenders, range(len(requests)), lab.seconds(4))
-    rows: list[dict[str, Cell]] = [
+    rows: list[Row] = [
         {
             "way": name,
             "ms": timing.milliseconds,

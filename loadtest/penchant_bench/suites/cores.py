@@ -8,7 +8,7 @@ from penchant_bench.lab import Lab, scoring
 from penchant_bench.processes import MEGABYTE, Server
 from penchant_bench.rates import asking, compare_rates
 from penchant_bench.workloads import draw_requests
-from penchant_train.report import Cell, Section, Table
+from penchant_train.report import Row, Section, Table
 from penchant_train.timing import interleave, pinned
 
 CONNECTIONS = 16  # enough that each worker gets some
@@ -32,8 +32,8 @@ def _many_requests(lab: Lab, cores: list[int], note: str) -> Table:
     ):
         servers = {ONE: single, "two cores, --threads 2": threads, "two cores, --workers 2": workers}
         targets = {name: asking(server, lab.workloads["reference"]) for name, server in servers.items()}
-        rates = compare_rates(targets, lab.seconds(4), CONNECTIONS)
-        rows: list[dict[str, Cell]] = [
+        rates = compare_rates(targets, lab.seconds(5), CONNECTIONS)
+        rows: list[Row] = [
             {"server": name}
             | rates[name].cells()
             | {"x one core": rates[name].per_second / rates[ONE].per_second}
@@ -44,7 +44,7 @@ def _many_requests(lab: Lab, cores: list[int], note: str) -> Table:
     return Table(f"/v1/score on the reference workload, over {CONNECTIONS} connections", rows, note.strip())
 
 
-def _memory(server: Server, bundle: Path) -> dict[str, Cell]:
+def _memory(server: Server, bundle: Path) -> Row:
     """Processes share a file's pages. Only anonymous pages, which no file backs, are each one's own."""
     if sys.platform != "linux":
         return {}
@@ -61,7 +61,7 @@ def _memory(server: Server, bundle: Path) -> dict[str, Cell]:
 
 
 def _one_request(lab: Lab, cores: list[int]) -> Table:
-    rows: list[dict[str, Cell]] = []
+    rows: list[Row] = []
     with pinned(cores):
         contenders = {
             name: scoring(Model.load(lab.reference_bundle, device="cpu", threads=threads))

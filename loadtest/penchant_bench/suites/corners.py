@@ -4,7 +4,7 @@ from typing import Any
 
 from penchant_bench import sweep
 from penchant_bench.lab import Lab
-from penchant_train.report import Cell, Section, Table
+from penchant_train.report import Row, Section, Table
 from penchant_train.synthetic import REFERENCE
 
 # Name: kind, further settings, whether it is serial, and whether it reads the history per candidate.
@@ -30,7 +30,7 @@ def run(lab: Lab) -> Section:
         points += sweep.sweep(lab, steps, models)
 
     at_reference = {point.model: point for point in points if point.default and point.shape == lab.reference}
-    rows: list[dict[str, Cell]] = [
+    rows: list[Row] = [
         {
             "model": name,
             "serial": serial,

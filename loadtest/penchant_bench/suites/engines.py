@@ -9,7 +9,7 @@ from penchant_bench.lab import Lab, scoring
 from penchant_bench.peers.graphs import hand_split, row_per_candidate
 from penchant_bench.peers.scoring import Peer
 from penchant_bench.workloads import Request
-from penchant_train.report import Cell, Plot, Section, Table
+from penchant_train.report import Plot, Row, Section, Table
 from penchant_train.synthetic import REFERENCE
 from penchant_train.timing import interleave
 
@@ -32,7 +32,7 @@ def peers(lab: Lab, width: int, steps: int, *names: str) -> Contenders:
 
 def run(lab: Lab) -> Section:
     ours = our_engines(lab.reference_bundle)
-    rows: list[dict[str, Cell]] = []
+    rows: list[Row] = []
     times = {}
     for (workload, requests), seconds in zip(lab.workloads.items(), (6, 2), strict=True):
         theirs = peers(lab, REFERENCE["width"], len(requests[0].history), *GRAPHS)

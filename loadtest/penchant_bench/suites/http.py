@@ -2,7 +2,7 @@
 
 from penchant_bench.lab import Lab
 from penchant_bench.rates import CONNECTIONS, asking, compare_rates, first_reply
-from penchant_train.report import Cell, Plot, Section, Table
+from penchant_train.report import Plot, Row, Section, Table
 from penchant_train.timing import check_agreement
 
 OURS, PEER, NO_MODEL = "Penchant, reference DIEN", "peer, reference DIEN", "peer, no model"
@@ -10,7 +10,7 @@ DEFAULTS = {"Penchant, default DIEN": "dien", "Penchant, default R-TCN": "rtcn"}
 
 
 def run(lab: Lab) -> Section:
-    rows: list[dict[str, Cell]] = []
+    rows: list[Row] = []
     bars = {}
     with (
         lab.as_client(),

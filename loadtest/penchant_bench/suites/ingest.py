@@ -15,13 +15,13 @@ from penchant.stores.redis_client import pack
 from penchant_bench.lab import FIRST_TIMESTAMP, Lab, fill
 from penchant_bench.processes import PENCHANT, Finished, program, redis_server, run_to_end
 from penchant_bench.workloads import Shape, draw_requests
-from penchant_train.report import Cell, Section, Table
+from penchant_train.report import Row, Section, Table
 
 KEY_PREFIX = f"penchant:v{FORMAT_VERSION}:default:user:"
 EVENTS_A_USER = 50
 PEER = "redis-cli --pipe, a ZADD an event"
 
-Row = tuple[int, int, int]  # user, item and timestamp
+Click = tuple[int, int, int]  # user, item and timestamp
 
 
 def run(lab: Lab) -> Section:
@@ -57,7 +57,7 @@ def _ingest(lab: Lab, url: str, redis: Any) -> Table:
     runs["penchant ingest, SQLite"] = [ingest(f"sqlite:///{log.with_name('penchant.db')}")]
 
     seconds = {name: median(run.seconds for run in finished) for name, finished in runs.items()}
-    rows: list[dict[str, Cell]] = [
+    rows: list[Row] = [
         {"way": name, "seconds": spent, "events/s": count / spent, "x first row": seconds[PEER] / spent}
         | {"peak MB": runs[name][-1].peak_megabytes}
         for name, spent in seconds.items()
@@ -72,7 +72,7 @@ def _write_files(folder: Path, count: int) -> tuple[Path, Path, Path]:
     """The same events as a CSV log in time order, as a command each, and as a command for each user."""
     random = np.random.default_rng(0)
     users, items = random.integers(count // EVENTS_A_USER, size=count), random.integers(100_000, size=count)
-    rows: list[Row] = list(
+    rows: list[Click] = list(
         zip(users.tolist(), items.tolist(), range(FIRST_TIMESTAMP, FIRST_TIMESTAMP + count), strict=True)
     )
     log, by_event, by_user = (folder / name for name in ("events.csv", "by-event", "by-user"))
@@ -86,7 +86,7 @@ def _write_files(folder: Path, count: int) -> tuple[Path, Path, Path]:
     return log, by_event, by_user
 
 
-def _zadd(user: int, rows: Iterable[Row]) -> bytes:
+def _zadd(user: int, rows: Iterable[Click]) -> bytes:
     pairs = (part for _, item, timestamp in rows for part in (str(timestamp), f"i{item}\0\0{timestamp}"))
     return pack("ZADD", f"{KEY_PREFIX}u{user}", *pairs)
 
@@ -98,7 +98,7 @@ def _bytes_per_user(lab: Lab, url: str, redis: Any) -> Table:
         memory = redis.info("memory")
         return memory["used_memory"] - memory["mem_clients_normal"]
 
-    rows: list[dict[str, Cell]] = []
+    rows: list[Row] = []
     fill(url, draw_requests(items, Shape(1, 0), 1))  # Redis allocates statistics at each command's first use
     used()
     redis.object("encoding", redis.randomkey())

@@ -6,7 +6,7 @@ from penchant import Model
 from penchant_bench.lab import Lab, scoring
 from penchant_bench.rates import asking, compare_rates, first_reply
 from penchant_train.recipe import Kind
-from penchant_train.report import Cell, Section, Table
+from penchant_train.report import Row, Section, Table
 from penchant_train.timing import check_agreement, interleave
 
 
@@ -14,7 +14,7 @@ def run(lab: Lab) -> Section:
     bundles = {kind: lab.default_bundle(kind) for kind in get_args(Kind)}
     models = {kind: Model.load(bundle, device="cpu", threads=1) for kind, bundle in bundles.items()}
     contenders = {kind: scoring(model) for kind, model in models.items()}
-    rows: list[dict[str, Cell]] = []
+    rows: list[Row] = []
     with lab.serve(*bundles.values()) as server:
         for workload, requests in lab.workloads.items():
             timings = interleave(contenders, requests, lab.seconds(1.5))

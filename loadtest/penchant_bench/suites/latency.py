@@ -3,11 +3,11 @@
 from penchant_bench.generator import Generator
 from penchant_bench.lab import Lab
 from penchant_bench.rates import asking, capacity, percentile_ms, poisson_arrivals
-from penchant_train.report import Cell, Section, Table
+from penchant_train.report import Row, Section, Table
 
 
 def run(lab: Lab) -> Section:
-    rows: list[dict[str, Cell]] = []
+    rows: list[Row] = []
     with lab.as_client(), lab.serve(lab.reference_bundle) as server:
         for (workload, requests), seconds in zip(lab.workloads.items(), (15, 5), strict=True):
             target = asking(server, requests)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from penchant_bench.generator import Generator, Reply
 from penchant_bench.lab import Lab
 from penchant_bench.rates import asking, capacity, percentile_ms, poisson_arrivals
-from penchant_train.report import Cell, Plot, Section, Table
+from penchant_train.report import Plot, Row, Section, Table
 
 OVERLOAD, QUIET = 3, 0.25  # times capacity
 NORMAL_IN_A_ROW = 10
@@ -28,7 +28,7 @@ def run(lab: Lab) -> Section:
     statuses = Counter(reply.status for reply in during)
     served_in_time = sum(reply.status == 200 and reply.due + reply.seconds <= seconds for reply in during)
     normal = normal_from(after, NORMAL_SLOWNESS * quiet_ms / 1000)
-    summary: dict[str, Cell] = {
+    summary: Row = {
         "capacity/s": most,
         "offered/s": len(during) / seconds,
         "served/s": served_in_time / seconds,
@@ -38,7 +38,7 @@ def run(lab: Lab) -> Section:
         "MB half-way": memory[len(memory) // 2][1],
         "MB at most": max(megabytes for _, megabytes in memory),
     }
-    by_status: list[dict[str, Cell]] = [
+    by_status: list[Row] = [
         {"status": str(status or "dropped"), "replies": count}
         | {f"p{p} ms": percentile_ms([r for r in during if r.status == status], p) for p in (50, 99)}
         for status, count in sorted(statuses.items())

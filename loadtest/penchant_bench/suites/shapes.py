@@ -3,7 +3,7 @@
 from penchant_bench.lab import Lab
 from penchant_bench.suites.engines import HAND_SPLIT, ROW_PER_CANDIDATE, our_engines, peers
 from penchant_bench.workloads import Shape, draw_requests
-from penchant_train.report import Cell, Section, Table
+from penchant_train.report import Row, Section, Table
 from penchant_train.timing import interleave
 
 WIDTHS = (18, 36, 64, 128)
@@ -20,7 +20,7 @@ LONGEST_TRACED = 20  # tracing the row-per-candidate graph takes seconds for eac
 
 def run(lab: Lab) -> Section:
     shapes = lab.size(CANDIDATES_BY_STEPS, quick={0: (2,), 2: (1, 501)})
-    rows: list[dict[str, Cell]] = []
+    rows: list[Row] = []
     for width in lab.size(WIDTHS, quick=(18,)):
         ours = our_engines(lab.plain_bundle(width, max(shapes)))
         for steps, counts in shapes.items():

@@ -7,7 +7,7 @@ from time import sleep
 from penchant_bench.lab import Lab
 from penchant_bench.processes import PENCHANT, Command, run_to_end
 from penchant_bench.rates import asking, capacity
-from penchant_train.report import Cell, Section, Table
+from penchant_train.report import Row, Section, Table
 from penchant_train.timing import interleave
 
 COMMANDS = {"penchant --help": [*PENCHANT, "--help"], "Python alone": [sys.executable, "-c", "pass"]}
@@ -32,7 +32,7 @@ def _commands(lab: Lab) -> Table:
 
 def _servers(lab: Lab) -> Table:
     kernel_cache = lab.size({"NUMBA_CACHE_DIR": str(lab.new_folder())}, quick={})
-    rows: list[dict[str, Cell]] = []
+    rows: list[Row] = []
     for start, store in (("first", lab.redis), ("later", lab.redis), ("later", lab.sqlite)):
         with lab.serve(lab.reference_bundle, variables=kernel_cache, store=store) as server:
             process, rest = server.process, lab.seconds(4)
