@@ -16,7 +16,7 @@ from support.servers import Server, eventually
 from support.traffic import connect, items, post_bytes, read_reply, traffic
 
 ASK = {"user_id": "u1", "candidates": items(3)}
-QUICK = {"engine": "onnx", "poll_interval": 0.1}
+QUICK = {"engine": "onnx", "poll_interval": 0.1, "queue_timeout": 30}
 
 
 def event(number, user_id="u1"):
@@ -77,6 +77,11 @@ def test_degraded_replies_are_marked(models, tmp_path, redis_server):
         redis_server.restart()
         eventually(lambda: "degraded" not in server.post("/v1/score", **ASK))
         assert server.post("/v1/score", **ASK)["history_length"] == 1
+
+        redis_server.freeze()
+        with ExitStack() as stack:  # more than may read at once
+            crowd = [stack.enter_context(connect(server, post_bytes("/v1/score", **ASK))) for _ in range(200)]
+            assert all(read_reply(connection)[1]["degraded"] for connection in crowd)
 
 
 @pytest.mark.slow

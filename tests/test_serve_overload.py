@@ -8,6 +8,9 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
+from penchant.api.admission import READS_AT_ONCE, Reads
+from penchant.api.refusals import Refusal
+from penchant.errors import StoreUnavailable
 from support.bundles import publish_reference
 from support.rigged_server import RIGGED
 from support.servers import Server, eventually
@@ -110,6 +113,42 @@ def test_a_gpu_gets_many_calls_at_once_and_its_faults_are_reported(models, tmp_p
             assert (response.status_code, response.headers["retry-after"]) == (503, "1")
             assert server.http.get("/healthz").status_code == server.http.get("/readyz").status_code == health
         assert refused(server, "device_fault") == 2
+
+
+def test_a_flood_of_tiny_requests_waits_outside_the_store_and_is_refused_as_overload():
+    async def flood():
+        reads, store_answers = Reads(deadline=0.4), asyncio.Event()
+
+        async def read():
+            try:
+                async with reads:
+                    await store_answers.wait()
+            except Refusal as refusal:
+                return refusal.reason
+            return "read"
+
+        early = [asyncio.create_task(read()) for _ in range(READS_AT_ONCE + 5)]
+        await asyncio.sleep(0)
+        time.sleep(0.21)  # noqa: ASYNC251 (a busy loop)
+        late = await read()
+        await asyncio.wait(early[READS_AT_ONCE:])
+        store_answers.set()
+        return Counter([*await asyncio.gather(*early), late, await read()])
+
+    assert asyncio.run(flood()) == {"read": READS_AT_ONCE + 1, "deadline": 5, "overloaded": 1}
+
+
+def test_a_read_that_times_out_behind_a_slow_event_loop_is_no_outage():
+    async def fail(lag):
+        reads = Reads(deadline=60)
+        async with reads:
+            reads.note_lag(lag)
+            raise StoreUnavailable("no answer")
+
+    with pytest.raises(StoreUnavailable):
+        asyncio.run(fail(lag=0.01))
+    with pytest.raises(Refusal, match="at capacity"):
+        asyncio.run(fail(lag=10))
 
 
 async def offer(server, request, rate, seconds):

@@ -4,6 +4,7 @@ import itertools
 import json
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import httpx
 import numpy as np
@@ -133,6 +134,11 @@ def test_fifty_swaps_under_traffic_fail_no_request_and_leak_nothing(bundles, tmp
                     sound.add(version)
                     use[version] = process.memory_info().rss, process.num_fds(), process.num_threads()
         assert server.metric("penchant_model_swaps_total") == 50
+        eventually(
+            lambda: (
+                {Path(m.path).parent for m in process.memory_maps() if ".npy" in m.path} == {folder / "63"}
+            )
+        )
     assert {reply.status_code for reply in replies} == {200}
     for reply in map(json.loads, (reply.content for reply in replies)):
         assert reply["version"] in sound

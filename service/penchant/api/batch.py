@@ -37,7 +37,7 @@ async def _score_lines(settings: Settings, requests: BinaryIO, replies: BinaryIO
                     raise UserError(
                         f"the line is over {settings.max_body_bytes:,} bytes. Raise --max-body-bytes"
                     )
-                request = parse(ScoreRequest, line.removeprefix(BYTE_ORDER_MARK))
+                request = parse(ScoreRequest, line.removeprefix(BYTE_ORDER_MARK), settings)
                 reply = (await scorer.answer(request, Caller("", perf_counter()))).reply(f"line-{number}")
             except (Refusal, UserError) as error:
                 reply = {"error": str(error)}

@@ -15,24 +15,6 @@ MOST_HEADER_BYTES = 128 * 1024
 LAST_REQUEST_SECONDS = 1.0
 
 
-class _OneWrite:
-    """Sends a reply's head together with its body, which saves a packet and a system call on each side."""
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport = transport
-        self._head: bytes | None = None
-        self.close, self.is_closing = transport.close, transport.is_closing
-
-    def write(self, data: bytes) -> None:
-        if self._head is not None:
-            self._transport.write(self._head + data)
-            self._head = b""
-        elif data.startswith(b"HTTP/1.1 100"):
-            self._transport.write(data)
-        else:
-            self._head = data
-
-
 class Connection(HttpToolsProtocol):
     def __init__(self, *args: Any, read_timeout: float, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -57,11 +39,6 @@ class Connection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         self._awaited_since = perf_counter()
         super().on_message_begin()
-
-    def on_headers_complete(self) -> None:
-        super().on_headers_complete()
-        if self.scope["method"] == "POST":
-            self.cycle.transport = _OneWrite(self.transport)  # type: ignore[assignment]
 
     def on_body(self, body: bytes) -> None:
         self._header_bytes = 0

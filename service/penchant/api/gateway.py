@@ -44,7 +44,7 @@ class Gateway:
         self._service = service
         self._guard = guard
         self._routes = [route for router in routers for route in router.routes]
-        self._fixed = {(route.method, route.path): route for route in self._routes if "{" not in route.path}
+        self._fixed = {(r.method, r.path): r for r in reversed(self._routes) if not r.pattern.groups}
         self._most_bytes = service.settings.max_body_bytes
         self._held: dict[Call, int] = {}  # bytes of each large body in memory
         self._id_prefix = secrets.token_hex(6)
@@ -61,12 +61,9 @@ class Gateway:
             label = route.path
             response = await self._handle(route, scope, call)
         except REFUSABLE as error:
-            refusal = as_refusal(error)
-            metrics.REFUSALS.labels(refusal.reason).inc()
-            response = json_response({"error": str(refusal)}, refusal.status, refusal.headers)
+            response = _refuse(as_refusal(error))
         except asyncio.CancelledError:
-            message = "the server stopped before it could answer. Use another"
-            response = json_response({"error": message}, 503, {"retry-after": "1"})
+            response = _refuse(Refusal("deadline", "the server stopped before it could answer. Use another"))
         except Exception:
             log.exception("a request failed", extra={"request_id": call.request_id, "route": label})
             message = f"a fault in Penchant. Its log has the cause, under the request id {call.request_id}"
@@ -94,18 +91,18 @@ class Gateway:
         call.params, call.query_string = {}, scope["query_string"]
         if route := self._fixed.get((method, path)):
             return route
-        allowed = []
-        for route in self._routes:
-            # On the path as it was sent, where a "/" in an id may be %2F, and differs from the route's own.
-            if found := route.pattern.match(scope["raw_path"].decode()):
-                if route.method == method:
-                    call.params = {name: _unquote(name, text) for name, text in found.groupdict().items()}
-                    return route
-                allowed.append(route.method)
-        if allowed:
-            methods = ", ".join(sorted(set(allowed)))
-            raise Refusal("wrong_method", f"this path takes only {methods}", {"allow": methods})
-        raise Refusal("unknown_path", "there is no such path. /docs lists them")
+        # On the path as it was sent, where a "/" in an id may be %2F, and differs from the route's own.
+        sent = scope["raw_path"].decode()
+        found = next(filter(None, (route.pattern.match(sent) for route in self._routes)), None)
+        if found is None:
+            raise Refusal("unknown_path", "there is no such path. /docs lists them")
+        # Only the first path that fits, or DELETE /v1/users/7/history would "delete" the user 7/history.
+        methods = {route.method: route for route in reversed(self._routes) if route.pattern == found.re}
+        if method not in methods:
+            allowed = ", ".join(sorted(methods))
+            raise Refusal("wrong_method", f"this path takes only {allowed}", {"allow": allowed})
+        call.params = {name: _unquote(name, text) for name, text in found.groupdict().items()}
+        return methods[method]
 
     async def _handle(self, route: Route, scope: Scope, call: Call) -> Response:
         call.may_read_history = (
@@ -119,7 +116,7 @@ class Gateway:
             call.body = await self._read_body(call)
             call.arrived = scope.get(ARRIVED) or call.arrived
         if route.body is not None:
-            call.parsed = parse(route.body, call.body)
+            call.parsed = parse(route.body, call.body, self._service.settings)
         return await route.handler(call)
 
     async def _read_body(self, call: Call) -> bytes:
@@ -157,6 +154,11 @@ class Gateway:
         if self._service.settings.access_log:
             fields = {"route": route, "model": call.model, "status": status, "seconds": round(seconds, 6)}
             log.info("request", extra={"request_id": call.request_id, **fields})
+
+
+def _refuse(refusal: Refusal) -> Response:
+    metrics.REFUSALS.labels(refusal.reason).inc()
+    return json_response({"error": str(refusal)}, refusal.status, refusal.headers)
 
 
 def _unquote(name: str, text: str) -> str:

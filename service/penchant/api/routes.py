@@ -10,14 +10,13 @@ from penchant.api.access import Access
 from penchant.api.refusals import Refusal, check_count
 from penchant.api.routing import Call, Router, json_response
 from penchant.api.service import Service
-from penchant.api.values import EPOCH, check_id
+from penchant.api.values import EPOCH, MOST_ATTRIBUTES, check_id
 from penchant.history import Event, Item
 from penchant.model import Model
 from penchant.stores import check_timestamp
 
 router = Router()
 
-MOST_ATTRIBUTES = 256
 MILLISECONDS = range(-62_135_596_800_000, 253_402_300_800_000)  # the years 1 to 9999
 
 

@@ -1,12 +1,13 @@
 """The bodies of requests and replies."""
 
 from datetime import datetime
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from penchant.api.refusals import Refusal
-from penchant.api.values import Attribute, Behavior, Id, Ids, Timestamp
+from penchant.api.settings import Settings
+from penchant.api.values import Attribute, Behavior, Context, Id, Ids, Timestamp
 from penchant.bundle import Labels
 
 MOST_FAULTS_READ = 1000
@@ -26,7 +27,7 @@ class Question(Body):
     """Without it the server chooses, by its A/B split or its default."""
     history: Ids | None = None
     """Item ids, oldest first, used instead of the store."""
-    context: Annotated[dict[str, Attribute], Field(fail_fast=True)] | None = None
+    context: Context | None = None
     explain: bool = False
     """Add the history used, and the attention over it."""
 
@@ -162,9 +163,9 @@ class ErrorReply(Body):
 Parsed = TypeVar("Parsed", bound=BaseModel)
 
 
-def parse(schema: type[Parsed], body: bytes) -> Parsed:
+def parse(schema: type[Parsed], body: bytes, settings: Settings | None = None) -> Parsed:
     try:
-        return schema.model_validate_json(body)
+        return schema.model_validate_json(body, context=settings)
     except ValidationError as error:
         raise refusal_for(error) from None
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from penchant.api.schemas import RankRequest, ScoreRequest
 from penchant.api.settings import Settings
 from penchant.api.shadow import Shadow
 from penchant.api.shelf import Loaded, Shelf
+from penchant.api.values import check_length
 from penchant.errors import DeviceFault, StoreUnavailable
 from penchant.history import Attributes
 from penchant.model import Model
@@ -130,9 +131,8 @@ class Scorer:
         settings = self._settings
         query = Query(request.user_id, request.candidates, explain=request.explain)
         replies = len(request.candidates or ())
-        check_count("candidates", replies, settings.max_candidates, "--max-candidates")
-        if request.history:
-            check_count("history", len(request.history), settings.look_back, "--look-back")
+        check_length("candidates", request.candidates or (), settings)
+        check_length("history", request.history or (), settings)
         if request.context:
             if unknown := request.context.keys() - self._shelf.context_names:
                 known = ", ".join(sorted(self._shelf.context_names)) or "no context"
@@ -162,25 +162,25 @@ class Scorer:
         exclude_seen = type(request) is RankRequest and (
             request.candidates is None if request.exclude_seen is None else request.exclude_seen
         )
-        seen: Sequence[str] = ()
         try:
             if request.history is not None:
                 query.history = seen = request.history
             elif loaded.cursor is None:
                 raise StoreUnavailable(f"the store at {self._store.description} has not answered yet")
             elif exclude_seen:
-                events = await self._store.events(query.user_id)
+                async with self.admission.reads:
+                    events = await self._store.events(query.user_id)
                 seen = [event.item_id for event in events]
                 query.history = [event.item_id for event in events if rule.keeps(event.behavior)]
             else:
-                query.history = await self._store.history(query.user_id, rule)
+                async with self.admission.reads:
+                    query.history = await self._store.history(query.user_id, rule)
         except StoreUnavailable:
             if self._settings.when_store_down == "fail":
                 raise
             return True
-        finally:
-            if exclude_seen:
-                query.exclude = [*query.exclude, *seen]
+        if exclude_seen:
+            query.exclude = [*query.exclude, *seen]
         return False
 
     def _offer_to_shadow(self, live: Result, context: Attributes | None) -> None:

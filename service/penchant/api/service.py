@@ -62,6 +62,8 @@ class Service(Collector):
         try:
             await self.shelf.follow_catalogue()
         except StoreUnavailable as error:
+            if self.scorer.admission.reads.loop_is_behind:
+                return  # then a timeout says nothing of the store
             if self.store_up is not False:
                 log.error("%s", error)
             self.store_up = False

@@ -1,15 +1,19 @@
 """Ids, timestamps and attributes, as callers send them."""
 
 import math
+from collections.abc import Sized
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, ValidationInfo, WithJsonSchema
 
+from penchant.api.refusals import check_count
+from penchant.api.settings import Settings
 from penchant.history import MAX_ID_BYTES
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 FIRST_MILLISECOND = 10**11  # as seconds this is the year 5138, as milliseconds 1973
+MOST_ATTRIBUTES = 256
 MOST_ATTRIBUTE_CHARACTERS = 4096
 
 
@@ -27,6 +31,8 @@ def check_ids(values: Any) -> list[str]:
         raise ValueError("expected a list of ids")
     if _are_plain_ids(values):
         return values
+    if {int, str}.issuperset(map(type, values)) and _are_plain_ids(spelled := list(map(str, values))):
+        return spelled
     ids: list[str] = []
     try:
         for value in values:
@@ -44,6 +50,26 @@ def _are_plain_ids(values: list[Any]) -> bool:
         return False
     longest = max(map(len, values), default=0)
     return text.isascii() and "\0" not in text and longest <= MAX_ID_BYTES and all(values)
+
+
+def _counted_ids(values: Any, info: ValidationInfo) -> list[str]:
+    """With the settings for context, a list that is too long is refused before it is read."""
+    if info.context and type(values) is list and info.field_name:
+        check_length(info.field_name, values, info.context)
+    return check_ids(values)
+
+
+def check_length(field: str, ids: Sized, settings: Settings) -> None:
+    if field == "candidates":
+        check_count(field, len(ids), settings.max_candidates, "--max-candidates")
+    else:
+        check_count(field, len(ids), settings.look_back, "--look-back")
+
+
+def _few_names(values: Any) -> Any:
+    if isinstance(values, dict) and len(values) > MOST_ATTRIBUTES:
+        raise ValueError(f"there may be {MOST_ATTRIBUTES} names at most")
+    return values
 
 
 def _behavior(value: object) -> str:
@@ -79,7 +105,7 @@ def _from_epoch(number: float) -> int:
 
 
 def _attribute(value: Any) -> Any:
-    parts = value if isinstance(value, list) else [value]
+    parts = value[: MOST_ATTRIBUTE_CHARACTERS + 2] if isinstance(value, list) else [value]
     if any(isinstance(part, list | dict) for part in parts):
         raise ValueError("expected a string, a number, a boolean, null, or a list of strings")
     if any(isinstance(part, float) and not math.isfinite(part) for part in parts):
@@ -96,7 +122,7 @@ _ID = {"type": ["string", "integer"], "minLength": 1, "maxLength": MAX_ID_BYTES,
 _SCALAR = ["string", "number", "boolean", "null"]
 
 Id = Annotated[Any, AfterValidator(check_id), WithJsonSchema(_ID)]
-Ids = Annotated[Any, AfterValidator(check_ids), WithJsonSchema({"type": "array", "items": _ID})]
+Ids = Annotated[Any, AfterValidator(_counted_ids), WithJsonSchema({"type": "array", "items": _ID})]
 Behavior = Annotated[Any, AfterValidator(_behavior), WithJsonSchema({"type": ["string", "integer", "null"]})]
 Timestamp = Annotated[
     Any, AfterValidator(_milliseconds), WithJsonSchema({"type": ["string", "number", "null"]})
@@ -104,3 +130,4 @@ Timestamp = Annotated[
 Attribute = Annotated[
     Any, AfterValidator(_attribute), WithJsonSchema({"type": [*_SCALAR, "array"], "items": {"type": _SCALAR}})
 ]
+Context = Annotated[dict[str, Attribute], BeforeValidator(_few_names)]
