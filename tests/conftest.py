@@ -1,1 +1,1 @@
-pytest_plugins = ["support.bundles", "support.redis_servers"]
+pytest_plugins = ["support.bundles", "support.skips", "support.redis_servers"]

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import repeat
-from numbers import Integral
 
 import numpy as np
 
@@ -38,7 +37,7 @@ class Vocabulary:
 
 
 def as_id(value: object) -> str:
-    if isinstance(value, str) or (isinstance(value, Integral) and not isinstance(value, bool)):
+    if isinstance(value, str | int | np.integer) and not isinstance(value, bool):
         return str(value)
     raise UserError(f"an id is a string or an integer, not {type(value).__name__}")
 
@@ -46,4 +45,7 @@ def as_id(value: object) -> str:
 def as_ids(values: Sequence[str | int] | np.ndarray) -> list[str]:
     if isinstance(values, str):
         raise UserError("expected a list of ids, and got one string")
-    return [value if type(value) is str else as_id(value) for value in values]
+    plain = values.tolist() if isinstance(values, np.ndarray) else values
+    return [
+        str(value) if type(value) is int else value if type(value) is str else as_id(value) for value in plain
+    ]
