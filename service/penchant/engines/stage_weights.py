@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from penchant.bundle import Bundle
 from penchant.engines.weights import AttentionWeights, EvolutionWeights, Floats, HeadWeights, Layer
 
@@ -44,6 +42,6 @@ def evolution_weights(bundle: Bundle) -> EvolutionWeights:
 
 def head_weights(bundle: Bundle) -> HeadWeights:
     stage = StageWeights(bundle, "head")
-    parts = (f"{part}.weight" for part in ("candidate", "interest", "product"))
-    first = np.hstack([stage.tensors[name] for name in parts if name in stage.tensors])
-    return HeadWeights(first, stage.tensors.get("lift.weight"), *stage.tower())
+    candidate, interest = stage.tensors["candidate.weight"], stage.tensors["interest.weight"]
+    product, lift = stage.tensors.get("product.weight"), stage.tensors.get("lift.weight")
+    return HeadWeights(candidate, interest, product, lift, *stage.tower())

@@ -70,13 +70,14 @@ class EvolutionWeights:
 
 @dataclass(frozen=True)
 class HeadWeights:
-    """`leaky(first @ inputs + bias, slope)` goes through `layers`, with `bias` from the encoder.
+    """`leaky(candidate @ q + interest @ s + product @ p + bias, slope)` goes through `layers`.
 
-    The inputs are the candidate q, the interest s and, given `lift`, `(lift @ s + taste) * q`, whose sum is
-    also added to the logit.
+    Only a head with `lift` has p, which is `(lift @ s + taste) * q`. Its sum is also added to the logit.
     """
 
-    first: Floats  # [F, D + H], or with `lift` [F, D + H + D]
+    candidate: Floats  # [F, D]
+    interest: Floats  # [F, H]
+    product: Floats | None  # [F, D]
     lift: Floats | None  # [D, H]
     slope: float
     layers: tuple[Layer, ...]

@@ -65,6 +65,8 @@ class BoundGraph:
     def write(self, name: str, arrays: Sequence[np.ndarray]) -> None:
         """Fill an input from one array for each user. All the rest becomes zero."""
         self.inputs[name].update_inplace(padded(arrays, self.inputs[name].shape(), self._types[name]))
+        # Binding copies an input that the session wants on the host, and that copy would go stale.
+        self._binding.bind_ortvalue_input(name, self.inputs[name])
 
     def run(self) -> None:
         self._binding.synchronize_inputs()  # copies go on another stream than the session's

@@ -31,7 +31,8 @@ def argument(array: Array) -> Array:
 @device_function
 def entry_of(entries: Array, call: int) -> Entry:
     """Widened, because Numba takes the sum of an unsigned and a signed integer for a float."""
-    at, wide = call * ENTRY, np.int64
+    at = call * ENTRY
+    wide: Any = np.int64
     return Entry(
         wide(entries[at]),
         wide(entries[at + 1]),

@@ -150,16 +150,16 @@ def _evolution(plan: Plan, group: int) -> Function:
 
 
 def _pooling(plan: Plan, lanes: int) -> Function:
-    width = plan.width
+    width, units = plan.width, plan.state_width
 
     @device_function
     def pool(
         weights: Array, entry: Entry, inbox: Array, outbox: Array, scores: int, steps: int, values: Array
     ) -> None:
-        for k in range(cuda.threadIdx.x, width, lanes):
+        for k in range(cuda.threadIdx.x, units, lanes):
             total = ZERO
             for step in range(steps):
-                total += outbox[scores + step] * inbox[entry.drive + step * width + k]
+                total += outbox[scores + step] * inbox[entry.drive + step * units + k]
             values[0, width + k] = total
 
     return pool

@@ -73,11 +73,11 @@ def plan_for(bundle: Bundle) -> tuple[Plan, Floats]:
     if foreign := [stage for stage in manifest.stages[1:] if stage not in (*manifest.kernel, "pool")]:
         raise UserError(f"the GPU kernel lacks an activation of the stage {foreign[0]!r}. Use --engine onnx")
     attention, head = attention_weights(bundle), head_weights(bundle)
-    width = state_width = bundle.table("history").shape[1]
+    width, state_width = head.candidate.shape[1], head.interest.shape[1]
     variant, hidden, input_bias, fold = "pool", Dense(), 0, 0
     if "evolve" in manifest.stages:
         evolution = evolution_weights(bundle)
-        variant, state_width = evolution.variant, evolution.hidden_weight.shape[1]
+        variant = evolution.variant
         hidden = packer.dense(Layer(evolution.hidden_weight, evolution.hidden_bias, 1))
         input_bias = packer.add(evolution.input_bias)
         _hold("a state", state_width, WIDEST_STATE)
@@ -87,7 +87,8 @@ def plan_for(bundle: Bundle) -> tuple[Plan, Floats]:
         _hold("a candidate and attention's later layers", width + later, ATTENTION_REGISTERS)
     nothing = np.zeros(0, np.float32)  # the encoder supplies the biases of these two
     lift = Dense() if head.lift is None else packer.dense(Layer(head.lift, nothing, 1))
-    layers = tuple(map(packer.dense, (Layer(head.first, nothing, head.slope), *head.layers)))
+    first = np.hstack([part for part in (head.candidate, head.interest, head.product) if part is not None])
+    layers = tuple(map(packer.dense, (Layer(first, nothing, head.slope), *head.layers)))
     _hold("a layer of the head", max(layer.inputs for layer in layers), WIDEST_HEAD)
     network = tuple(map(packer.dense, attention.layers))
     plan = Plan(
