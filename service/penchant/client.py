@@ -3,11 +3,11 @@
 import json
 import random
 import threading
-import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from datetime import datetime
 from numbers import Integral
+from time import sleep
 from typing import Any, NotRequired, Self, TypedDict, TypeVar
 from urllib.parse import quote
 
@@ -210,7 +210,7 @@ class Client:
                 wait = max(wait, float(asked)) if asked.isdecimal() else wait
             if not isinstance(failure, Unavailable) or retry >= self._retries or wait > self._longest_wait:
                 raise failure
-            time.sleep(wait * random.uniform(1, 1.25))  # so that callers who failed together return apart
+            sleep(wait * random.uniform(1, 1.25))  # so that callers who failed together return apart
             retry += 1
 
 

@@ -43,7 +43,7 @@ def demo(
     from penchant.api.access import Guard
     from penchant.api.console import DemoSettings
 
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # so that the folder is removed, however early
+    _unwind_on_signals()
     with tempfile.TemporaryDirectory(prefix="penchant-demo-") as folder:
         checked = DemoSettings(
             shop.MODELS, store or f"sqlite:///{folder}/demo.db", shop.NAMESPACE, **settings
@@ -51,6 +51,13 @@ def demo(
         has_keys = Guard(checked).has_keys
         user_id = asyncio.run(_stock(checked))
         server.serve(checked, on_ready=lambda url: _invite(url, user_id, has_keys))
+
+
+def _unwind_on_signals() -> None:
+    """Remove the temporary store even if the demo is stopped as it starts, or its terminal is closed."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # not under nohup
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
 
 
 async def _stock(settings: Settings) -> str:

@@ -94,7 +94,7 @@ function draw({ events, more }, rankings, labels) {
   const empty = element("li", { className: "quiet empty" }, "No events yet, so the models see a new user.");
   $("events").replaceChildren(...(rows.length ? rows.toReversed() : [empty]));
   $("events").scrollTop = 0;
-  $("count").textContent = more ? `the newest ${rows.length}` : `${rows.length} event${rows.length === 1 ? "" : "s"}`;
+  $("count").textContent = more ? `the newest ${rows.length}` : rows.length ? `${rows.length}, newest first` : "";
 
   const focused = document.activeElement.dataset.place;
   const ranker = rankings.find((ranking) => !ranking.error)?.info.name;

@@ -1,10 +1,6 @@
 // From replies to elements. Every string goes in as a text node, so ids and titles stay text.
 
-const KINDS = {
-  dien: "DIEN, recurrent",
-  rtcn: "R-TCN, convolutional",
-  din: "DIN, attention alone",
-};
+const KINDS = { rtcn: "R-TCN", widedeep: "Wide & Deep", deepfm: "DeepFM" };
 const GOLDEN_ANGLE = 137.5;
 const DATE = new Intl.DateTimeFormat(undefined, { dateStyle: "medium" });
 const hues = new Map();
@@ -45,8 +41,9 @@ export function historyRow(event, item) {
 /** `page` holds the labels, the events and their rows, and what the buttons do. */
 export function rankingCard(ranking, page) {
   const { info } = ranking;
-  const about = `${KINDS[info.kind] ?? info.kind} · v${ranking.version ?? info.version} · ${info.engine} on ${info.device}`;
-  const heading = element("div", { className: "heading" }, element("h2", {}, info.name), span("quiet", about));
+  const kind = KINDS[info.kind] ?? info.kind.toUpperCase();
+  const about = `${kind} · v${ranking.version ?? info.version} · ${info.engine} on ${info.device}`;
+  const heading = element("div", { className: "heading" }, element("h2", {}, info.name), detail(about));
   const card = element("section", { className: "card ranking", ariaLabel: info.name }, heading);
   if (ranking.error) {
     card.append(refusal(ranking, page));
@@ -117,8 +114,8 @@ function heated(target, heat) {
 
 function footer({ info, stages, attention, history_length: steps, degraded }) {
   const total = stages.reduce((sum, stage) => sum + stage.ms, 0);
-  const times = [...stages, { name: "total", ms: total }].map((stage) =>
-    element("div", {}, element("dt", {}, stage.name), element("dd", {}, stage.ms.toFixed(2), span("quiet", " ms"))),
+  const times = [...stages, { name: "total ms", ms: total }].map((stage) =>
+    element("div", {}, element("dt", {}, stage.name), element("dd", {}, stage.ms.toFixed(2))),
   );
   const notes = [
     degraded ? "The store is down, so no history was read." : `Read ${steps} event${steps === 1 ? "" : "s"}.`,
@@ -129,7 +126,7 @@ function footer({ info, stages, attention, history_length: steps, degraded }) {
   return element(
     "footer",
     {},
-    element("dl", { className: "stages", ariaLabel: "Time in each stage" }, ...times),
+    element("dl", { className: "stages", ariaLabel: "Milliseconds in each stage" }, ...times),
     element("p", { className: "quiet" }, notes.filter(Boolean).join(" ")),
   );
 }

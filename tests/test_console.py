@@ -1,0 +1,228 @@
+"""The console, in headless Chromium."""
+
+import shutil
+from contextlib import contextmanager
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from penchant import Model
+from support.servers import PENCHANT, Server, eventually
+
+PATIENCE_MS = 60_000
+MARKUP = '<img src=x onerror="document.title=1"><b>&amp;'
+ODD_USER = "../" + MARKUP
+
+expect.set_options(timeout=PATIENCE_MS)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    names = ("chromium", "chromium-browser", "google-chrome")
+    executable = next(filter(None, map(shutil.which, names)), None)
+    if executable is None:
+        pytest.skip("install Chromium, for example with `apt-get install chromium`")
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=executable) as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    with Server(None, tmp_path_factory.mktemp("demo"), command=(*PENCHANT, "demo")) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def live(models, tmp_path_factory):
+    """A server with keys, whose work limit lets R-TCN rank the catalogue, but not DIEN."""
+    dien = Model.load(models / "dien", engine="onnx")
+    limit = dien.work(dien.rule.length, None) - 1
+    keys = {"PENCHANT_API_KEYS": "full", "PENCHANT_SCORING_KEYS": "scoring"}
+    with Server(
+        models, tmp_path_factory.mktemp("live"), env=keys, max_rank_work=limit, poll_interval=0.05
+    ) as server:
+        server.http.headers["Authorization"] = "Bearer full"
+        server.post("/v1/items", items=[{"item_id": MARKUP, "title": f"A {MARKUP}", "category": MARKUP}])
+        events = [{"user_id": user, "item_id": MARKUP, "behavior": MARKUP} for user in ("..", ODD_USER, "u1")]
+        server.post("/v1/events", events=events)
+        eventually(
+            lambda: all(model["items"] == 201 for model in server.http.get("/v1/models").json()["models"])
+        )
+        yield server
+
+
+@contextmanager
+def console(browser, server, key=None, **options):
+    """The page, which must raise no error, break no rule of its policy and ask nothing of another server."""
+    with browser.new_context(**options) as context:
+        page, faults = context.new_page(), []
+        page.set_default_timeout(PATIENCE_MS)
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda message: "Failed to load" in message.text or faults.append(message.text))
+        page.on("request", lambda request: request.url.startswith(server.url) or faults.append(request.url))
+        page.goto(server.url)
+        if key:
+            unlock(page, key)
+        yield page
+        assert faults == []
+
+
+def unlock(page, key):
+    page.get_by_label("API key").fill(key)
+    page.keyboard.press("Enter")
+
+
+def pick(page, user):
+    expect(page.locator("#console")).to_have_attribute("aria-busy", "false")
+    page.get_by_label("User", exact=True).fill(user)
+    page.keyboard.press("Enter")
+    expect(page.locator("#console")).to_have_attribute("aria-busy", "false")
+
+
+def card(page, model):
+    return page.get_by_role("region", name=model, exact=True)
+
+
+def titles(server, item_ids):
+    return [item["title"] for item in server.post("/console/labels", item_ids=item_ids)["items"]]
+
+
+def stored(server, user):
+    return [event["item_id"] for event in server.post("/console/history", user_id=user)["events"]]
+
+
+def test_it_shows_the_history_and_what_each_model_answers(browser, demo):
+    with console(browser, demo) as page:
+        history = stored(demo, "shopper-01")
+        expect(page.locator("#events .name")).to_have_text(titles(demo, history[::-1]))
+        for model in ("rtcn", "dien"):
+            reply = demo.post("/v1/rank", user_id="shopper-01", model=model, explain=True)
+            expect(card(page, model).locator(".name")).to_have_text(titles(demo, reply["items"]))
+            expect(card(page, model).locator("dt")).to_have_text(
+                ["queue", "history", "encode", "score", "total ms"]
+            )
+            assert float(card(page, model).locator("dd").last.inner_text()) > 0
+        expect(card(page, "rtcn")).to_contain_text("no attention")
+        expect(card(page, "dien")).to_contain_text("not causal contribution")
+
+        second, weights = card(page, "dien").locator(".item").nth(1), reply["attention"][1]
+        heats = second.locator(".cell").evaluate_all(
+            "cells => cells.map(c => +c.style.getPropertyValue('--heat'))"
+        )
+        assert heats == pytest.approx([weight / max(weights) for weight in weights])
+        second.hover()
+        shown = [float(text) for text in page.locator("#events .weight").all_inner_texts() if text]
+        assert shown == pytest.approx(weights[::-1], abs=0.0051)
+
+
+def test_in_the_demo_a_click_is_recorded_and_ranked_again_by_keyboard_too(browser, demo):
+    with console(browser, demo) as page:
+        pick(page, "newcomer")
+        expect(page.locator("#events")).to_contain_text("No events yet")
+        page.locator(".offer").first.click()
+        expect(page.locator("#events .name")).to_have_count(1)
+        best = card(page, "dien").locator(".item").first
+        title = best.locator(".name").inner_text()
+        page.locator("#events").focus()
+        page.keyboard.press("Tab")
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("status")).to_contain_text(f"Recorded {title}")
+        expect(best).to_be_focused()
+        expect(best.locator(".name")).not_to_have_text(title)
+        assert titles(demo, stored(demo, "newcomer"))[1:] == [title]
+        page.get_by_role("button", name="Next user").click()
+        expect(page.get_by_label("User", exact=True)).to_have_value("shopper-01")
+
+
+def test_models_stand_side_by_side_or_stacked_and_follow_the_colour_scheme(browser, demo):
+    with console(browser, demo) as page:
+        for width, side_by_side in ((1280, True), (340, False)):
+            page.set_viewport_size({"width": width, "height": 800})
+            dien, rtcn = (card(page, model).bounding_box() for model in ("dien", "rtcn"))
+            assert (dien["y"] == rtcn["y"]) == side_by_side
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+        light = page.locator("html").evaluate("root => getComputedStyle(root).backgroundColor")
+        page.emulate_media(color_scheme="dark")
+        expect(page.locator("html")).not_to_have_css("background-color", light)
+
+
+def test_it_needs_a_key_that_may_read_histories(browser, live):
+    with console(browser, live) as page:
+        for key, problem in (("wrong", "valid API key"), ("scoring", "may only score")):
+            unlock(page, key)
+            expect(page.get_by_role("alert")).to_contain_text(problem)
+            expect(page.locator("#console")).to_be_hidden()
+        unlock(page, "full")
+        expect(card(page, "rtcn").locator(".item")).to_have_count(10)
+        assert page.evaluate("localStorage.length + sessionStorage.length + document.cookie.length") == 0
+
+
+@pytest.mark.parametrize(("key", "status"), [("", 401), ("Bearer scoring", 403)])
+def test_its_data_routes_need_a_full_key(live, key, status):
+    with live.client(headers={"Authorization": key}) as http:
+        assert http.get("/console/start").status_code == status
+        assert http.post("/console/history", json={"user_id": "u1"}).status_code == status
+        assert http.post("/console/labels", json={"item_ids": ["i1"]}).status_code == status
+        assert "default-src 'none'" in http.get("/").headers["content-security-policy"]
+        assert http.get("/console/static/..%2F__init__.py").status_code == 404
+
+
+def test_a_real_server_is_written_to_only_after_confirming(browser, live):
+    with console(browser, live, "full") as page:
+        pick(page, "careful")
+        first = card(page, "rtcn").locator(".item").first
+        first.click()
+        page.keyboard.press("Enter")  # Cancel has the focus
+        first.click()
+        page.get_by_role("button", name="Record the event").click()
+        expect(page.locator("#events .name")).to_have_count(1)
+        first.click()
+        page.keyboard.press("Escape")
+        pick(page, "careful")
+        assert len(stored(live, "careful")) == 1
+
+
+def test_a_model_that_cannot_rank_the_catalogue_says_so_and_takes_candidates(browser, live):
+    with console(browser, live, "full") as page:
+        expect(card(page, "dien")).to_contain_text("cannot rank the whole catalogue of 201 items")
+        page.get_by_role("button", name="Take them from rtcn").click()
+        expect(card(page, "dien").locator(".item")).to_have_count(10)
+
+
+def test_ids_and_titles_stay_text(browser, live):
+    with console(browser, live, "full", viewport={"width": 340, "height": 800}) as page:
+        for user in ("..", ODD_USER):
+            pick(page, user)
+            expect(page.locator("#events .name")).to_have_text([f"A {MARKUP}"])
+        page.get_by_text("Rank given candidates").click()
+        page.locator("#candidates").fill(f"{MARKUP}\n{MARKUP * 2}")
+        page.get_by_role("button", name="Rank", exact=True).click()
+        expect(card(page, "dien")).to_contain_text(MARKUP * 2)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 340
+        card(page, "dien").locator(".item").first.click()
+        expect(page.get_by_role("dialog")).to_contain_text(ODD_USER)
+        assert page.locator("main img, main b, dialog img, dialog b").count() == 0
+
+
+def test_it_says_when_the_server_is_gone(browser, demo):
+    with console(browser, demo) as page:
+        pick(page, "shopper-02")
+        page.context.set_offline(True)
+        page.get_by_role("button", name="Show").click()
+        expect(page.get_by_role("alert")).to_contain_text("did not answer")
+
+
+def test_a_foreign_page_cannot_infer_by_sending_no_content_type(browser, demo, tmp_path):
+    refusals = demo.metric("penchant_refusals_total", reason="foreign_origin")
+    listing = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), listing) as foreign, browser.new_context() as context:
+        Thread(target=foreign.serve_forever, daemon=True).start()
+        page = context.new_page()
+        page.goto(f"http://127.0.0.1:{foreign.server_port}/")
+        send = "url => fetch(url, {method: 'POST', mode: 'no-cors', body: new Blob(['{}'])}).catch(String)"
+        page.evaluate(send, f"{demo.url}/v2/models/dien/infer")
+        foreign.shutdown()
+    assert demo.metric("penchant_refusals_total", reason="foreign_origin") == refusals + 1
