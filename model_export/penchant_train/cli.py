@@ -7,8 +7,10 @@ from typing import Annotated, Literal
 import typer
 
 from penchant.cli import options
+from penchant_train.evaluation import cli as quality
 
 app = typer.Typer()
+app.add_typer(quality.app)
 
 Kind = Literal["dien", "rtcn", "din", "lr", "fm", "widedeep", "deepfm"]
 Out = Annotated[Path, typer.Option(metavar="MODELS", help="The folder to publish <name>/<version>/ in.")]

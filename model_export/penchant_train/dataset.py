@@ -26,6 +26,7 @@ class Sources:
     context: Sequence[str] = ()  # features, each `name` or `name:kind`
     item_features: Sequence[str] = ()
     user_features: Sequence[str] = ()
+    check_behaviors: bool = True  # a user may misspell one; a trained model's need not all be in a later log
 
 
 @dataclass
@@ -63,7 +64,7 @@ def load_dataset(sources: Sources, say: Callable[[str], None] = lambda line: Non
     with logs.connect(MEMORY_LIMIT) as db:
         events = logs.read_events(db, sources.events, sources.layout)
         say(events.summary())
-        _keep_behaviors(db, events, sources.behaviors)
+        _keep_behaviors(db, events, sources.behaviors, sources.check_behaviors)
         item_table = logs.read_items(db, sources.items, sources.layout) if sources.items else None
         user_table = logs.read_users(db, sources.users, sources.layout) if sources.users else None
         # Without a file of their own, attributes come from each item's or user's newest event.
@@ -84,11 +85,13 @@ def load_dataset(sources: Sources, say: Callable[[str], None] = lambda line: Non
     return dataset
 
 
-def _keep_behaviors(db: DuckDBPyConnection, events: logs.Table, behaviors: tuple[str, ...] | None) -> None:
+def _keep_behaviors(
+    db: DuckDBPyConnection, events: logs.Table, behaviors: tuple[str, ...] | None, check: bool
+) -> None:
     db.execute("CREATE TABLE wanted AS SELECT unnest(?::VARCHAR[]) AS behavior", [["", *(behaviors or ())]])
     condition = "label = 0 OR behavior IN (FROM wanted)" if behaviors else "true"
     db.execute(f"CREATE VIEW kept AS FROM {events.name} WHERE {condition}")
-    if behaviors:
+    if behaviors and check:
         found = [
             name
             for (name,) in db.execute(f"SELECT DISTINCT behavior FROM {events.name} ORDER BY 1").fetchall()
