@@ -26,9 +26,9 @@ FLOAT, INT64, BOOL = onnx.TensorProto.FLOAT, onnx.TensorProto.INT64, onnx.Tensor
 CUDA_OPERATORS = {
     operator: types
     for types, operators in {
-        (FLOAT,): "BatchNormalization Conv Gemm GRU LeakyRelu MatMul PRelu Relu Sigmoid Softmax Sqrt Tanh",
+        (FLOAT,): "Conv Exp Gemm GRU LeakyRelu Log MatMul PRelu Reciprocal Relu Sigmoid Softmax Sqrt Tanh",
         (FLOAT, BOOL): "Pad",
-        (FLOAT, INT64): "Add Clip Div Greater GreaterOrEqual Less Mul Neg Pow Range ReduceSum Sub",
+        (FLOAT, INT64): "Add Clip Div Greater GreaterOrEqual Less Max Min Mul Neg Pow Range ReduceSum Sub",
         (FLOAT, INT64, BOOL): "Cast Concat Equal Expand Flatten Gather Identity Reshape Shape Slice Split "
         "Squeeze Transpose Unsqueeze",
         (INT64,): "ConstantOfShape",
