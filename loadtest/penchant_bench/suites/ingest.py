@@ -30,7 +30,7 @@ def run(lab: Lab) -> Section:
 
 
 def _ingest(lab: Lab, url: str, redis: Any) -> Table:
-    count = lab.size(2_000_000, quick=2000)
+    count = lab.size(1_500_000, quick=2000)
     log, by_event, by_user = _write_files(lab.new_folder(), count)
 
     def ingest(store: str) -> Finished:

@@ -9,7 +9,7 @@ from penchant_train.report import Row, Section, Table
 def run(lab: Lab) -> Section:
     rows: list[Row] = []
     with lab.as_client(), lab.serve(lab.reference_bundle) as server:
-        for (workload, requests), seconds in zip(lab.workloads.items(), (15, 5), strict=True):
+        for (workload, requests), seconds in zip(lab.workloads.items(), (12, 4), strict=True):
             target = asking(server, requests)
             most = capacity(target, lab.seconds(2))
             with Generator(target) as generator:

@@ -15,7 +15,8 @@ CANDIDATES_BY_STEPS = {
     100: (1, 100, 500),
     1000: (10, 100),
 }
-LONGEST_TRACED = 20  # tracing the row-per-candidate graph takes seconds for each 100 steps
+# Beyond these, tracing and running the row-per-candidate graph would take most of the suite's time.
+LONGEST_TRACED, MOST_ROWS = 20, 1000
 
 
 def run(lab: Lab) -> Section:
@@ -28,7 +29,8 @@ def run(lab: Lab) -> Section:
             theirs = peers(lab, width, steps, HAND_SPLIT, *traced)
             for count in counts:
                 requests = draw_requests(lab.items, Shape(steps, count), 32)
-                timings = interleave(ours | theirs, requests, lab.seconds(0.25), same_scores=True)
+                able = theirs if count <= MOST_ROWS else {HAND_SPLIT: theirs[HAND_SPLIT]}
+                timings = interleave(ours | able, requests, lab.seconds(0.25), same_scores=True)
                 ms = {name: timing.milliseconds for name, timing in timings.items()}
                 rows.append(
                     {"width": width, "history": steps, "candidates": count}

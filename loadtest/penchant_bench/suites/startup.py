@@ -35,7 +35,7 @@ def _servers(lab: Lab) -> Table:
     rows: list[Row] = []
     for start, store in (("first", lab.redis), ("later", lab.redis), ("later", lab.sqlite)):
         with lab.serve(lab.reference_bundle, variables=kernel_cache, store=store) as server:
-            process, rest = server.process, lab.seconds(4)
+            process, rest = server.process, lab.seconds(3)
             at_start, spent = process.resident_megabytes(), process.cpu_seconds()
             sleep(rest)
             spent = process.cpu_seconds() - spent

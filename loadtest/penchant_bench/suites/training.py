@@ -20,7 +20,7 @@ def run(lab: Lab) -> Section:
         commands: dict[str, list[object]] = {
             "train": ["--events", log, "--model", kind, "--out", models, "--device", "cpu", *brief],
             "export": [models / kind / "checkpoints" / "1.pt", "--out", models],
-            "evaluate": ["--model", models / kind, "--events", log],
+            "evaluate": [models / kind, "--events", log],
         }
         for command, arguments in commands.items():
             with lab.as_client():
