@@ -50,7 +50,7 @@ class Lap(NamedTuple):
 
 
 class Peer:
-    """DeepCTR-Torch's DIEN with the AUGRU and the auxiliary loss, over the ids and categories that Penchant has."""
+    """DeepCTR-Torch's DIEN with the AUGRU and the auxiliary loss, over item ids and categories."""
 
     def __init__(self, past: Dataset, seed: int, alpha: float) -> None:
         # Importing the library would ask the network for its newest version, through this module.

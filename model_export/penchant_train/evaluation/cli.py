@@ -1,7 +1,7 @@
 """The commands that measure quality. They import the heavy libraries only when they run."""
 
 import sys
-from functools import partial
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -34,7 +34,17 @@ RankedUsers = Annotated[
         help="Rank every item for this many of them. Default: --users, else by the catalogue.",
     ),
 ]
-say = partial(print, file=sys.stderr)
+Features = Annotated[list[str] | None, typer.Option(metavar="COLUMN[:KIND]", help="As in `train`.")]
+
+
+def say(line: str) -> None:
+    print(line, file=sys.stderr)
+
+
+class Part(StrEnum):
+    ladder = "ladder"
+    models = "models"
+    interest = "interest"
 
 
 @app.command()
@@ -64,3 +74,55 @@ def evaluate(
     served = Model.load(model, engine=engine, device=device)
     found = findings.evaluate(served, sources, test, pairs, users, ranked_users, seed, say)
     print(found.json() if json else found.text())
+
+
+@app.command()
+def study(
+    events: Events,
+    out: Annotated[
+        Path,
+        typer.Option(metavar="DIR", help="For the report, and the finished runs that a repeat takes up."),
+    ],
+    items: Items = None,
+    test: Test = None,
+    pairs: Pairs = None,
+    format: options.FormatOption = None,
+    column: options.ColumnOption = None,
+    encoding: options.EncodingOption = None,
+    date_order: options.DateOrderOption = None,
+    behaviors: Annotated[str | None, typer.Option(metavar="A,B", help="As in `train`.")] = None,
+    context: Features = None,
+    item_feature: Features = None,
+    only: Annotated[
+        list[Part] | None, typer.Option(help="Work out this part alone. Repeat it for more.")
+    ] = None,
+    seeds: Annotated[int, typer.Option(min=1, help="How often to train each model.")] = 3,
+    epochs: Annotated[int | None, typer.Option(help="At most. Default: each model's own.")] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="RECIPE.toml", help="Settings for every model.")
+    ] = None,
+    device: Annotated[Literal["auto", "cpu", "cuda"], typer.Option(help="Where to train.")] = "auto",
+    users: Users = None,
+    ranked_users: RankedUsers = None,
+) -> None:
+    """Repeat the published experiments on a log: DIEN's ablation, every model, and evolving interest."""
+    from penchant_train.dataset import Sources
+    from penchant_train.evaluation.holdout import load_holdout
+    from penchant_train.pipeline import torch_device
+    from penchant_train.recipe import read_choices, recipe_for
+    from penchant_train.study.conduct import conduct
+
+    choices = (read_choices(config) if config else {}) | ({} if epochs is None else {"epochs": epochs})
+    recipe_for("dien", **choices)  # refuse a bad setting before the long work
+    where = torch_device(device)
+    sources = Sources(
+        events,
+        items,
+        layout=options.layout(format, column, encoding, date_order),
+        behaviors=tuple(map(str.strip, behaviors.split(","))) if behaviors else None,
+        context=context or (),
+        item_features=item_feature or (),
+    )
+    holdout = load_holdout(sources, test, pairs, say)
+    report = conduct(holdout, out, only or (), seeds, where, choices, users, ranked_users, say)
+    print("\n\n".join(f"# {section.title}\n\n{section.text()}" for section in report.sections))

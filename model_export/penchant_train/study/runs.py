@@ -1,0 +1,166 @@
+"""Trainings and their marks, each worked out once and kept in the study's folder."""
+
+import hashlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+from filelock import FileLock
+
+from penchant.catalogue import Table
+from penchant.model import Model
+from penchant_train.dataset import Dataset
+from penchant_train.evaluation.holdout import Holdout, Pairs
+from penchant_train.evaluation.marking import mark_clicks, mark_lists
+from penchant_train.evaluation.metrics import Figures
+from penchant_train.evaluation.recommenders import BASELINES, Recommender, Served
+from penchant_train.evaluation.trials import BY_POPULARITY, GIVEN, IMPRESSIONS, Trials
+from penchant_train.export import export
+from penchant_train.recipe import Recipe, recipe_for_log
+from penchant_train.scorer import Scorer
+from penchant_train.trainer import Observer, fit
+
+FORMAT = 1  # part of every name in the folder, so that another release's results are never taken up
+CUTOFFS = (1, 2, 3, 5, 10, 20, 50)
+
+Contender = Recipe | str  # a model to train, or the name of a baseline
+
+
+class Unfinished(Exception):
+    """A result is not in the folder, and working it out was not asked for."""
+
+
+@dataclass
+class Runs:
+    folder: Path
+    holdout: Holdout
+    trials: Trials
+    choices: dict[str, Any]  # fields of `Recipe`, for every model
+    seeds: int
+    device: str
+    say: Callable[[str], None]
+    may_work: bool = True
+
+    def recipes(self, kind: str, **choices: Any) -> list[Recipe]:
+        """One for each seed."""
+        choices = self.choices | choices
+        return [recipe_for_log(kind, self.holdout.past, **choices | {"seed": n}) for n in range(self.seeds)]
+
+    @cached_property
+    def protocol(self) -> str:
+        """What a clicked item is set against."""
+        if not isinstance(self.holdout.future, Dataset):
+            return GIVEN
+        return IMPRESSIONS if self.holdout.future.has_impressions else BY_POPULARITY
+
+    def training(self, recipe: Recipe) -> dict[str, Any]:
+        folder = self._folder_of(recipe)
+
+        def train() -> dict[str, Any]:
+            self.say(f"Training {folder.name}: {self._describe(recipe)}.")
+            cpu, wall = time.process_time(), time.perf_counter()
+            scorer = fit(self.holdout.past, recipe, self.device, Observer(self.say))
+            cpu, wall = time.process_time() - cpu, time.perf_counter() - wall
+            scorer.save(folder / "checkpoint.pt")
+            export(scorer, folder, "bundle")
+            return {
+                "cpu_seconds": cpu,
+                "seconds": wall,
+                "recipe": recipe.model_dump(),
+                "epochs": scorer.epochs,
+            }
+
+        return self._kept(folder / "training.json", train)
+
+    def scorer(self, recipe: Recipe) -> Scorer:
+        self.training(recipe)
+        return Scorer.load(self._folder_of(recipe) / "checkpoint.pt")
+
+    def model(self, recipe: Recipe) -> Model:
+        self.training(recipe)
+        return Model.load(self._folder_of(recipe) / "bundle", device="cpu", threads=1)
+
+    def clicks(self, contender: Contender) -> Figures:
+        """Without the popularity prior, which is only a term added to the logit."""
+
+        def mark() -> Figures:
+            recommender, trials = self._recommender(contender, prior=False), self.trials.asked
+            figures = mark_clicks(recommender, trials)[self.protocol](np.ones(len(trials)))
+            # Among sampled negatives, scores are not click rates.
+            return {name: figures[name] for name in figures if self.protocol == IMPRESSIONS or "AUC" in name}
+
+        return self._marks(contender, "clicks", len(self.trials.asked), mark)
+
+    def lists(self, contender: Contender) -> Figures:
+        def mark() -> Figures:
+            recommender, trials = self._recommender(contender, prior=True), self.trials.ranked
+            return mark_lists(recommender, trials, CUTOFFS)(np.ones(len(trials)))
+
+        return self._marks(contender, "lists", len(self.trials.ranked), mark) if self.trials.ranked else {}
+
+    def _recommender(self, contender: Contender, prior: bool) -> Recommender:
+        if isinstance(contender, str):
+            return BASELINES[contender](self.holdout.past)
+        model = self.model(contender)
+        if not prior:
+            model.catalogue.prior = Table(np.zeros_like(model.catalogue.prior.base))
+        return Served(model)
+
+    def _marks(self, contender: Contender, task: str, users: int, mark: Callable[[], Figures]) -> Figures:
+        kept = self._kept(self._folder_of(contender) / f"{task}-{users}-{self._future_digest}.json", mark)
+        return {name: np.nan if value is None else value for name, value in kept.items()}
+
+    def _kept(self, path: Path, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """A second process that wants the same result waits for it."""
+        if not path.exists():
+            if not self.may_work:
+                raise Unfinished
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_suffix(".lock")):
+                if not path.exists():
+                    draft = path.with_suffix(".draft")
+                    draft.write_bytes(orjson.dumps(work(), option=orjson.OPT_INDENT_2))
+                    draft.replace(path)
+        return orjson.loads(path.read_bytes())
+
+    def _folder_of(self, contender: Contender) -> Path:
+        if isinstance(contender, str):
+            return self.folder / f"{contender.replace(' ', '-')}-{self._past_digest}"
+        name = _digest(self._past_digest, self.device, contender.model_dump())
+        return self.folder / f"{contender.kind}-seed{contender.seed}-{name}"
+
+    def _describe(self, recipe: Recipe) -> str:
+        usual = self.recipes(recipe.kind)[recipe.seed]
+        changes = [f"{name} = {value}" for name, value in recipe if value != getattr(usual, name)]
+        return ", ".join(changes) or "the usual recipe"
+
+    @cached_property
+    def _past_digest(self) -> str:
+        return _digest(*_contents(self.holdout.past))
+
+    @cached_property
+    def _future_digest(self) -> str:
+        return _digest(*_contents(self.holdout.future))
+
+
+def _contents(log: Dataset | Pairs) -> Iterator[Any]:
+    if not isinstance(log, Dataset):
+        yield log
+        return
+    yield from (log.user, log.item, log.timestamp, log.clicked, log.kinds, log.behaviors)
+    yield from (log.items.vocabulary.ids, log.users.vocabulary.ids)
+    for columns in (log.contexts, log.items.attributes, log.users.attributes):
+        for column in columns.values():
+            yield from (column.values, column.codes)
+
+
+def _digest(*parts: Any) -> str:
+    digest = hashlib.sha256(bytes([FORMAT]))
+    for part in parts:
+        digest.update(part.tobytes() if isinstance(part, np.ndarray) else orjson.dumps(part))
+    return digest.hexdigest()[:12]
