@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from penchant.api.inference_protocol.tensors import read_request
+from penchant.api.inference_protocol.tensors import FEW_IDS, read_request
 from penchant.api.refusals import Refusal
 from penchant.api.settings import Settings
 from support.servers import Server, eventually
@@ -232,10 +232,14 @@ def plainly_decoded(raw, count):
 
 @settings(max_examples=400, derandomize=True, deadline=None)
 @given(
-    st.lists(st.text("a\0\1é", max_size=3).map(str.encode), max_size=4),
-    st.lists(st.tuples(st.integers(0, 40), st.sampled_from([0, 1, 2, 5, 255])), max_size=2),
+    st.lists(
+        st.sampled_from([b"a", b"ab", b"\1", "é".encode(), b"", b"a\0", b"x" * 128, b"x" * 129]), max_size=3
+    ),
+    st.lists(st.tuples(st.integers(-20, 20), st.sampled_from([0, 1, 2, 5, 255])), max_size=2),
+    st.sampled_from([(0, 0), (0, FEW_IDS + 1), (FEW_IDS + 1, 0)]),
 )
-def test_the_fast_decoder_agrees_with_the_definition(ids, changes):
+def test_both_decoders_agree_with_the_definition(ids, changes, padding):
+    ids = [b"a"] * padding[0] + ids + [b"a"] * padding[1]
     raw = bytearray(prefixed(*ids))
     for position, value in changes if raw else ():
         raw[position % len(raw)] = value
@@ -244,6 +248,12 @@ def test_the_fast_decoder_agrees_with_the_definition(ids, changes):
     except Refusal:
         decoded = None
     assert decoded == plainly_decoded(bytes(raw), len(ids))
+
+
+def test_many_binary_ids_get_the_scores_of_v1(server, triton):
+    item_ids = [f"i{number}" for number in range(FEW_IDS)] + ITEMS
+    scores, _ = triton(triton_infer, "u1", item_ids, True)
+    np.testing.assert_array_equal(scores, v1_scores(server, "u1", item_ids), strict=True)
 
 
 def test_damaged_requests_get_no_5xx(server):

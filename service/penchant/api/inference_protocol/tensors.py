@@ -1,6 +1,7 @@
 """An inference request, from its bytes to lists of ids."""
 
 import math
+import struct
 import zlib
 from typing import Annotated, Any, Literal
 
@@ -19,6 +20,8 @@ HEADER_LENGTH = "inference-header-content-length"
 # the guard refuses. The types of HTML forms are refused as well, as they are under /v1.
 CONTENT_TYPES = (b"", b"application/json", b"application/octet-stream")
 ANY_ZLIB_HEADER = 32 + zlib.MAX_WBITS
+LENGTH = struct.Struct("<I")
+FEW_IDS = 40  # up to here a loop beats the fixed cost of NumPy
 
 Size = Annotated[int, Field(ge=0, lt=2**31)]
 Parameters = Annotated[dict[str, Attribute], Field(fail_fast=True)]
@@ -127,7 +130,7 @@ def _ids(tensor: Input, raw: bytes | None, settings: Settings) -> list[str]:
     if raw is None:
         return _from_json(tensor, count)
     if tensor.datatype == "BYTES":
-        return check_ids(_from_prefixed(raw, count))
+        return _from_prefixed(raw, count)
     if len(raw) != 8 * count:
         raise ValueError(f"its shape needs {8 * count:,} bytes, but {len(raw):,} came")
     return list(map(str, np.frombuffer(raw, "<i8").tolist()))
@@ -149,24 +152,40 @@ def _from_json(tensor: Input, count: int) -> list[str]:
 
 
 def _from_prefixed(raw: bytes, count: int) -> list[str]:
-    """Each element follows its length, a little-endian uint32.
-
-    Only the lowest byte is read, which is much faster. An id is short and holds no NUL, so counting the
-    zeros proves that the other three are nothing else.
-    """
+    """Each element follows its length, a little-endian uint32."""
+    if count > FEW_IDS and (sound := _split_at_once(raw, count)):
+        return sound
     ids, end = [], 0
     try:
         for _ in range(count):
-            start = end + 4
-            end = start + raw[end]
+            start = end + LENGTH.size
+            end = start + LENGTH.unpack_from(raw, end)[0]
             ids.append(raw[start:end].decode())
-    except IndexError:
+    except struct.error:
         end = -1
     except UnicodeDecodeError:
         raise ValueError(f"at position {len(ids)}, an id must be UTF-8") from None
-    if end != len(raw) or raw.count(0) != 3 * count:
-        raise ValueError(
-            f"its bytes must be {count:,} ids, each of 1 to {MAX_ID_BYTES} bytes with no NUL, "
-            "and each after its length as a little-endian uint32"
-        )
-    return ids
+    if end != len(raw):
+        raise ValueError(f"its bytes must be {count:,} ids, each after its length as a little-endian uint32")
+    return check_ids(ids)
+
+
+def _split_at_once(raw: bytes, count: int) -> list[str] | None:
+    """The ids without a Python loop, or None unless all are sound.
+
+    An id is short and holds no NUL, so the only zeros are the three high bytes of each length.
+    """
+    data = np.frombuffer(raw, np.uint8).copy()
+    if len(data) - np.count_nonzero(data) != 3 * count:
+        return None
+    starts = (data == 0).nonzero()[0][::3] - 1
+    lengths = data[starts]
+    ends = starts + lengths + LENGTH.size
+    if starts[0] or ends[-1] != len(raw) or (ends[:-1] != starts[1:]).any() or lengths.max() > MAX_ID_BYTES:
+        return None
+    data[starts] = 0
+    try:
+        ids = data.tobytes().decode().split("\0" * LENGTH.size)[1:]
+    except UnicodeDecodeError:
+        return None
+    return ids if len(ids) == count else None
