@@ -36,7 +36,7 @@ from penchant_train.evaluation.trials import GIVEN, Trial, draw_trials
 from penchant_train.export import export
 from penchant_train.negatives import Negatives
 from penchant_train.recipe import recipe_for_log
-from penchant_train.report import Table
+from penchant_train.report import Row, Table
 from penchant_train.trainer import fit
 
 STEPS, WIDTH, INITIAL_SPREAD, LEARNING_RATE, BATCH = 20, 16, 0.05, 4e-3, 512
@@ -184,7 +184,7 @@ def race(
             ours.append(lap)
             if lap.auc > max(rival.auc for rival in theirs) or lap.epochs == epochs:
                 break
-    rows = [
+    rows: list[Row] = [
         {"library": name, "epochs": lap.epochs, "AUC": lap.auc, "CPU seconds": lap.cpu_seconds}
         for name, laps in (("DeepCTR-Torch", theirs), ("Penchant", ours))
         for lap in laps
