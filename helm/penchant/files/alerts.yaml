@@ -1,0 +1,72 @@
+# Prometheus reads this file as it is. The chart narrows job="penchant" to its release, and can
+# replace the threshold that ends an expression.
+groups:
+  - name: penchant
+    rules:
+      - alert: PenchantDown
+        expr: absent(up{job="penchant"}) or max by (namespace, job) (up{job="penchant"}) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica answers its scrape.
+          description: A server that cannot start gives the cause in the last line of its log.
+
+      # Probes and scrapes are left out: they would dilute the share, and a draining pod fails one on purpose.
+      - alert: PenchantErrors
+        expr: |
+          sum by (namespace, job) (rate(penchant_requests_total{job="penchant", route=~"/v1/.*|/v2/.*/infer", status=~"5.."}[5m]))
+          / sum by (namespace, job) (rate(penchant_requests_total{job="penchant", route=~"/v1/.*|/v2/.*/infer"}[5m]))
+          > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests fail."
+          description: penchant_refusals_total gives the reason for each 503. If it is overloaded or deadline, add replicas.
+
+      - alert: PenchantSlow
+        expr: |
+          histogram_quantile(0.99, sum by (namespace, job, model, le) (
+            rate(penchant_request_seconds_bucket{job="penchant", route=~"/v1/score|/v2/.*/infer", model!~"none|unknown"}[5m])
+          ))
+          > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The p99 of scoring with {{ $labels.model }} is {{ $value | humanizeDuration }}."
+          description: Look at its stages. Time in queue calls for replicas, and time in history for a look at the store.
+
+      # The gauge covers a server with no traffic, and the counters a lost shard that the gauge's poll misses.
+      - alert: PenchantStoreLost
+        expr: |
+          count by (namespace, job) (
+            penchant_store_up{job="penchant"} == 0
+            or rate(penchant_refusals_total{job="penchant", reason="store_down"}[1m]) > 0
+            or rate(penchant_degraded_total{job="penchant"}[1m]) > 0
+          )
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Histories cannot be read or written.
+          description: Requests get a 503, or are scored without history. The server's log has the cause.
+
+      # Against the hours before, because the usual share differs from shop to shop. A few requests prove nothing.
+      - alert: PenchantColdUsersJumped
+        expr: |
+          sum by (namespace, job) (increase(penchant_cold_users_total{job="penchant"}[10m]))
+          / (sum by (namespace, job) (increase(penchant_stage_seconds_count{job="penchant", stage="score"}[10m])) >= 100)
+          - sum by (namespace, job) (increase(penchant_cold_users_total{job="penchant"}[6h] offset 30m))
+          / sum by (namespace, job) (increase(penchant_stage_seconds_count{job="penchant", stage="score"}[6h] offset 30m))
+          > 0.2
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A further {{ $value | humanizePercentage }} of requests are for users with no history."
+          description: The store may have been emptied, its namespace changed, or callers may spell user ids differently.
+
+      - alert: PenchantModelRejected
+        expr: max by (namespace, job, model) (penchant_model_rejected{job="penchant"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A version of {{ $labels.model }} fails its checks, and is not being served."
+          description: The server's log has the cause. Publish the version again, or remove it.

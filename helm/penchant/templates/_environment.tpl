@@ -1,0 +1,35 @@
+{{/* The server's settings. As variables, they also reach a `penchant ingest` or `dump` run in its pod. */}}
+{{- define "penchant.environment" -}}
+{{- $store := include "penchant.storeKind" . -}}
+{{- $settings := dict
+  "host" "0.0.0.0"
+  "port" 8000
+  "models" "/models"
+  "store" (.Values.store.url | default (printf "redis://%s-redis:6379" (include "penchant.name" .)))
+  "device" (.Values.gpu.enabled | ternary "cuda" "cpu")
+  "allow-anonymous" .Values.auth.allowAnonymous
+-}}
+{{- range $flag, $value := mergeOverwrite $settings .Values.settings }}
+{{- /* toJson, because Helm would print a million as 1e+06. */}}
+- name: PENCHANT_{{ $flag | upper | replace "-" "_" }}
+  value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}
+{{- end }}
+{{- if not .Values.auth.allowAnonymous }}
+{{ include "penchant.apiKeysEnv" . }}
+- name: PENCHANT_SCORING_KEYS
+  valueFrom:
+    secretKeyRef: {name: {{ include "penchant.keysSecret" . | quote }}, key: scoring-keys, optional: true}
+{{- end }}
+{{- if or (eq $store "trial") .Values.store.existingSecret }}
+{{- $secret := include "penchant.storeSecret" . | quote }}
+- name: PENCHANT_STORE_PASSWORD
+  valueFrom:
+    secretKeyRef: {name: {{ $secret }}, key: password}
+- name: PENCHANT_SENTINEL_PASSWORD
+  valueFrom:
+    secretKeyRef: {name: {{ $secret }}, key: sentinel-password, optional: true}
+{{- end }}
+{{- range .Values.extraEnv }}
+- {{ toJson . }}
+{{- end }}
+{{- end }}
