@@ -193,7 +193,7 @@ class Client:
 
     def _call(self, method: str, path: str, body: Mapping[str, Any] | None = None) -> Any:
         """Every call is safe to repeat, because the same bytes go each time."""
-        request = self._http.build_request(method, path, content=body and _encode(body))
+        request = self._http.build_request(method, path, content=_encode(body) if body else None)
         retry = 0
         while True:
             wait = min(FIRST_WAIT_SECONDS * 2**retry, self._longest_wait)

@@ -40,7 +40,7 @@ async def infer(call: Call) -> Response:
     )
     result = await call.service.scorer.answer(question, call)
     scores = result.answer.scores
-    output = {"name": "scores", "shape": scores.shape, "datatype": "FP32"}
+    output: dict[str, object] = {"name": "scores", "shape": scores.shape, "datatype": "FP32"}
     reply = {
         "id": request.id or call.request_id,
         "model_name": model.name,
