@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 from importlib import import_module
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from penchant_bench.peers import scoring
 from penchant_bench.processes import Process
 from penchant_bench.suites import SUITES
 from support.programs import find_program
+from support.servers import PENCHANT, environment, eventually
 
 # The first column of each table, in order.
 EXPECTED = {
@@ -111,6 +113,24 @@ def test_mistakes_are_named_before_the_long_work(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(UserError, match="Install Redis"):
         bench("http")
+
+
+@pytest.mark.slow
+def test_a_stopped_run_leaves_no_server_and_no_file(tmp_path):
+    redis_folder = Path(find_program("redis-server", "redis-server")).parent
+    variables = environment(TMPDIR=str(tmp_path), PATH=f"{redis_folder}{os.pathsep}{os.environ['PATH']}")
+    command = [*PENCHANT, "bench", "overload", "--quick", "--time-factor=10", f"--out={tmp_path / 'out'}"]
+    with subprocess.Popen(command, env=variables) as run:
+        children = psutil.Process(run.pid).children
+        eventually(
+            lambda: any("serve" in child.cmdline() and child.cpu_times().user > 0.2 for child in children()),
+            180,
+        )
+        servers = children()
+        run.terminate()
+    assert run.returncode == 130
+    assert not any(server.is_running() for server in servers)
+    assert not list(tmp_path.glob("penchant-*"))
 
 
 def test_a_program_that_does_not_start_shows_its_output():

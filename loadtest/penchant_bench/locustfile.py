@@ -6,6 +6,7 @@ The API key comes from PENCHANT_API_KEY. A locust user is one connection. The ma
 about are seeded when a test starts, and removed when it stops.
 """
 
+import logging
 import random
 import time
 from dataclasses import asdict, fields
@@ -26,6 +27,7 @@ from penchant_bench.load.profile import Profile
 from penchant_bench.load.traffic import PATHS, Traffic
 
 locust.stats.bucket_response_time = bucket  # type: ignore[assignment]
+logging.getLogger("httpx").setLevel(logging.WARNING)  # or seeding would log each request
 
 
 class Generator:

@@ -1,18 +1,18 @@
 """The benchmark suites. Each is a module whose `run(lab)` returns a section of the report."""
 
 SUITES = {
-    "engines": "Model.score on the reference and small workloads, beside the ONNX Runtime peers",
+    "engines": "Model.score on two workloads, beside the ONNX Runtime peers",
     "shapes": "the same at other widths, history lengths and candidate counts",
-    "corners": "serial against parallel, and history read once against once per candidate",
-    "http": "/v1/score beside plain FastAPI, Redis and hand-split ONNX Runtime",
+    "corners": "serial against parallel: DIEN, DIN, a plain GRU and R-TCN",
+    "http": "/v1/score beside plain FastAPI with Redis and ONNX Runtime",
     "kinds": "every kind of model, through Model.score and over HTTP",
-    "interfaces": "/v2, explain, /v1/rank, /v1/events, both stores, the client and penchant score",
+    "interfaces": "/v2, explain, ranking, events, SQLite, Client and penchant score",
     "catalogue": "/v1/rank over a million items, beside bare NumPy",
     "latency": "the tail at half of capacity, with Poisson arrivals",
     "overload": "three times capacity for 30 seconds",
     "cores": "two cores against one, and the memory that workers share",
     "startup": "--help, time to readiness, resident memory and idle CPU",
-    "ingest": "penchant ingest beside redis-cli --pipe, and Redis bytes per user",
+    "ingest": "penchant ingest beside redis-cli --pipe, and bytes per user",
     "training": "penchant train, export and evaluate",
 }
 USUAL = ("engines", "shapes", "corners", "http")

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from statistics import median
 from time import sleep
 
 from penchant_bench.lab import Lab
@@ -25,9 +26,8 @@ def _commands(lab: Lab) -> Table:
     timings = interleave(
         {name: starting(command) for name, command in COMMANDS.items()}, [0], lab.seconds(1.5)
     )
-    return Table(
-        "Commands", [{"command": name, "ms": timing.milliseconds} for name, timing in timings.items()]
-    )
+    rows = [{"command": name, "ms": 1000 * median(timing.results)} for name, timing in timings.items()]
+    return Table("Commands", rows)
 
 
 def _servers(lab: Lab) -> Table:
