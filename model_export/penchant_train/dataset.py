@@ -64,6 +64,8 @@ def load_dataset(sources: Sources, say: Callable[[str], None] = lambda line: Non
     with logs.connect(MEMORY_LIMIT) as db:
         events = logs.read_events(db, sources.events, sources.layout)
         say(events.summary())
+        if not events.rows:
+            raise UserError(f"too little data: {sources.events} holds no events")
         _keep_behaviors(db, events, sources.behaviors, sources.check_behaviors)
         item_table = logs.read_items(db, sources.items, sources.layout) if sources.items else None
         user_table = logs.read_users(db, sources.users, sources.layout) if sources.users else None

@@ -1,5 +1,7 @@
 """The click loss, and the auxiliary loss that has a user's taste tell the next item from sampled ones."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -105,10 +107,14 @@ class NextItemTerm:
         else:
             rows, times = negatives.shared(recipe.auxiliary_negatives, random)
             legal = rows < negatives.existing(targets)[:, None]
-            self._offsets = np.where(legal, np.log(times, dtype=np.float32), np.float32(MASKED))
+            self.offsets = np.where(
+                legal,
+                np.log(times * recipe.auxiliary_rivals / times.sum(), dtype=np.float32),
+                np.float32(MASKED),
+            )
             places = np.minimum(np.searchsorted(rows, positives), len(rows) - 1)
             true = rows[places] == positives
-            self._offsets[true.nonzero()[0], places[true]] = MASKED
+            self.offsets[true.nonzero()[0], places[true]] = MASKED
         self.rows = [positives, rows]
 
     def loss(self, state: Values, *vectors: Tensor) -> Tensor:
@@ -120,12 +126,23 @@ class NextItemTerm:
                 (negatives * taste.unsqueeze(1)).sum(2)
             )
         else:
-            rivals = torch.addmm(tensor(self._offsets), taste, negatives.T)
-            # The log of their summed exponentials, by way of the one fused operator that has it.
-            strongest = rivals.argmax(1, keepdim=True)
-            rivalry = rivals.gather(1, strongest) - rivals.log_softmax(1).gather(1, strongest)
-            losses = functional.softplus(rivalry - matches)
+            rivals = torch.addmm(tensor(self.offsets), taste, negatives.T)
+            losses = functional.softplus(LogSumExp.apply(rivals) - matches)
         return _mean(losses, tensor(self._real))
+
+
+class LogSumExp(torch.autograd.Function):
+    """[N, S] -> [N, 1], in fewer passes over memory than torch's own."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor) -> Tensor:
+        shares = logits.softmax(1)
+        context.save_for_backward(shares)
+        return logits.amax(1, keepdim=True) - shares.amax(1, keepdim=True).log()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        return context.saved_tensors[0].mul_(gradient)
 
 
 def _mean(losses: Tensor, counted: Tensor) -> Tensor:

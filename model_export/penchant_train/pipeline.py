@@ -62,7 +62,6 @@ def torch_device(device: str) -> str:
 
 def configure_torch(dataset: Dataset) -> None:
     torch.set_num_threads(min(available_cpus(), 8) if len(dataset.item) > EVENTS_WORTH_THREADS else 1)
-    torch.set_flush_denormal(True)  # a softmax's far tail would otherwise slow every product tenfold
 
 
 @contextmanager

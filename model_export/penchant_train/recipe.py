@@ -4,12 +4,21 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 
 from penchant.errors import UserError
 from penchant_train.dataset import Dataset
 
 Kind = Literal["dien", "rtcn", "din", "lr", "fm", "widedeep", "deepfm"]
+SHALLOW_KINDS = ("lr", "fm", "widedeep", "deepfm")
 Share = Annotated[float, Field(ge=0, lt=1)]
 Weight = Annotated[float, Field(ge=0)]
 Width = Annotated[int, Field(ge=1, le=4096)]
@@ -46,9 +55,22 @@ class Recipe(BaseModel):
     auxiliary_weight: Weight = 1.0
     auxiliary_loss: Literal["softmax", "inner_product"] = "softmax"
     auxiliary_negatives: PositiveInt = 512
+    auxiliary_rivals: PositiveFloat = 1  # what they count for together: more sharpens the top of a list
     horizon: PositiveInt = 1  # how many of the following items count as next
     popularity_prior: bool = True
     nonclicks_kept: float = Field(1.0, gt=0, le=1)  # by whoever thinned the impression log
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> "Recipe":
+        if not (self.click_weight or (self.kind == "rtcn" and self.auxiliary_weight)):
+            raise ValueError("with a click_weight of 0, nothing would train the scores")
+        if self.kind in SHALLOW_KINDS and not (
+            self.context_width == self.width and self.user_width in (0, self.width)
+        ):
+            raise ValueError(
+                f"the fields of {self.kind} are equally wide: set width, user_width and context_width alike"
+            )
+        return self
 
 
 SHALLOW: dict[str, Any] = {"user_width": 64, "context_width": 64}
@@ -61,6 +83,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "click_weight": 0,
         "horizon": 5,
         "auxiliary_negatives": 1024,
+        "auxiliary_rivals": 1024,
     },
     "din": {"attention": "mlp"},
     "lr": {"width": 1, "user_width": 1, "context_width": 1, "auxiliary_weight": 0, "dropout": 0},
@@ -75,6 +98,8 @@ def recipe_for(kind: str, **choices: Any) -> Recipe:
         return Recipe(**DEFAULTS.get(kind, {}) | choices | {"kind": kind})
     except ValidationError as error:
         first = error.errors()[0]
+        if not first["loc"]:
+            raise UserError(str(first["ctx"]["error"])) from None
         raise UserError(
             f"the setting {first['loc'][0]} cannot be {first['input']!r}: {first['msg']}"
         ) from None

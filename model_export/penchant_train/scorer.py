@@ -131,11 +131,14 @@ class Scorer(nn.Module):
             raise UserError(f"{path} is not a Penchant checkpoint. For a plain DIEN, use `penchant import`")
         if saved["penchant_checkpoint"] > CHECKPOINT_FORMAT:
             raise UserError(f"{path} was written by a newer Penchant. Upgrade this one to read it")
-        described = orjson.loads(saved["description"])
-        recipe, card = Recipe(**described["recipe"]), Card(**described["card"])
-        scorer = cls(recipe, card, _entities(**described["items"]), _entities(**described["users"]))
-        scorer.load_state_dict(saved["weights"])
-        scorer.epochs = described["epochs"]
+        try:
+            described = orjson.loads(saved["description"])
+            recipe, card = Recipe(**described["recipe"]), Card(**described["card"])
+            scorer = cls(recipe, card, _entities(**described["items"]), _entities(**described["users"]))
+            scorer.load_state_dict(saved["weights"])
+            scorer.epochs = described["epochs"]
+        except (LookupError, ValueError, TypeError, RuntimeError) as error:
+            raise UserError(f"the checkpoint {path} is damaged. Copy it again, or train anew") from error
         return scorer.eval()
 
 

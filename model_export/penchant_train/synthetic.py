@@ -57,8 +57,12 @@ def random_scorer(
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
         scorer = Scorer(recipe, card, catalogue, Entities(Vocabulary([f"u{user}" for user in range(users)])))
+        # A taste holds the history's own vectors, so with products a seen item's logit is its squared length.
+        spread = (
+            (2 / recipe.width) ** 0.5 if recipe.products and kind in ("dien", "din") else recipe.width**-0.25
+        )
         for module in scorer.modules():
             if isinstance(module, torch.nn.Embedding):
-                module.weight *= recipe.width**-0.25 / INITIAL_SPREAD
+                module.weight *= spread / INITIAL_SPREAD
         scorer.prior.normal_(0, 0.3)
     return scorer.eval()

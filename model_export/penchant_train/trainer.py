@@ -2,7 +2,8 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -156,6 +157,17 @@ class Run:
         return digest.hexdigest()
 
 
+@contextmanager
+def _denormals_flushed() -> Iterator[None]:
+    """A softmax's far tail would slow every product. The setting is the whole thread's, so it is undone."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
+@_denormals_flushed()
 def learn(
     objective: Objective,
     optimiser: Optimiser,

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import numpy as np
 import orjson
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 from safetensors.numpy import load_file
 
 from penchant.errors import BundleError, UserError
@@ -67,8 +67,8 @@ class Manifest(Card):
     stages: tuple[str, ...]  # the ONNX graphs, in the order in which they run
     cost: Cost
     kernel: dict[str, Any] = {}  # settings of the stages that a fused kernel can take over
-    probes: list[Probe]
-    checksums: dict[str, str] = {}
+    probes: list[Probe] = Field(min_length=1)
+    checksums: dict[str, str] = Field({}, min_length=1)  # filled in by `publish`
 
 
 class Bundle:

@@ -18,13 +18,13 @@ def normalise(scores: Tensor, valid: Tensor, softmax: bool) -> Tensor:
 class BilinearAttention(nn.Module):
     """`h' W q`, as in the DIEN paper."""
 
-    def __init__(self, width: int, softmax: bool) -> None:
+    def __init__(self, step_width: int, width: int, softmax: bool) -> None:
         super().__init__()
         self.softmax = softmax
-        self.key = nn.Linear(width, width, bias=False)
+        self.key = nn.Linear(step_width, width, bias=False)
 
     def prepare(self, steps: Tensor) -> Values:
-        """steps: [B, T, D]"""
+        """steps: [B, T, step_width]"""
         return {"keys": self.key(steps)}
 
     def forward(self, candidates: Tensor, valid: Tensor, keys: Tensor) -> Tensor:

@@ -6,32 +6,56 @@ from torch import Tensor, nn
 from penchant_train.models.attention import BilinearAttention, MlpAttention, Pool
 from penchant_train.models.evolution import Evolution
 from penchant_train.models.heads import InterestHead, ProfileBias
-from penchant_train.models.network import Network, Values, ages, mean, newest, valid_steps
+from penchant_train.models.network import Network, Values, ages, newest, valid_steps
 from penchant_train.recipe import Recipe
 
 
-class InterestNetwork(Network):
-    """What the two share: a head over the candidate, an interest and the user's general taste."""
+class Taste(nn.Module):
+    """What the user likes, whatever the candidate: their items, fading with age, and the newest step.
 
-    def __init__(self, recipe: Recipe, profile_width: int, state_width: int, stages: dict[str, nn.Module]):
+    The items go in as they are. Any matrix in their way learns the training set by heart.
+    """
+
+    def __init__(self, width: int, step_width: int) -> None:
+        super().__init__()
+        self.fading = nn.Parameter(torch.zeros(()))
+        self.step = nn.Linear(step_width, width)
+        for parameter in self.step.parameters():
+            parameter.data *= 0.1
+
+    def forward(self, history: Tensor, steps: Tensor, age: Tensor) -> Tensor:
+        """history: [B, T, D]; steps: [B, T, step_width]; age: [B, P, T] -> [B, P, D]"""
+        places = age.to(history.dtype).clamp(min=0) + 1
+        weights = torch.exp(-0.8 * self.fading.exp() * places.log()) * (age >= 0)
+        size = (weights * weights).sum(2, keepdim=True).clamp(min=1).sqrt()
+        return weights / size @ history + self.step(newest(steps, age))
+
+
+class InterestNetwork(Network):
+    """What the two share: a head over the candidate, an interest and the user's taste."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        profile_width: int,
+        step_width: int,
+        state_width: int,
+        stages: dict[str, nn.Module],
+    ) -> None:
         super().__init__()
         head = InterestHead(recipe.width, state_width, recipe.head_layers, recipe.products)
         self.stages = nn.ModuleDict(stages | {"head": head})
         self.bias = ProfileBias(profile_width, recipe.head_layers[0])
-        self.taste = nn.Linear(3 * recipe.width, recipe.width) if recipe.products else None
+        self.taste = Taste(recipe.width, step_width) if recipe.products else None
 
     def summarise(self, history: Tensor, steps: Tensor, length: Tensor, profile: Tensor) -> Values:
-        """history, steps: [B, T, D], the items and what the model has made of them."""
+        """history: [B, T, D]; steps: [B, T, step_width], what the model has made of the items."""
         age = ages(history, length)
         state = {
             "valid": valid_steps(age, history),
             "bias": self.bias(profile, length),
-            "taste": newest(steps, age),
+            "taste": self.taste(history, steps, age) if self.taste else newest(steps, age),
         }
-        if self.taste:
-            state["taste"] = self.taste(
-                torch.cat([state["taste"], newest(history, age), mean(history, age)], 2)
-            )
         for stage in self.stages.values():
             if isinstance(stage, BilinearAttention | MlpAttention | Evolution):
                 state |= stage.prepare(steps)
@@ -42,14 +66,17 @@ class Dien(InterestNetwork):
     """A GRU extracts interests, and a second one evolves them under the candidate's attention."""
 
     def __init__(self, recipe: Recipe, profile_width: int) -> None:
+        # The extractor is as narrow as the state, unless it must be multiplied with items as it is.
+        narrow = recipe.attention == "bilinear" and recipe.products
+        step_width = recipe.state_width if narrow else recipe.width
         stages: dict[str, nn.Module] = {}
         if recipe.evolution != "gru":
-            stages["attend"] = attention_for(recipe, softmax=True)
-            stages["evolve"] = Evolution(recipe.width, recipe.state_width, recipe.evolution)
-        super().__init__(recipe, profile_width, recipe.state_width, stages)
-        self.extractor = nn.GRU(recipe.width, recipe.width, batch_first=True)
+            stages["attend"] = attention_for(recipe, step_width, softmax=True)
+            stages["evolve"] = Evolution(step_width, recipe.state_width, recipe.evolution)
+        super().__init__(recipe, profile_width, step_width, recipe.state_width, stages)
+        self.extractor = nn.GRU(recipe.width, step_width, batch_first=True)
         # Without attention the second GRU is the same for every candidate, so it runs in `encode`.
-        self.evolver = None if stages else nn.GRU(recipe.width, recipe.state_width, batch_first=True)
+        self.evolver = None if stages else nn.GRU(step_width, recipe.state_width, batch_first=True)
 
     def encode(self, history: Tensor, length: Tensor, profile: Tensor) -> Values:
         steps, _ = self.extractor(history)
@@ -63,14 +90,14 @@ class Din(InterestNetwork):
     """The history's items, summed under unnormalised attention. No step waits for another."""
 
     def __init__(self, recipe: Recipe, profile_width: int) -> None:
-        stages = {"attend": attention_for(recipe, softmax=False), "pool": Pool()}
-        super().__init__(recipe, profile_width, recipe.width, stages)
+        stages = {"attend": attention_for(recipe, recipe.width, softmax=False), "pool": Pool()}
+        super().__init__(recipe, profile_width, recipe.width, recipe.width, stages)
 
     def encode(self, history: Tensor, length: Tensor, profile: Tensor) -> Values:
         return self.summarise(history, history, length, profile) | {"contents": history}
 
 
-def attention_for(recipe: Recipe, softmax: bool) -> nn.Module:
+def attention_for(recipe: Recipe, step_width: int, softmax: bool) -> nn.Module:
     if recipe.attention == "mlp":
         return MlpAttention(recipe.width, recipe.attention_layers, softmax)
-    return BilinearAttention(recipe.width, softmax)
+    return BilinearAttention(step_width, recipe.width, softmax)

@@ -30,7 +30,7 @@ class ProfileBias(nn.Module):
 
     def forward(self, profile: Tensor, length: Tensor) -> Tensor:
         """[B, P, U] -> [B, P, width]"""
-        return self.layer(0.0 * length.unsqueeze(2) if self._blank else profile)
+        return self.layer((0 * length).unsqueeze(2).to(profile.dtype) if self._blank else profile)
 
 
 class InterestHead(nn.Module):

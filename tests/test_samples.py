@@ -1,0 +1,145 @@
+"""What training reads: histories by the rule that serving follows, and legal negatives."""
+
+import asyncio
+import random as pyrandom
+
+import numpy as np
+import pytest
+from support.datasets import dataset_of, objective_for
+
+from penchant.history import Event, HistoryRule
+from penchant.stores import open_store
+from penchant.vocabulary import PADDING, RESERVED
+from penchant_train.batches import serving_batches, training_batches
+from penchant_train.losses import NextItemTerm
+from penchant_train.models.attention import MASKED
+from penchant_train.validation import split
+
+EPOCH = 1_700_000_000
+HEADER = ("user_id", "item_id", "timestamp", "behavior", "label")
+RULE = HistoryRule(5, ("buy", "pv"))
+
+
+def untidy_log(seed):
+    """Out of order, with ties, repeats, non-clicks, and ids whose order as text is not their order as numbers."""
+    random = pyrandom.Random(seed)
+    items = ["1", "10", "9", "a", "a b", "ab", "Z", "é"]
+    rows = [
+        (
+            f"u{random.randrange(6)}",
+            random.choice(items),
+            EPOCH + random.randrange(25),
+            random.choice(["pv", "buy", "cart", ""]),
+            int(random.random() < 0.8),
+        )
+        for _ in range(260)
+    ]
+    return rows + random.sample(rows, 40)
+
+
+async def served_histories(url, rows):
+    """What the store gives for each user just before each moment of the log."""
+    histories = {}
+    async with open_store(url) as store:
+        for moment in sorted({row[2] for row in rows}):
+            now = [row for row in rows if row[2] == moment]
+            for user in {row[0] for row in now}:
+                histories[user, moment * 1000] = await store.history(user, RULE)
+            await store.add([Event(u, at * 1000, item, kind) for u, item, at, kind, label in now if label])
+    return histories
+
+
+def histories_in(batches, dataset):
+    for batch in batches:
+        for window, reader in zip(*batch.live.nonzero(), strict=True):
+            target, rows = (
+                batch.targets[window, reader],
+                batch.history[window, : batch.length[window, reader]],
+            )
+            key = dataset.users.vocabulary.id_at(batch.users[window]), dataset.timestamp[target]
+            yield target, key, [dataset.items.vocabulary.id_at(row) for row in rows]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_training_batches_follow_the_rule_of_serving(tmp_path, store_url, seed):
+    rows = untidy_log(seed)
+    served = asyncio.run(served_histories(store_url, rows))
+    dataset = dataset_of(tmp_path, rows, HEADER, behaviors=RULE.behaviors)
+    targets = np.arange(len(dataset.item))
+    assert len(targets) == len({row[:4] for row in rows if RULE.keeps(row[3]) or not row[4]})
+
+    for _, key, history in histories_in(serving_batches(dataset, targets, RULE.length, 16), dataset):
+        assert history == served[key]
+
+    batches = training_batches(dataset, targets, RULE.length, 16, np.random.default_rng(seed))
+    trained = list(histories_in(batches, dataset))
+    assert sorted(target for target, _, _ in trained) == list(targets)
+    for _, key, history in trained:
+        assert history == served[key][len(served[key]) - len(history) :]
+        assert history or not served[key]
+    assert {len(history) for _, _, history in trained} == set(range(RULE.length + 1))
+
+
+def test_a_long_run_of_ties_does_not_make_a_huge_batch(tmp_path):
+    rows = [("u", f"i{item}", EPOCH) for item in range(1000)]
+    dataset = dataset_of(tmp_path, rows)
+    batches = training_batches(dataset, np.arange(1000), 20, 128, np.random.default_rng(0))
+    assert max(batch.live.size for batch in batches) <= 256
+    assert all((batch.history == PADDING).all() for batch in batches)
+
+
+@pytest.fixture
+def growing(tmp_path):
+    """A catalogue that gains an item every ten events."""
+    random = pyrandom.Random(0)
+    return dataset_of(
+        tmp_path, [(f"u{at % 7}", f"i{random.randint(0, at // 10)}", EPOCH + at) for at in range(200)]
+    )
+
+
+def test_a_negative_is_never_padding_the_true_item_or_from_the_future(growing):
+    targets = np.arange(len(growing.item))
+    rows, legal = objective_for(growing).negatives.for_each(targets, 200, np.random.default_rng(0))
+    existed = growing.first_seen[None] <= growing.timestamp[:, None]
+    assert (legal == (existed.sum(1) > 1)).all() and not legal.all()
+    for target in targets[legal]:
+        assert rows[target].min() >= RESERVED
+        assert growing.item[target] not in rows[target]
+        assert existed[target, rows[target]].all()
+
+
+def test_shared_negatives_are_masked_exactly_where_they_are_illegal(growing):
+    objective, random = objective_for(growing), np.random.default_rng(0)
+    [batch] = training_batches(growing, np.arange(len(growing.item)), 20, 10_000, random)
+    term = NextItemTerm(objective, batch, random)
+    targets, shared = batch.targets[batch.live & (batch.length > 0)], term.rows[1]
+    illegal = (shared == growing.item[targets, None]) | (
+        growing.first_seen[shared] > growing.timestamp[targets, None]
+    )
+    assert shared.min() >= RESERVED and illegal.any()
+    assert ((term.offsets == np.float32(MASKED)) == illegal).all()
+
+
+def test_negatives_follow_popularity_and_their_distribution_is_recorded(growing):
+    objective = objective_for(growing)
+    last = np.argmax(growing.timestamp)
+    rows, _ = objective.negatives.for_each(np.array([last]), 50_000, np.random.default_rng(0))
+    expected = objective.clicks_by_item * (np.arange(len(objective.clicks_by_item)) != growing.item[last])
+    drawn = np.bincount(rows[0], minlength=len(expected)) / 50_000
+    np.testing.assert_allclose(drawn, expected / expected.sum(), atol=0.006)
+    most_popular = np.argmax(objective.clicks_by_item)
+    assert objective.negatives.distribution()["negatives_top_1%"] == pytest.approx(drawn[most_popular])
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+def test_validation_takes_the_newest_events_of_only_some_users(tmp_path, labelled):
+    rows = [
+        (f"u{at % 40}", f"i{at % 13}", EPOCH + at, "", int(not labelled or at % 3 == 0)) for at in range(2000)
+    ]
+    dataset = dataset_of(tmp_path, rows, HEADER)
+    training, held = split(dataset, np.random.default_rng(0))
+    assert sorted([*training, *held]) == list(range(2000))
+    assert 0 < len(set(dataset.user[held])) < 40
+    for user in set(dataset.user[held]):
+        times = [dataset.timestamp[part[dataset.user[part] == user]] for part in (training, held)]
+        assert times[0].max() < times[1].min()

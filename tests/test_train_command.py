@@ -1,0 +1,93 @@
+"""`penchant train` and `penchant export`, as a user meets them."""
+
+import json
+import sys
+
+import pytest
+import torch
+from support.datasets import shop_sources, write_csv
+
+from penchant import Model
+from penchant.cli import main
+
+EPOCH = 1_700_000_000
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """A command line -> its exit code, standard output and standard error."""
+    monkeypatch.chdir(tmp_path)
+    shop_sources(tmp_path, events=1500, users=100)
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["penchant", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+TRAIN = "train --model dien --out models --epochs 1 --events "
+
+
+def test_train_reports_and_publishes_and_export_publishes_again(run, tmp_path):
+    (tmp_path / "recipe.toml").write_text("\ufeffwidth = 8\r\nhistory_length = 3\r\n", encoding="utf-8")
+    code, out, err = run(TRAIN + "events.csv --items items.csv --config recipe.toml --history-length 4")
+    assert code == 0
+    assert "Features: category (item). Ignored columns: title." in err
+    assert "click loss" in err and "auxiliary loss" in err and "not click rates" in err
+    result = json.loads(out)
+    assert 0 < result["validation"]["auc"] < 1
+    model = Model.load(result["bundle"])
+    assert (model.rule.length, model.catalogue.history.base.shape[1]) == (4, 8)
+    assert model.catalogue.attributes("0") == {"category": "Camping", "title": "Classic Tent"}
+
+    code, out, _ = run(f"export {result['checkpoint']} --out models")
+    assert (code, json.loads(out)) == (0, {"bundle": "models/dien/2"})
+
+
+def test_labels_that_are_all_one_mean_sampled_negatives(run, tmp_path):
+    rows = [(at % 9, at % 7, EPOCH + at, 1) for at in range(200)]
+    write_csv(tmp_path / "ones.csv", rows, ("user_id", "item_id", "timestamp", "label"))
+    assert run(TRAIN + "ones.csv")[0] == 0
+    assert Model.load("models/dien").manifest.labels == "sampled"
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (TRAIN + "missing.csv", "missing.csv"),
+        (TRAIN + "items.csv", "user_id"),
+        (TRAIN + "zeros.csv", "every label"),
+        (TRAIN + "few.csv", "too little data"),
+        (TRAIN + "empty.csv", "too little data"),
+        (TRAIN + "events.csv --context weather", "--context weather"),
+        (TRAIN + "events.csv --items items.csv --item-feature title:numeric", "no number"),
+        (TRAIN + "events.csv --behaviors buy", "'buy'"),
+        (TRAIN + "events.csv --history-length 0", "history_length"),
+        (TRAIN + "events.csv --name ../up", "name"),
+        (TRAIN + "events.csv --config typo.toml", "widht"),
+        (TRAIN + "events.csv --config idle.toml", "click_weight"),
+        (TRAIN + "events.csv --config events.csv", "TOML"),
+        ("export events.csv --out models", "damaged"),
+        ("export missing.pt --out models", "missing.pt"),
+        ("export foreign.pt --out models", "penchant import"),
+        ("export newer.pt --out models", "newer Penchant"),
+        ("export hollow.pt --out models", "damaged"),
+    ],
+)
+def test_a_mistake_exits_2_with_its_cause(run, tmp_path, line, cause):
+    rows = [(at % 9, at % 7, EPOCH + at, 0) for at in range(200)]
+    write_csv(tmp_path / "zeros.csv", rows, ("user_id", "item_id", "timestamp", "label"))
+    write_csv(tmp_path / "few.csv", [row[:3] for row in rows[:20]])
+    write_csv(tmp_path / "empty.csv", [])
+    (tmp_path / "typo.toml").write_text("widht = 8")
+    (tmp_path / "idle.toml").write_text("click_weight = 0")
+    torch.save({"weight": torch.ones(1)}, tmp_path / "foreign.pt")
+    torch.save({"penchant_checkpoint": 99}, tmp_path / "newer.pt")
+    torch.save({"penchant_checkpoint": 1, "description": "{}"}, tmp_path / "hollow.pt")
+    code, out, err = run(line)
+    assert (code, out) == (2, "")
+    assert cause in err.splitlines()[-1]
+    assert not list(tmp_path.glob("models/*/1"))
