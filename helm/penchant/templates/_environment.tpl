@@ -9,6 +9,7 @@
   "device" (.Values.gpu.enabled | ternary "cuda" "cpu")
   "allow-anonymous" .Values.auth.allowAnonymous
 -}}
+{{- if include "penchant.isDemo" . }}{{ $_ := set $settings "namespace" "demo" }}{{ end }}
 {{- range $flag, $value := mergeOverwrite $settings .Values.settings }}
 {{- /* toJson, because Helm would print a million as 1e+06. */}}
 - name: PENCHANT_{{ $flag | upper | replace "-" "_" }}
