@@ -55,6 +55,11 @@ class Dataset:
         self.first_seen = np.full(self.items.vocabulary.size, np.iinfo(np.int64).max)
         np.minimum.at(self.first_seen, self.item, self.timestamp)
 
+    def share_of_repeats(self) -> float:
+        """Of the first million clicks, those on an item that the same user has clicked before."""
+        users, items = self.user[self.clicked][:1_000_000], self.history[:1_000_000]
+        return 1 - len(np.unique(users.astype(np.int64) * self.items.vocabulary.size + items)) / len(items)
+
     @property
     def has_impressions(self) -> bool:
         return len(self.history) < len(self.item)

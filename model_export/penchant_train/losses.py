@@ -15,6 +15,8 @@ from penchant_train.models.network import Values, select_readers
 from penchant_train.negatives import Negatives
 from penchant_train.scorer import Scorer
 
+CLICKS_AROUND = 1000
+
 
 class Objective:
     def __init__(self, scorer: Scorer, dataset: Dataset, targets: np.ndarray) -> None:
@@ -54,6 +56,14 @@ class Objective:
         places = self.dataset.place[targets][:, None] + np.arange(self.recipe.horizon)
         last = self._last_click[self.dataset.user[targets]][:, None]
         return self.dataset.history[np.minimum(places, last)], places <= last
+
+    def picked(self, batch: Batch, rows: np.ndarray) -> np.ndarray:
+        """rows: [S] ascending -> [B, S], whether each window's user clicked each, in the clicks around it."""
+        first = batch.targets[:, 0]
+        start = np.maximum(self.dataset.start[first], self.dataset.place[first] - CLICKS_AROUND)
+        stop = np.minimum(self._last_click[batch.users] + 1, self.dataset.place[first] + CLICKS_AROUND)
+        places = start[:, None] + np.arange((stop - start).max())
+        return _among(rows, self.dataset.history[np.minimum(places, stop[:, None] - 1)])
 
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.scorer.prior.device)
@@ -107,14 +117,13 @@ class NextItemTerm:
         else:
             rows, times = negatives.shared(recipe.auxiliary_negatives, random)
             legal = rows < negatives.existing(targets)[:, None]
-            self.offsets = np.where(
-                legal,
-                np.log(times * recipe.auxiliary_rivals / times.sum(), dtype=np.float32),
-                np.float32(MASKED),
+            legal &= ~(
+                _among(rows, positives)
+                if recipe.repeats
+                else objective.picked(batch, rows)[counted.nonzero()[0]]
             )
-            places = np.minimum(np.searchsorted(rows, positives), len(rows) - 1)
-            true = rows[places] == positives
-            self.offsets[true.nonzero()[0], places[true]] = MASKED
+            weights = np.log(times * recipe.auxiliary_rivals / times.sum(), dtype=np.float32)
+            self.offsets = np.where(legal, weights, np.float32(MASKED))
         self.rows = [positives, rows]
 
     def loss(self, state: Values, *vectors: Tensor) -> Tensor:
@@ -143,6 +152,15 @@ class LogSumExp(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
         return context.saved_tensors[0].mul_(gradient)
+
+
+def _among(rows: np.ndarray, items: np.ndarray) -> np.ndarray:
+    """rows: [S] ascending; items: [N, K] -> [N, S], whether each row is one of the K items."""
+    places = np.minimum(np.searchsorted(rows, items), len(rows) - 1)
+    matched = rows[places] == items
+    among = np.zeros((len(items), len(rows)), bool)
+    among[matched.nonzero()[0], places[matched]] = True
+    return among
 
 
 def _mean(losses: Tensor, counted: Tensor) -> Tensor:

@@ -54,10 +54,10 @@ class Optimiser:
     def step(self, progress: float) -> None:
         """progress: the share of training that is done, above 0 and below 1."""
         cooled = max(0.0, progress - WARM_UP) / (1 - WARM_UP)
-        rate = self._recipe.learning_rate * min(progress / WARM_UP, (1 + math.cos(math.pi * cooled)) / 2)
+        share = min(progress / WARM_UP, (1 + math.cos(math.pi * cooled)) / 2)
         self._steps += 1
-        self._rows.step(self._steps, rate * self._recipe.embedding_rate)
-        self._dense.param_groups[0]["lr"] = rate
+        self._rows.step(self._steps, share * self._recipe.embedding_rate)
+        self._dense.param_groups[0]["lr"] = share * self._recipe.learning_rate
         self._dense.step()
         self._dense.zero_grad()
 

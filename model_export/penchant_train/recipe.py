@@ -1,9 +1,11 @@
 """Every choice that shapes a model or its training, with the defaults of each kind."""
 
+import math
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from pydantic import (
     BaseModel,
     ConfigDict,
@@ -19,46 +21,51 @@ from penchant_train.dataset import Dataset
 
 Kind = Literal["dien", "rtcn", "din", "lr", "fm", "widedeep", "deepfm"]
 SHALLOW_KINDS = ("lr", "fm", "widedeep", "deepfm")
+SPARSE_EVENTS_PER_ITEM = 15
+STEPS = 3200  # of the optimiser, beyond which more epochs gain little
+
 Share = Annotated[float, Field(ge=0, lt=1)]
 Weight = Annotated[float, Field(ge=0)]
 Width = Annotated[int, Field(ge=1, le=4096)]
 
 
 class Recipe(BaseModel):
+    """docs/training.md says what each field does. These are DIEN's defaults on a small, sparse log."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     kind: Kind = "dien"
     history_length: int = Field(20, ge=1, le=10_000)
-    width: Width = 64  # D: an item's vector, and the extractor's state
-    state_width: Width = 32  # H: the evolving interest, whose square is DIEN's cost per candidate
-    user_width: int = Field(0, ge=0, le=4096)  # 0: the user is only their history
+    width: Width = 128
+    state_width: Width = 32
+    user_width: int = Field(0, ge=0, le=4096)
     context_width: Width = 16
     attention: Literal["bilinear", "mlp"] = "bilinear"
     attention_layers: tuple[Width, ...] = Field((80, 40), min_length=1)
     evolution: Literal["augru", "agru", "aigru", "gru"] = "augru"
     head_layers: tuple[Width, ...] = Field((64, 32), min_length=1)
-    products: bool = True  # the head also sees the interest times the candidate
-    vertical_sums: Width = 4
+    products: bool = True
 
     seed: int = Field(0, ge=0, lt=2**32)
-    epochs: PositiveInt = 6
-    patience: PositiveInt = 3
-    batch_size: PositiveInt = 1024  # targets
-    learning_rate: PositiveFloat = 1e-2
-    embedding_rate: PositiveFloat = 1.0  # times learning_rate
-    weight_decay: Weight = 0.05
-    dropout: Share = 0.3
-    hidden_ids: Share = 0.02  # ids passed off as unknown, so that cold starts get a learned answer
-    click_weight: Weight = 1.0
-    click_negatives: PositiveInt = 3
-    click_targets: PositiveInt = 4  # of a window; each runs the whole history once per candidate
+    epochs: PositiveInt = 12
+    patience: PositiveInt = 4
+    batch_size: PositiveInt = 1024
+    learning_rate: PositiveFloat = 3e-3
+    embedding_rate: PositiveFloat = 6e-3
+    weight_decay: Weight = 0.6
+    dropout: Share = 0.7
+    hidden_ids: Share = 0.02
+    click_weight: Weight = 0.3
+    click_negatives: PositiveInt = 1
+    click_targets: PositiveInt = 2
     auxiliary_weight: Weight = 1.0
     auxiliary_loss: Literal["softmax", "inner_product"] = "softmax"
-    auxiliary_negatives: PositiveInt = 512
-    auxiliary_rivals: PositiveFloat = 1  # what they count for together: more sharpens the top of a list
-    horizon: PositiveInt = 1  # how many of the following items count as next
+    auxiliary_negatives: PositiveInt = 256
+    auxiliary_rivals: PositiveFloat = 4
+    horizon: PositiveInt = 1
+    repeats: bool = True
     popularity_prior: bool = True
-    nonclicks_kept: float = Field(1.0, gt=0, le=1)  # by whoever thinned the impression log
+    nonclicks_kept: float = Field(1.0, gt=0, le=1)
 
     @model_validator(mode="after")
     def _is_consistent(self) -> "Recipe":
@@ -73,29 +80,35 @@ class Recipe(BaseModel):
         return self
 
 
-SHALLOW: dict[str, Any] = {"user_width": 64, "context_width": 64}
+WITHOUT_AUXILIARY: dict[str, Any] = {"auxiliary_weight": 0, "click_targets": 64, "click_negatives": 3}
 DEFAULTS: dict[str, dict[str, Any]] = {
     "rtcn": {
         "history_length": 61,
+        "width": 64,
         "user_width": 32,
-        "dropout": 0.2,
-        "weight_decay": 0.1,
+        "learning_rate": 1e-2,
+        "embedding_rate": 1e-2,
         "click_weight": 0,
         "horizon": 5,
         "auxiliary_negatives": 1024,
         "auxiliary_rivals": 1024,
     },
-    "din": {"attention": "mlp"},
-    "lr": {"width": 1, "user_width": 1, "context_width": 1, "auxiliary_weight": 0, "dropout": 0},
-    "fm": SHALLOW,
-    "widedeep": SHALLOW | {"auxiliary_weight": 0},
-    "deepfm": SHALLOW,
+    "din": {"attention": "mlp", "width": 64},
+    "lr": {"width": 1},
+    "fm": {"width": 64},
+    "widedeep": {"width": 64},
+    "deepfm": {"width": 64},
 }
 
 
 def recipe_for(kind: str, **choices: Any) -> Recipe:
+    settings = DEFAULTS.get(kind, {}) | choices | {"kind": kind}
+    if kind in SHALLOW_KINDS:
+        settings = dict.fromkeys(("user_width", "context_width"), settings["width"]) | settings
+    if kind in ("lr", "widedeep") or settings.get("auxiliary_weight") == 0:
+        settings = WITHOUT_AUXILIARY | settings  # the click loss must then learn from every event
     try:
-        return Recipe(**DEFAULTS.get(kind, {}) | choices | {"kind": kind})
+        return Recipe(**settings)
     except ValidationError as error:
         first = error.errors()[0]
         if not first["loc"]:
@@ -107,10 +120,20 @@ def recipe_for(kind: str, **choices: Any) -> Recipe:
 
 def recipe_for_log(kind: str, dataset: Dataset, **choices: Any) -> Recipe:
     """The kind's defaults, fitted to the log's size and its labels."""
-    events = len(dataset.item)
-    fitted: dict[str, Any] = {"batch_size": min(max(events // 150, 32), 1024)}
+    events, items = len(dataset.item), np.count_nonzero(np.bincount(dataset.item))
+    batch_size = min(max(events // 160, 128), 2048)
+    steps = math.ceil(events / batch_size)
+    # A network learns by heart the items that it sees only a few times, and the fewer, the more it does.
+    sparsity = min(1.0, SPARSE_EVENTS_PER_ITEM * items / events)
+    fitted: dict[str, Any] = {
+        "batch_size": batch_size,
+        "epochs": min(max(STEPS // steps, 2), 12),
+        "dropout": round(0.7 * sparsity**0.5, 2),
+        "weight_decay": round(0.6 * sparsity**0.5 * min(1.0, 160 / steps), 4),
+        "repeats": dataset.share_of_repeats() > 0.01,
+    }
     if dataset.has_impressions:
-        fitted |= {"click_weight": 1.0, "auxiliary_weight": 0.0}
+        fitted |= {"click_weight": 1.0, "auxiliary_weight": 0.0, "epochs": min(fitted["epochs"], 4)}
     return recipe_for(kind, **fitted | choices)
 
 

@@ -202,8 +202,8 @@ def learn(
 def _pretrain_users(scorer: Scorer, dataset: Dataset, training: np.ndarray, device: str) -> None:
     """R-TCN's long-term interest starts as DeepFM's user vectors, facing DeepFM's item vectors."""
     width = scorer.recipe.user_width
-    shared = scorer.recipe.model_dump(include={"seed", "batch_size"})
-    recipe = recipe_for("deepfm", width=width, user_width=width, context_width=width, epochs=1, **shared)
+    shared = scorer.recipe.model_dump(include={"seed", "batch_size", "dropout", "weight_decay", "repeats"})
+    recipe = recipe_for("deepfm", width=width, epochs=1, **shared)
     deepfm = untrained_scorer(dataset, recipe, training).to(device)
     learn(
         Objective(deepfm, dataset, training),

@@ -1,6 +1,7 @@
 """`Model`: the one path from ids to probabilities, for HTTP, the commands, evaluation and Python."""
 
 import logging
+import math
 import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -150,7 +151,8 @@ class Model:
             gone, excluded = self.catalogue.unavailable, set(query.exclude)
             items = [item for item in dict.fromkeys(items) if item not in gone and item not in excluded]
         rows = self.catalogue.vocabulary.rows(items)
-        unknown = list(dict.fromkeys(items[at] for at in (rows == UNKNOWN).nonzero()[0]))
+        missing = (rows == UNKNOWN).nonzero()[0].tolist()
+        unknown = list(dict.fromkeys([items[at] for at in missing])) if missing else []
         logits, attention = self._score_rows(state, len(history), rows, query.explain)
         logits = logits + self.catalogue.prior.take(rows)
         if query.k is not None:
@@ -201,10 +203,11 @@ class Model:
         return Scored(np.concatenate(logits), None if attention[0] is None else np.concatenate(attention))
 
     def _probabilities(self, logits: np.ndarray) -> np.ndarray:
-        if np.isnan(logits).any():
-            raise UserError("the model cannot score this input: a numeric feature is too large")
         odds_against = np.exp(np.minimum(logits * -self.manifest.scale - self.manifest.shift, 80))
-        return 1 / (1 + odds_against)
+        scores = np.reciprocal(odds_against + 1)
+        if math.isnan(scores.dot(scores)):  # the cheapest way to find one
+            raise UserError("the model cannot score this input: a numeric feature is too large")
+        return scores
 
     def _reproduce_probes(self, engine: Engine) -> None:
         self.engine = engine

@@ -40,16 +40,18 @@ class Evolution(nn.Module):
         bias_r, bias_u, bias_n = self.input.bias.split(width)
         own_r, own_u, own_n = self.hidden.bias.split(width)
         biases = bias_r + own_r, bias_u + own_u, bias_n
-        drives = (gate.unsqueeze(2).unbind(1) for gate in drive.split(width, 2))
+        scaled = self.variant == "aigru"
+        drives = drive.split(width, 2) if scaled else (drive + torch.cat(biases)).split(width, 2)
+        weights, visible = (part.transpose(1, 2).split(1, 2) for part in (attention, valid))  # each [B, C, 1]
         for weight, seen, *inputs in zip(
-            attention.unsqueeze(3).unbind(1), valid.unsqueeze(3).unbind(1), *drives, strict=True
+            weights, visible, *(gate.split(1, 1) for gate in drives), strict=True
         ):
-            if self.variant == "aigru":
-                inputs = [weight * gate for gate in inputs]
-            into_r, into_u, into_n = (gate + bias for gate, bias in zip(inputs, biases, strict=True))
+            if scaled:
+                inputs = [weight * gate + bias for gate, bias in zip(inputs, biases, strict=True)]
+            into_r, into_u, into_n = inputs
             reset = torch.sigmoid(state @ recurrent[0] + into_r)
             new = torch.tanh(reset * (state @ recurrent[2] + own_n) + into_n)
-            gate = seen if self.variant == "aigru" else weight
+            gate = seen if scaled else weight
             if self.variant != "agru":
                 gate = gate * torch.sigmoid(state @ recurrent[1] + into_u)
             state = state + gate * (new - state)

@@ -13,11 +13,12 @@ class Tower(nn.Sequential):
         super().__init__()
         for inputs, outputs in pairwise([*widths, 1]):
             self.extend([nn.PReLU(), nn.Linear(inputs, outputs)])
+        self._width = widths[0]
 
     def forward(self, input: Tensor) -> Tensor:
         """[..., widths[0]] -> [...]"""
         # As a matrix, so that ONNX Runtime fuses each product with its bias and activation.
-        return super().forward(input.reshape(-1, input.shape[-1])).reshape(input.shape[:-1])
+        return super().forward(input.reshape(-1, self._width)).reshape(input.shape[:-1])
 
 
 class ProfileBias(nn.Module):

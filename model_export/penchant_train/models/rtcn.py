@@ -10,6 +10,7 @@ from penchant_train.models.network import Network, Values, ages, newest
 from penchant_train.recipe import Recipe
 
 KERNEL = 3
+VERTICAL_SUMS = 4
 
 
 class CausalConvolution(nn.Module):
@@ -59,10 +60,10 @@ class Rtcn(Network):
             )
         )
         # Weights by age, starting as averages over ever longer spans.
-        spans = torch.logspace(0.3, 1.7, recipe.vertical_sums)
+        spans = torch.logspace(0.3, 1.7, VERTICAL_SUMS)
         decay = torch.exp(-torch.arange(recipe.history_length).unsqueeze(1) / spans)
         self.vertical = nn.Parameter(decay / decay.sum(0))
-        self.join = nn.Linear((1 + recipe.vertical_sums) * recipe.width, recipe.width)
+        self.join = nn.Linear((1 + VERTICAL_SUMS) * recipe.width, recipe.width)
         self.situation = ProfileBias(profile_width - recipe.user_width, recipe.width + 1)
         self.stages = nn.ModuleDict({"head": InnerProductHead()})
 

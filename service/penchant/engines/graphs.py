@@ -24,8 +24,10 @@ class Graph:
     def __init__(self, graph: bytes) -> None:
         self._session = ort.InferenceSession(graph, session_options(), providers=["CPUExecutionProvider"])
         self.shapes = {node.name: node.shape for node in self._session.get_inputs()}
+        # The wrapper around this checks what `__call__` ensures, and takes as long as a small graph.
+        self._run = self._session._sess.run
         self._outputs = [node.name for node in self._session.get_outputs()]
 
     def __call__(self, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        results = self._session.run(self._outputs, {name: values[name] for name in self.shapes})
+        results = self._run(self._outputs, {name: values[name] for name in self.shapes}, None)
         return dict(zip(self._outputs, results, strict=True))
