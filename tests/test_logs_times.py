@@ -1,9 +1,12 @@
 """Every usual spelling of a time is the same instant, and an unclear one is refused."""
 
+import json
+import random
 from datetime import UTC, datetime
 
 import pytest
 
+from penchant.api.schemas import NewEvent
 from penchant.errors import UserError
 from penchant.logs import Layout, connect, read_events
 
@@ -40,6 +43,11 @@ SPELLINGS = {
     "1710441005.0": EVENING,
     "1710441005.123": EVENING + 123,
     "1.710441005E9": EVENING,
+    "1710441005.1229999": EVENING + 123,
+    "1710441005.1239": EVENING + 123,
+    "2024-03-14T18:30:05.1239Z": EVENING + 123,
+    "2024-03-14T19:30:05.1239+01:00": EVENING + 123,
+    "1710441005123.9": EVENING + 123,
     "1710441005123": EVENING + 123,
     "1710441005123456": EVENING + 123,
     "1710441005123456789": EVENING + 123,
@@ -76,6 +84,30 @@ def test_spellings_may_share_a_column(times):
 )
 def test_a_column_of_dates_in_digits_is_not_epoch_time(times, text, expected):
     assert times([text]) == [expected]
+
+
+def test_a_posted_time_is_the_same_as_in_a_file(times):
+    def posted(value):
+        body = json.dumps({"user_id": "u", "item_id": "a", "timestamp": value})
+        return NewEvent.model_validate_json(body).timestamp
+
+    draw = random.Random(0).randrange
+    numbers = [draw(10**digits) for digits in range(1, 19) for _ in range(10)]
+    numbers += [float(f"{draw(-(10**9), 2 * 10**9)}.{draw(10**7):07}") for _ in range(200)]
+    numbers += [EVENING + 0.5, EVENING + 1.5, 10**11 - 1, 10**11, 10**14, 10**17, EVENING * 10**6 - 1]
+    texts = list(map(str, numbers))
+    assert list(map(posted, numbers)) == list(map(posted, texts)) == times(texts)
+    for text in ("20240314", "202403141830", "20240314183005", "2024-03-14T18:30:05.9999+01:00"):
+        assert [posted(text)] == times([text])
+
+
+@pytest.mark.parametrize("kind", ["TIMESTAMP", "TIMESTAMPTZ", "TIMESTAMP_NS"])
+def test_a_typed_time_is_cut_off_like_a_spelled_one(tmp_path, kind):
+    row = f"SELECT 'u' user_id, 'a' item_id, '2024-03-14 18:30:05.1239'::{kind} AS timestamp"
+    with connect() as db:
+        db.execute(f"COPY ({row}) TO '{tmp_path}/log.parquet'")
+        table = read_events(db, tmp_path / "log.parquet")
+        assert db.execute(f"SELECT timestamp FROM {table.name}").fetchall() == [(EVENING + 123,)]
 
 
 def test_one_clear_date_settles_the_order_of_all(times):

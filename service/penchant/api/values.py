@@ -1,8 +1,10 @@
 """Ids, timestamps and attributes, as callers send them."""
 
 import math
+import re
 from collections.abc import Sized
 from datetime import UTC, datetime, timedelta
+from decimal import ROUND_HALF_UP, Decimal
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, ValidationInfo, WithJsonSchema
@@ -10,10 +12,14 @@ from pydantic import AfterValidator, BeforeValidator, ValidationInfo, WithJsonSc
 from penchant.api.refusals import check_count
 from penchant.api.settings import Settings
 from penchant.history import MAX_ID_BYTES
+from penchant.names import column_name
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 FIRST_MILLISECOND = 10**11  # as seconds this is the year 5138, as milliseconds 1973
+NUMBER = re.compile(r"-?[0-9]{1,19}(\.[0-9]*)?")
+DIGIT_DATE = re.compile(r"((?:19[7-9]|20\d)\d[01]\d[0-3]\d)([0-2]\d(?:[0-5]\d){1,2})?")  # 20260301[1000[00]]
 MOST_ATTRIBUTES = 256
+MOST_NAME_CHARACTERS = 256
 MOST_ATTRIBUTE_CHARACTERS = 4096
 
 
@@ -72,6 +78,18 @@ def _few_names(values: Any) -> Any:
     return values
 
 
+def by_column_name(values: dict[str, Any]) -> dict[str, Any]:
+    """Under the names that a file's columns get, so that `Local Hour` reaches the feature `local_hour`."""
+    if max(map(len, values), default=0) > MOST_NAME_CHARACTERS:
+        raise ValueError(f"a name is at most {MOST_NAME_CHARACTERS} characters long")
+    named: dict[str, Any] = {}
+    for spelled, value in values.items():
+        if (name := column_name(spelled)) in named:
+            raise ValueError(f"{name[:64]!r} is there in two spellings. Keep one")
+        named[name] = value
+    return named
+
+
 def _behavior(value: object) -> str:
     if value is None or value == "":
         return ""
@@ -82,29 +100,38 @@ def _behavior(value: object) -> str:
 
 
 def _milliseconds(value: Any) -> int | None:
+    """As `logs.times` reads a file, or an event that is posted and later ingested would be stored twice."""
     try:
         if value is None:
             return None
-        if isinstance(value, str) and not value.replace(".", "", 1).isdecimal():
-            moment = datetime.fromisoformat(value)
-            return (moment.replace(tzinfo=moment.tzinfo or UTC) - EPOCH) // timedelta(milliseconds=1)
-        if not isinstance(value, bool):
-            return _from_epoch(value if isinstance(value, int) else float(value))
-    except (ValueError, TypeError, OverflowError):
-        pass
-    raise ValueError("expected ISO 8601, such as 2026-03-01T10:00:00Z, or epoch seconds or milliseconds")
+        if type(value) in (int, float):
+            return _from_epoch(Decimal(str(value)))
+        if date := DIGIT_DATE.fullmatch(value):
+            value = f"{date[1]}T{date[2] or '00'}"
+        if NUMBER.fullmatch(value):
+            return _from_epoch(Decimal(value))
+        moment = datetime.fromisoformat(value)
+        return (moment.replace(tzinfo=moment.tzinfo or UTC) - EPOCH) // timedelta(milliseconds=1)
+    except (ValueError, TypeError, ArithmeticError):
+        raise ValueError(
+            "expected ISO 8601, such as 2026-03-01T10:00:00Z, or epoch seconds or milliseconds"
+        ) from None
 
 
-def _from_epoch(number: float) -> int:
-    """Seconds, milliseconds, microseconds or nanoseconds, told apart by size, as in a file."""
+def _from_epoch(number: Decimal) -> int:
+    """Seconds, milliseconds, microseconds or nanoseconds, told apart by size."""
     if abs(number) < FIRST_MILLISECOND:
-        return round(number * 1000)
-    for _ in range(2):
-        number = number // 1000 if number > 1000 * FIRST_MILLISECOND else number
-    return round(number)
+        microseconds = number * 10**6
+    elif abs(number) <= FIRST_MILLISECOND * 10**3:
+        microseconds = number * 1000
+    else:
+        microseconds = number if number <= FIRST_MILLISECOND * 10**6 else number // 1000
+    return int(microseconds.to_integral_value(ROUND_HALF_UP) / 1000)
 
 
 def _attribute(value: Any) -> Any:
+    if type(value) is str and len(value) <= MOST_ATTRIBUTE_CHARACTERS:
+        return value
     parts = value[: MOST_ATTRIBUTE_CHARACTERS + 2] if isinstance(value, list) else [value]
     if any(isinstance(part, list | dict) for part in parts):
         raise ValueError("expected a string, a number, a boolean, null, or a list of strings")
@@ -130,4 +157,5 @@ Timestamp = Annotated[
 Attribute = Annotated[
     Any, AfterValidator(_attribute), WithJsonSchema({"type": [*_SCALAR, "array"], "items": {"type": _SCALAR}})
 ]
-Context = Annotated[dict[str, Attribute], BeforeValidator(_few_names)]
+Named = Annotated[dict[str, Attribute], BeforeValidator(_few_names)]
+Context = Annotated[Named, AfterValidator(by_column_name)]

@@ -5,9 +5,10 @@
 """
 
 from penchant.logs.database import connect, quoted
-from penchant.logs.layout import Layout, column_name
+from penchant.logs.layout import Layout
 from penchant.logs.tables import Table, read_events, read_items, read_users
 from penchant.logs.writing import write_events
+from penchant.names import column_name
 
 __all__ = [
     "Layout",

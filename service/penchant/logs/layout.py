@@ -1,12 +1,11 @@
 """Which of a file's columns is which: the user's flags, the well-known layouts, and our own names."""
 
 import codecs
-import re
-import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from penchant.errors import UserError
+from penchant.names import column_name
 
 DATE_ORDERS = ("dmy", "mdy", "ymd")
 
@@ -62,11 +61,6 @@ PRESETS = {
         typed_header=True,
     ),
 }
-
-
-def column_name(text: str) -> str:
-    """A header in lower case, with `_` between its words: `Device Type` is `device_type`."""
-    return re.sub(r"[\s\-_\ufeff]+", "_", unicodedata.normalize("NFKC", text).casefold()).strip("_")
 
 
 def _letters(text: str) -> str:

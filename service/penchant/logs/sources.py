@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from penchant.errors import UserError
 from penchant.logs.database import Database, among, literal, quoted
 from penchant.logs.files import File
-from penchant.logs.layout import Kind, Layout, column_name
+from penchant.logs.layout import Kind, Layout
+from penchant.logs.times import milliseconds
+from penchant.names import column_name
 
 MAX_COLUMNS = 2000
 SPACE = " \t\r\n\u00a0\u3000\ufeff"
@@ -54,7 +56,7 @@ def parquet_source(db: Database, file: File) -> Source:
         if type_ in EXACT_FLOATS_END:
             rounded = f"isfinite({cell}) AND abs({cell}) >= {EXACT_FLOATS_END[type_]}"
         is_time = type_.startswith(("TIMESTAMP", "DATE")) and not type_.endswith("]")
-        columns.append(Column(name, f"nullif({text}, '')", rounded, f"epoch_ms({cell})" if is_time else None))
+        columns.append(Column(name, f"nullif({text}, '')", rounded, milliseconds(cell) if is_time else None))
     return Source(rows, columns)
 
 

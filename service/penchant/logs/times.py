@@ -39,16 +39,27 @@ def plain_time(text: str) -> str:
                 THEN {_epoch(f"{text}::DECIMAL(38, 9)")}
             WHEN regexp_full_match({text}, '\\d\\.\\d+E\\d\\d?')  -- Java's; a spreadsheet's E+ is rounded
                 THEN {_epoch(f"TRY_CAST({text} AS DECIMAL(38, 9))")} END
-        WHEN regexp_full_match({text}, '{ISO}Z?') THEN epoch_ms(TRY_CAST({text} AS TIMESTAMP))
-        WHEN regexp_full_match({text}, '{ISO}({ISO_ZONE})') THEN epoch_ms(TRY_CAST({text} AS TIMESTAMPTZ))
+        WHEN regexp_full_match({text}, '{ISO}Z?') THEN {milliseconds(f"TRY_CAST({text} AS TIMESTAMP)")}
+        WHEN regexp_full_match({text}, '{ISO}({ISO_ZONE})')
+            THEN {milliseconds(f"TRY_CAST({text} AS TIMESTAMPTZ)")}
     END"""
 
 
+def milliseconds(time: str) -> str:
+    """Every spelling is cut off at the millisecond. `epoch_ms` would round."""
+    return f"epoch_us({time}) // 1000"
+
+
 def _epoch(number: str) -> str:
-    """Seconds, milliseconds, microseconds or nanoseconds, told apart by size."""
+    """Seconds, milliseconds, microseconds or nanoseconds, told apart by size.
+
+    A fraction is first rounded to the microsecond, below which a float holds only noise.
+    """
     return f"""CASE
-        WHEN {number} BETWEEN -{SECONDS_END - 1} AND {SECONDS_END - 1} THEN ({number} * 1000)::BIGINT
-        WHEN {number} BETWEEN -{SECONDS_END * 10**3} AND {SECONDS_END * 10**3} THEN {number}::BIGINT
+        WHEN {number} BETWEEN -{SECONDS_END - 1} AND {SECONDS_END - 1}
+            THEN ({number} * 1000000)::BIGINT // 1000
+        WHEN {number} BETWEEN -{SECONDS_END * 10**3} AND {SECONDS_END * 10**3}
+            THEN ({number} * 1000)::BIGINT // 1000
         WHEN {number} BETWEEN 0 AND {SECONDS_END * 10**6} THEN {number}::BIGINT // 1000
         WHEN {number} > 0 THEN TRY_CAST({number} AS BIGINT) // 1000000 END"""
 
