@@ -150,9 +150,9 @@ def test_ranking_follows_the_scores_and_leaves_out_all_that_was_seen(server, mod
         return reply["items"]
 
     assert rank() == unseen[:10]
-    assert rank(history=seen, k=200) == unseen
+    assert rank(history=seen, k=10**30) == unseen
     assert rank(k=3, exclude=unseen[:2]) == unseen[2:5]
-    assert rank(k=200, exclude_seen=False) == rank(k=500, candidates=items(200)) == best
+    assert rank(k=200, exclude_seen=False) == rank(k=10**30, candidates=items(200)) == best
     assert rank(k=200, candidates=items(200), exclude_seen=True) == unseen
 
 
@@ -174,6 +174,17 @@ def test_each_model_gets_the_context_that_it_knows(server, direct):
         np.testing.assert_allclose(
             reply["scores"], direct[model].score("u3", items(5), context=own), atol=1e-5
         )
+
+
+def test_names_are_read_like_a_files_header(server):
+    def scores(*candidates, **context):
+        return server.post("/v1/score", user_id="u3", candidates=candidates, context=context)["scores"]
+
+    assert scores("i1", **{" Hour": 9}) == scores("i1", hour=9) != scores("i1")
+    plain, spelled = {"item_id": "plain", "category": "c1"}, {"item_id": "spelled", "Category ": "c1"}
+    server.post("/v1/items", items=[plain, spelled])
+    eventually(lambda: scores("spelled") == scores("plain") != scores("never seen"))
+    server.post("/v1/items", items=[{"item_id": item, "available": False} for item in ("plain", "spelled")])
 
 
 def test_models_says_what_runs_and_what_a_score_means(server):

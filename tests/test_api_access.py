@@ -96,7 +96,7 @@ def test_a_foreign_page_can_neither_read_nor_write(server):
     assert status(origin="http://127.0.0.1:1") == 403
     assert status(origin=server.url) == 200
     for headers in ({}, {"content-type": "text/plain"}, {"content-type": "text/plain; application/json"}):
-        assert server.http.post("/v1/events", content=b'{"events": []}', headers=headers).status_code == 415
+        assert server.http.post("/v1/events", content=b'{"events": []}', headers=headers).status_code == 400
     assert server.http.get("/v1/models").headers["cross-origin-resource-policy"] == "same-origin"
 
 

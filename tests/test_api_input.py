@@ -18,6 +18,7 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     publish_random(folder / "models", context=True)
     publish_random(folder / "models", name="wide", history_length=200, items=2000)
+    publish_random(folder / "models", "rtcn", name="huge", items=10_001)
     with Server(folder / "models", folder, engine="onnx", max_rank_work=10**8) as server:
         yield server
 
@@ -42,7 +43,7 @@ BAD_REQUESTS = [
     ("score", ASK % '"context": {"hour": "noon"}', 422, "context.hour"),
     ("score", ASK % '"context": {"hour": NaN}', 422, "context.hour"),
     ("score", ASK % '"context": {"hour": {}}', 422, "context.hour"),
-    ("score", ASK % '"model": "din"', 404, "The models are: dien, wide"),
+    ("score", ASK % '"model": "din"', 404, "The models are: dien, huge, wide"),
     ("score", ASK % r'"model": "\ud800"', 400, "JSON"),
     ("score", ASK % f'"history": {list(range(10_001))}', 413, "history: 10,001"),
     ("score", ASK % ", ".join(f'"f{n}": 0' for n in range(2000)), 422, "2,000 wrong fields"),
@@ -54,7 +55,7 @@ BAD_REQUESTS = [
     ("score", "", 400, "JSON"),
     ("score", "[]", 422, "the body: "),
     *[("rank", ASK % f'"k": {bad}', 422, "k: ") for bad in ("0", "true", "1.5", '"3"')],
-    ("rank", ASK % f'"k": {10**30}', 413, "k: "),
+    ("rank", f'{{"user_id": "u", "k": {10**30}, "model": "huge"}}', 413, "k: 10,001"),
     ("rank", '{"user_id": "u", "model": "wide"}', 413, "Send candidates"),
     (
         "rank",
@@ -64,10 +65,16 @@ BAD_REQUESTS = [
     ),
     *[
         ("events", EVENT % f'"timestamp": {bad}', 422, "events[0].timestamp: ")
-        for bad in ("true", "NaN", "1e300", "-1e300", "9" * 400, '"yesterday"', '"9999-01-01"', "[]")
+        for bad in ("true", "NaN", "1e300", "-1e300", "9" * 400, '"yesterday"', '"9999-01-01"', "[]", "-9e10")
     ],
     ("events", EVENT % r'"behavior": "a\u0000"', 422, "events[0].behavior: "),
     ("events", '{"events": [' + ",".join(['{"user_id":1,"item_id":1}'] * 10_001) + "]}", 413, "events: "),
+    *[(name, json.dumps({name: [{}] * 10_001}), 413, f"{name}: 10,001") for name in ("events", "items")],
+    ("items", json.dumps({"items": [dict.fromkeys(range(300))]}), 413, "items[0]: there may be 256"),
+    ("items", '{"items": [{"item_id": "a", "Available": false}]}', 422, "write the field available"),
+    ("items", '{"items": [{"item_id": "a", "size": 1, "Size": 2}]}', 422, "'size' is there in two"),
+    ("score", ASK % '"context": {"hour": 1, "Hour": 2}', 422, "context: 'hour' is there in two"),
+    ("score", ASK % f'"context": {{"{"x" * 300}": 1}}', 422, "context: a name is at most"),
     ("items", '{"items": [{"item_id": "a", "available": "no"}]}', 422, "items[0].available: "),
     ("items", '{"items": [{"item_id": "a", "price": Infinity}]}', 422, "items[0].price: "),
     ("items", f'{{"items": [{{"item_id": "a", "title": "{"x" * 5000}"}}]}}', 422, "items[0].title: "),
@@ -92,6 +99,14 @@ def test_wrong_paths_and_methods_get_errors_of_the_same_form(server):
         assert server.http.get(f"/v1/users/{user}/history").json()["error"].startswith("user_id: ")
     assert server.http.delete("/v1/users/u1/history").status_code == 405
     assert server.http.head("/healthz").status_code == 200
+
+
+def test_an_offer_to_upgrade_the_protocol_is_passed_over(server):
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAEAAEAA"}
+    for count in (1, 9000, 1):  # on one connection
+        body = {"user_id": "u", "candidates": ["a" * 30] * count}
+        assert len(server.http.post("/v1/score", json=body, headers=offer).json()["scores"]) == count
+    assert server.http.request("CONNECT", "/").status_code == 400
 
 
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)

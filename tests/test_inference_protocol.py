@@ -276,8 +276,8 @@ def test_damaged_requests_get_no_5xx(server):
         ({"Origin": "https://shop.example"}, 403),
         ({"Origin": "null"}, 403),
         ({"Host": "shop.example"}, 403),
-        ({"Content-Type": "text/plain"}, 415),
-        ({"Content-Type": "application/x-www-form-urlencoded"}, 415),
+        ({"Content-Type": "text/plain"}, 400),
+        ({"Content-Type": "application/x-www-form-urlencoded"}, 400),
     ],
 )
 def test_who_may_infer(server, headers, status):

@@ -8,7 +8,9 @@ from contextlib import ExitStack, closing
 import httpx
 import psutil
 import pytest
+from redis.crc import key_slot
 
+from penchant.api.reads import READS_AT_ONCE
 from support.redis_groups import cluster, sentinel_group, wait_for_replica
 from support.redis_servers import RedisServer
 from support.rigged_server import RIGGED
@@ -102,6 +104,25 @@ def test_a_failover_needs_no_help_and_stores_no_event_twice(models, tmp_path, gr
         for user in users:
             assert stored(server, user) == ["i1", "i2"]
             assert server.post("/v1/score", user_id=user, candidates=["i1"])["history_length"] == 2
+
+
+@pytest.mark.slow
+def test_a_frozen_shard_holds_up_only_its_own_users(models, tmp_path):
+    def shard(user):
+        return key_slot(f"penchant:v1:default:user:{user}".encode()) // 5462
+
+    lucky, unlucky = (next(f"u{n}" for n in range(99) if shard(f"u{n}") == wanted) for wanted in (0, 2))
+    with ExitStack() as stack:
+        redis = stack.enter_context(cluster(tmp_path))
+        for node in (*redis.primaries, redis.replica):  # or the cluster would soon declare itself down
+            node.client.config_set("cluster-node-timeout", 600_000)
+        server = stack.enter_context(Server(models, tmp_path, store=redis.url, store_timeout=120, **QUICK))
+        server.post("/v1/events", events=[event(1, lucky)])
+        redis.primaries[2].freeze()
+        stack.callback(redis.primaries[2].thaw)
+        for _ in range(2 * READS_AT_ONCE):
+            stack.enter_context(connect(server, post_bytes("/v1/score", user_id=unlucky, candidates=[])))
+        assert server.post("/v1/score", user_id=lucky, candidates=["i1"])["history_length"] == 1
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from penchant.api.admission import READS_AT_ONCE, Reads
+from penchant.api.reads import READS_AT_ONCE, Reads
 from penchant.api.refusals import Refusal
 from penchant.errors import StoreUnavailable
 from support.bundles import publish_reference
@@ -121,7 +121,7 @@ def test_a_flood_of_tiny_requests_waits_outside_the_store_and_is_refused_as_over
 
         async def read():
             try:
-                async with reads:
+                async with reads.line(None):
                     await store_answers.wait()
             except Refusal as refusal:
                 return refusal.reason
@@ -141,7 +141,7 @@ def test_a_flood_of_tiny_requests_waits_outside_the_store_and_is_refused_as_over
 def test_a_read_that_times_out_behind_a_slow_event_loop_is_no_outage():
     async def fail(lag):
         reads = Reads(deadline=60)
-        async with reads:
+        async with reads.line(None):
             reads.note_lag(lag)
             raise StoreUnavailable("no answer")
 

@@ -5,13 +5,12 @@ or a long lane. Each lane has its own threads and its own queue, so neither kind
 """
 
 import asyncio
-from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter, process_time, thread_time
 
-from penchant.api.refusals import Refusal
-from penchant.errors import StoreUnavailable
+from penchant.api.reads import Reads
+from penchant.api.refusals import Refusal, overloaded, too_late
 from penchant.model import Model
 from penchant.query import Answer, Query
 
@@ -21,7 +20,6 @@ WORK_PER_ID = 3_000  # what looking up an id costs, which a model's own count le
 WORK_PER_CALL = 3_000_000
 FIRST_GUESS = 30e9  # multiply-adds a second, until a lane has timed some
 CUDA_CALLS = 16  # the engine merges those in flight into one launch
-READS_AT_ONCE = 64
 BUSY = 0.7  # the share of a core, or of all, above which nothing is spare
 
 
@@ -50,7 +48,7 @@ class Lane:
     def check_room(self) -> None:
         # Half, because the estimate is rough, and a refusal now is kinder than one at the deadline.
         if self.wait > self._deadline / 2:
-            raise _overloaded()
+            raise overloaded()
 
     async def run(
         self, model: Model, query: Query, work: int, gone: Callable[[], Awaitable[object]]
@@ -64,7 +62,7 @@ class Lane:
             if self.jobs > self._slots:
                 left = await self._wait_in_line(result, gone)
                 if job.cancel():  # only a job that has not begun
-                    raise Refusal("caller_gone", "the caller left") if left else _too_late()
+                    raise Refusal("caller_gone", "the caller left") if left else too_late()
             answer = await result
         finally:
             self.jobs -= 1
@@ -88,57 +86,6 @@ class Lane:
         return not leaving.cancel()
 
 
-class Reads:
-    """The line for reading a history: `async with reads`.
-
-    A flood of tiny requests must not pass for an outage. So it waits here, outside the store's timeout,
-    and a read that fails while the event loop is behind counts as overload.
-    """
-
-    def __init__(self, deadline: float) -> None:
-        self._deadline = deadline
-        self._places = asyncio.Semaphore(READS_AT_ONCE)
-        self._waiting_since: deque[float] = deque()
-        self._outage: str | None = None  # why the last read failed
-        self._behind_until = 0.0
-
-    @property
-    def loop_is_behind(self) -> bool:
-        return perf_counter() < self._behind_until
-
-    def note_lag(self, seconds: float) -> None:
-        if seconds > self._deadline / 8:
-            self._behind_until = perf_counter() + self._deadline
-            self._outage = None
-
-    async def __aenter__(self) -> None:
-        if not self._places.locked():
-            await self._places.acquire()
-            return
-        if self._outage:
-            raise StoreUnavailable(self._outage)
-        if self._waiting_since and perf_counter() - self._waiting_since[0] > self._deadline / 2:
-            raise _overloaded()
-        self._waiting_since.append(perf_counter())
-        try:
-            async with asyncio.timeout(self._deadline):
-                await self._places.acquire()
-        except TimeoutError:
-            raise _too_late() from None
-        finally:
-            self._waiting_since.popleft()
-        if self._outage:
-            self._places.release()
-            raise StoreUnavailable(self._outage)
-
-    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._places.release()
-        failed = isinstance(error, StoreUnavailable)
-        if failed and self.loop_is_behind:
-            raise _overloaded() from None
-        self._outage = str(error) if failed else None
-
-
 class Admission:
     def __init__(self, threads: int, deadline: float) -> None:
         self._threads = threads
@@ -157,7 +104,7 @@ class Admission:
         """Before the history is read, so that a refusal costs next to nothing."""
         self.reads.note_lag(waited)
         if waited > self._deadline / 2:  # the event loop itself is the queue of tiny requests
-            raise _too_late()
+            raise too_late()
         if lane := self._lane(model, work):
             lane.check_room()
 
@@ -181,11 +128,3 @@ class Admission:
         if work <= INLINE_WORK and device == "cpu":
             return None
         return self.lanes[device, "short" if work <= SHORT_WORK else "long"]
-
-
-def _overloaded() -> Refusal:
-    return Refusal("overloaded", "the server is at capacity. Try again shortly, or add replicas")
-
-
-def _too_late() -> Refusal:
-    return Refusal("deadline", "the request waited too long for its turn. Try again shortly, or add replicas")

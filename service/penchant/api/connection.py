@@ -5,6 +5,7 @@ from time import perf_counter
 from typing import Any
 
 import orjson
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from penchant.api import metrics
@@ -13,6 +14,7 @@ from penchant.api.refusals import Refusal
 ARRIVED = "penchant.arrived"  # in the scope: when the request's last byte was read
 MOST_HEADER_BYTES = 128 * 1024
 LAST_REQUEST_SECONDS = 1.0
+NOT_HTTP = Refusal("malformed", "this is not a valid HTTP/1.1 request")
 
 
 class Connection(HttpToolsProtocol):
@@ -32,9 +34,31 @@ class Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._header_bytes += len(data)
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        while data:
+            data = self._feed(data)
         if self._header_bytes > MOST_HEADER_BYTES:
             self._refuse(Refusal("too_large", f"the headers are over {MOST_HEADER_BYTES:,} bytes"))
+
+    def _feed(self, data: bytes) -> bytes:
+        """What must be fed again. The parser drops the body of a request that offers an upgrade, as Java's
+        client and `curl --http2` do. So that request is read a second time, without the offer."""
+        try:
+            self.parser.feed_data(data)
+        except HttpParserError:
+            self._refuse(NOT_HTTP)
+        except HttpParserUpgrade as offer:
+            method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+            kept = [b"%s: %s\r\n" % header for header in self.headers if header[0] != b"upgrade"]
+            if len(kept) < len(self.headers):
+                self.parser = HttpRequestParser(self)
+                head = b"%s %s HTTP/%s\r\n%s\r\n" % (method, self.url, version, b"".join(kept))
+                return head + data[offer.args[0] :]
+            self._refuse(NOT_HTTP)  # CONNECT
+        return b""
+
+    def _should_upgrade(self) -> bool:
+        return True  # keeps Uvicorn from answering the first reading
 
     def on_message_begin(self) -> None:
         self._awaited_since = perf_counter()
@@ -56,9 +80,6 @@ class Connection(HttpToolsProtocol):
         else:
             self.retire(within=0)
             self.loop.call_later(LAST_REQUEST_SECONDS, super().shutdown)
-
-    def send_400_response(self, msg: str) -> None:
-        self._refuse(Refusal("malformed", "this is not a valid HTTP/1.1 request"))
 
     def _check_progress(self) -> None:
         """One slow timer a connection, which is cheaper than one for each request."""

@@ -9,7 +9,8 @@ import itertools
 import logging
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from time import perf_counter
 from urllib.parse import unquote
 
@@ -45,6 +46,7 @@ class Gateway:
         self._guard = guard
         self._routes = [route for router in routers for route in router.routes]
         self._fixed = {(r.method, r.path): r for r in reversed(self._routes) if not r.pattern.groups}
+        self._match_post = lru_cache(256)(self._match)  # their paths name models, and never users
         self._most_bytes = service.settings.max_body_bytes
         self._held: dict[Call, int] = {}  # bytes of each large body in memory
         self._id_prefix = secrets.token_hex(6)
@@ -91,8 +93,12 @@ class Gateway:
         call.params, call.query_string = {}, scope["query_string"]
         if route := self._fixed.get((method, path)):
             return route
-        # On the path as it was sent, where a "/" in an id may be %2F, and differs from the route's own.
-        sent = scope["raw_path"].decode()
+        match = self._match_post if method == "POST" else self._match
+        route, call.params = match(method, scope["raw_path"].decode())
+        return route
+
+    def _match(self, method: str, sent: str) -> tuple[Route, Mapping[str, str]]:
+        """On the path as it was sent, where a "/" in an id may be %2F, and differs from the route's own."""
         found = next(filter(None, (route.pattern.match(sent) for route in self._routes)), None)
         if found is None:
             raise Refusal("unknown_path", "there is no such path. /docs lists them")
@@ -101,8 +107,7 @@ class Gateway:
         if method not in methods:
             allowed = ", ".join(sorted(methods))
             raise Refusal("wrong_method", f"this path takes only {allowed}", {"allow": allowed})
-        call.params = {name: _unquote(name, text) for name, text in found.groupdict().items()}
-        return methods[method]
+        return methods[method], {name: _unquote(name, text) for name, text in found.groupdict().items()}
 
     async def _handle(self, route: Route, scope: Scope, call: Call) -> Response:
         call.may_read_history = (

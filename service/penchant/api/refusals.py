@@ -4,6 +4,7 @@ from penchant.errors import DeviceFault, StoreUnavailable, Unavailable, UserErro
 
 STATUS = {
     "malformed": 400,
+    "content_type": 400,
     "no_key": 401,
     "weak_key": 403,
     "foreign_host": 403,
@@ -13,7 +14,6 @@ STATUS = {
     "wrong_method": 405,
     "stalled": 408,
     "too_large": 413,
-    "content_type": 415,
     "invalid": 422,
     "caller_gone": 499,  # only ever seen in metrics and logs
     "overloaded": 503,
@@ -43,6 +43,14 @@ def as_refusal(error: Exception) -> Refusal:
     if isinstance(error, DeviceFault):
         return Refusal("device_fault", str(error))
     return Refusal("invalid" if isinstance(error, UserError) else "overloaded", str(error))
+
+
+def overloaded() -> Refusal:
+    return Refusal("overloaded", "the server is at capacity. Try again shortly, or add replicas")
+
+
+def too_late() -> Refusal:
+    return Refusal("deadline", "the request waited too long for its turn. Try again shortly, or add replicas")
 
 
 def check_count(field: str, count: int, most: int, flag: str) -> None:

@@ -7,10 +7,10 @@ from starlette.responses import Response
 
 from penchant.api import metrics, schemas
 from penchant.api.access import Access
-from penchant.api.refusals import Refusal, check_count
+from penchant.api.refusals import Refusal
 from penchant.api.routing import Call, Router, json_response
 from penchant.api.service import Service
-from penchant.api.values import EPOCH, MOST_ATTRIBUTES, check_id
+from penchant.api.values import EPOCH, by_column_name, check_id
 from penchant.history import Event, Item
 from penchant.model import Model
 from penchant.stores import check_timestamp
@@ -37,7 +37,6 @@ async def rank(call: Call) -> Response:
 async def add_events(call: Call) -> Response:
     """Store what users did. Once this is answered, every later read sees the events."""
     service, sent = call.service, call.parsed.events
-    check_count("events", len(sent), service.settings.max_events, "--max-events")
     events = []
     for position, event in enumerate(sent):
         timestamp = event.timestamp
@@ -55,14 +54,10 @@ async def add_events(call: Call) -> Response:
 @router.post("/v1/items", Access.FULL, body=schemas.ItemsRequest, reply=schemas.Accepted)
 async def put_items(call: Call) -> Response:
     """Add items, or change their attributes or availability. Every worker follows within seconds."""
-    sent = call.parsed.items
-    check_count("items", len(sent), call.service.settings.max_events, "--max-events")
-    for position, item in enumerate(sent):
-        if len(item.model_extra) > MOST_ATTRIBUTES:
-            raise Refusal("too_large", f"items[{position}]: an item has at most {MOST_ATTRIBUTES} attributes")
-    if sent:
-        await call.service.store.put_items([Item(it.item_id, it.model_extra, it.available) for it in sent])
-    return json_response({"accepted": len(sent)})
+    items = [_item(change, position) for position, change in enumerate(call.parsed.items)]
+    if items:
+        await call.service.store.put_items(items)
+    return json_response({"accepted": len(items)})
 
 
 @router.get("/v1/users/{user_id:path}/history", Access.FULL, reply=schemas.HistoryReply)
@@ -95,6 +90,16 @@ def _check_time(timestamp: int, position: int) -> None:
         check_timestamp(timestamp)
     except ValueError as error:
         raise Refusal("invalid", f"events[{position}].timestamp: {error}") from None
+
+
+def _item(change: schemas.ItemChange, position: int) -> Item:
+    try:
+        attributes = by_column_name(change.model_extra or {})
+        if misspelled := attributes.keys() & {"item_id", "available"}:
+            raise ValueError(f"write the field {min(misspelled)} in exactly this way")
+    except ValueError as error:
+        raise Refusal("invalid", f"items[{position}]: {error}") from None
+    return Item(change.item_id, attributes, change.available)
 
 
 def _user_id(call: Call) -> str:

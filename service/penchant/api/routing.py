@@ -11,7 +11,7 @@ the OpenAPI document. To score, await `call.service.scorer.answer(request, call)
 """
 
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from functools import partialmethod
 from typing import Any
@@ -30,7 +30,7 @@ from penchant.api.service import Service
 class Call(Caller):
     """One HTTP request."""
 
-    params: dict[str, str]  # from the path
+    params: Mapping[str, str]  # from the path
     query_string: bytes
     body: bytes
     parsed: Any  # the body, as the route's schema

@@ -1,13 +1,13 @@
 """The bodies of requests and replies."""
 
 from datetime import datetime
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo
 
-from penchant.api.refusals import Refusal
+from penchant.api.refusals import Refusal, check_count
 from penchant.api.settings import Settings
-from penchant.api.values import Attribute, Behavior, Context, Id, Ids, Timestamp
+from penchant.api.values import MOST_ATTRIBUTES, Attribute, Behavior, Context, Id, Ids, Timestamp
 from penchant.bundle import Labels
 
 MOST_FAULTS_READ = 1000
@@ -17,6 +17,17 @@ class Body(BaseModel):
     model_config = ConfigDict(
         extra="forbid", strict=True, cache_strings="keys", use_attribute_docstrings=True
     )
+
+
+def _counted(values: Any, info: ValidationInfo) -> Any:
+    """Too much is refused before it is validated, which would hold up the event loop."""
+    if info.context and type(values) is list:
+        check_count(str(info.field_name), len(values), info.context.max_events, "--max-events")
+        for position, value in enumerate(values):
+            if type(value) is dict and len(value) > MOST_ATTRIBUTES + 2:
+                message = f"{info.field_name}[{position}]: there may be {MOST_ATTRIBUTES} attributes at most"
+                raise Refusal("too_large", message)
+    return values
 
 
 class Question(Body):
@@ -62,7 +73,7 @@ class EventsRequest(Body):
         json_schema_extra={"examples": [{"events": [{"user_id": "u1", "item_id": "a"}]}]}
     )
 
-    events: list[NewEvent] = Field(fail_fast=True)
+    events: Annotated[list[NewEvent], Field(fail_fast=True), BeforeValidator(_counted)]
 
 
 class ItemChange(Body):
@@ -80,7 +91,7 @@ class ItemsRequest(Body):
         json_schema_extra={"examples": [{"items": [{"item_id": "a", "category": "shoes"}]}]}
     )
 
-    items: list[ItemChange] = Field(fail_fast=True)
+    items: Annotated[list[ItemChange], Field(fail_fast=True), BeforeValidator(_counted)]
 
 
 # Replies are written straight from dictionaries. These classes document them; tests check the match.

@@ -19,6 +19,7 @@ from penchant.api.values import check_length
 from penchant.errors import DeviceFault, StoreUnavailable
 from penchant.history import Attributes
 from penchant.model import Model
+from penchant.names import column_name
 from penchant.query import Answer, Query
 from penchant.stores import Store
 
@@ -39,6 +40,20 @@ class Caller:
     async def gone(self) -> None:
         """Returns when nobody waits for the answer any more."""
         await asyncio.Event().wait()
+
+
+class Asked(NamedTuple):
+    """The fields of a `ScoreRequest`, from a route that has checked them itself."""
+
+    user_id: str
+    candidates: list[str]
+    model: str
+    history: list[str] | None
+    context: Attributes | None
+    explain: bool = False
+
+
+Request = ScoreRequest | RankRequest | Asked
 
 
 class Result(NamedTuple):
@@ -94,7 +109,7 @@ class Scorer:
             )
         return loaded
 
-    async def answer(self, request: ScoreRequest | RankRequest, caller: Caller) -> Result:
+    async def answer(self, request: Request, caller: Caller) -> Result:
         name = self.choice.model_for(request.user_id) if request.model is None else request.model
         if name is None:
             raise Refusal("invalid", f"model: name one of {self._names()}, or set --default-model")
@@ -127,7 +142,7 @@ class Scorer:
     def _names(self) -> str:
         return ", ".join(sorted(self._shelf.serving))
 
-    def _query(self, request: ScoreRequest | RankRequest, model: Model) -> Query:
+    def _query(self, request: Request, model: Model) -> Query:
         settings = self._settings
         query = Query(request.user_id, request.candidates, explain=request.explain)
         replies = len(request.candidates or ())
@@ -140,8 +155,8 @@ class Scorer:
             query.context = _own_context(model, request.context)
         if type(request) is RankRequest:
             query.k, query.exclude = request.k, request.exclude or ()
-            check_count("k", request.k, settings.max_candidates, "--max-candidates")
-            replies = request.k if request.candidates is None else min(request.k, replies)
+            replies = min(request.k, len(model.catalogue) if request.candidates is None else replies)
+            check_count("k", replies, settings.max_candidates, "--max-candidates")
             # By the longest history, so that the answer is the same for every user.
             if request.candidates is None and model.work(model.rule.length, None) > settings.max_rank_work:
                 raise Refusal(
@@ -156,7 +171,7 @@ class Scorer:
             )
         return query
 
-    async def _add_history(self, query: Query, request: ScoreRequest | RankRequest, loaded: Loaded) -> bool:
+    async def _add_history(self, query: Query, request: Request, loaded: Loaded) -> bool:
         """True if the store was down, and the query is to go on without."""
         rule = loaded.model.rule
         exclude_seen = type(request) is RankRequest and (
@@ -168,12 +183,12 @@ class Scorer:
             elif loaded.cursor is None:
                 raise StoreUnavailable(f"the store at {self._store.description} has not answered yet")
             elif exclude_seen:
-                async with self.admission.reads:
+                async with self.admission.reads.line(self._store.shard(query.user_id)):
                     events = await self._store.events(query.user_id)
                 seen = [event.item_id for event in events]
                 query.history = [event.item_id for event in events if rule.keeps(event.behavior)]
             else:
-                async with self.admission.reads:
+                async with self.admission.reads.line(self._store.shard(query.user_id)):
                     query.history = await self._store.history(query.user_id, rule)
         except StoreUnavailable:
             if self._settings.when_store_down == "fail":
@@ -190,7 +205,8 @@ class Scorer:
 
 
 def _own_context(model: Model, context: Attributes) -> Attributes:
-    return {name: value for name, value in context.items() if name in model.context_names}
+    """An imported model keeps its own spelling of the names."""
+    return {own: context[name] for own in model.context_names if (name := column_name(own)) in context}
 
 
 def _count(result: Result) -> None:

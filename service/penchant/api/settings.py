@@ -47,7 +47,7 @@ class Settings:
         None, "Drop a user after this long with no new event.", 1e-6, 1e6
     )
 
-    max_candidates: int = _setting(10_000, "The most candidates in a request, and the highest k.", 1)
+    max_candidates: int = _setting(10_000, "The most candidates in a request, and items in a ranking.", 1)
     max_events: int = _setting(10_000, "The most events, or items, in a request.", 1)
     max_body_bytes: int = _setting(4 * 1024 * 1024, "The largest request body.", 1)
     max_rank_work: int = _setting(20_000_000_000, "The most multiply-adds for ranking a whole catalogue.", 1)

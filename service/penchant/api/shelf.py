@@ -11,6 +11,7 @@ from penchant.api.settings import Settings
 from penchant.bundle import model_names, versions
 from penchant.errors import BundleError, UserError
 from penchant.model import Model
+from penchant.names import column_name
 from penchant.query import Query
 from penchant.stores import Cursor, Store
 
@@ -34,9 +35,7 @@ class Shelf:
         self.serving: dict[str, Loaded] = {}
         self.pinned: set[str] = set()
         self.rejected: dict[str, dict[int, Fingerprint | None]] = {}  # of the versions wanted now
-        self.context_names: set[str] = (
-            set()
-        )  # of every model ever served, so that a rollback breaks no caller
+        self.context_names: set[str] = set()  # of every model ever served, so a rollback breaks no caller
         self._settings = settings
         self._store = store
         self._pins = settings.pinned_versions()
@@ -85,7 +84,7 @@ class Shelf:
     def _install(self, name: str, loaded: Loaded) -> None:
         model = loaded.model
         self.serving[name] = loaded
-        self.context_names |= model.context_names
+        self.context_names |= set(map(column_name, model.context_names))
         metrics.of_model(name)
         log.info(
             "serving %s version %d on the %s engine (%s)",

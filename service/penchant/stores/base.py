@@ -3,7 +3,7 @@
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Self
 
@@ -61,6 +61,10 @@ class Store(ABC):
 
     description: str  # never shows a password
     options: StoreOptions
+
+    def shard(self, user_id: str) -> Hashable:
+        """The same for users whose histories are lost and found together."""
+        return None
 
     @abstractmethod
     async def history(self, user_id: str, rule: HistoryRule) -> list[str]:

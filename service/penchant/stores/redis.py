@@ -6,7 +6,7 @@ by their members' bytes, and NUL sorts before any byte of an id, so the set is i
 
 import math
 from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Hashable, Sequence
 from typing import TYPE_CHECKING
 
 from penchant.errors import StoreUnavailable
@@ -59,6 +59,9 @@ class RedisStore(Store):
         self._users = prefix + "user:"
         self._idle_ms = math.ceil((options.expire_idle_seconds or 0) * 1000)
         self._sweep: AsyncIterator[list[str]] | None = None
+
+    def shard(self, user_id: str) -> Hashable:
+        return self._client.shard(self._users + user_id)
 
     async def history(self, user_id: str, rule: HistoryRule) -> list[str]:
         look_back = self.options.look_back

@@ -50,6 +50,9 @@ class RedisClient:
         if url.topology == "standalone":
             self._owners = url.hosts
 
+    def shard(self, key: str) -> Address | None:
+        return self._owners[key_slot(key.encode())] if self._clustered and self._owners else None
+
     async def call(self, key: str, command: bytes) -> Any:
         return (await self.pipeline((key,), (command,)))[0]
 

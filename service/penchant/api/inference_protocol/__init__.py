@@ -5,11 +5,13 @@ from importlib.metadata import version
 from starlette.responses import Response
 
 from penchant.api.access import Access
-from penchant.api.inference_protocol.tensors import HEADER_LENGTH, read_request
+from penchant.api.inference_protocol.tensors import HEADER_LENGTH, InferRequest, read_request
 from penchant.api.probes import why_not_alive, why_not_ready
 from penchant.api.refusals import Refusal
 from penchant.api.routing import Call, Router, json_response, to_json
-from penchant.api.schemas import ScoreRequest
+from penchant.api.scoring import Asked
+from penchant.api.values import by_column_name
+from penchant.history import Attributes
 from penchant.model import Model
 
 router = Router()
@@ -27,16 +29,8 @@ SERVER = {
 async def infer(call: Call) -> Response:
     model = _model(call)  # nothing is awaited before the scorer takes it, so no swap can come between
     request, inputs = read_request(call.body, call.headers, call.service.settings)
-    parameters = request.parameters or {}
-    question = ScoreRequest.model_construct(
-        model=model.name,
-        user_id=inputs["user_id"][0],
-        candidates=inputs["item_ids"],
-        history=inputs.get("history"),
-        context={
-            name[len(CONTEXT) :]: value for name, value in parameters.items() if name.startswith(CONTEXT)
-        },
-        explain=False,
+    question = Asked(
+        inputs["user_id"][0], inputs["item_ids"], model.name, inputs.get("history"), _context(request)
     )
     result = await call.service.scorer.answer(question, call)
     scores = result.answer.scores
@@ -130,6 +124,18 @@ def _model(call: Call) -> Model:
             f"version: {model.name} serves version {model.version}. Ask for that, or for none",
         )
     return model
+
+
+def _context(request: InferRequest) -> Attributes | None:
+    if not request.parameters:
+        return None
+    given = request.parameters.items()
+    try:
+        return by_column_name(
+            {name[len(CONTEXT) :]: value for name, value in given if name.startswith(CONTEXT)}
+        )
+    except ValueError as error:
+        raise Refusal("invalid", f"parameters: {error}") from None
 
 
 def _verdict(state: str, problem: str | None, **more: str) -> Response:

@@ -12,7 +12,7 @@ from penchant.api.access import Headers
 from penchant.api.refusals import Refusal, check_count
 from penchant.api.schemas import Body, parse
 from penchant.api.settings import Settings
-from penchant.api.values import Attribute, check_ids
+from penchant.api.values import Named, check_ids
 from penchant.history import MAX_ID_BYTES
 
 HEADER_LENGTH = "inference-header-content-length"
@@ -24,7 +24,6 @@ LENGTH = struct.Struct("<I")
 FEW_IDS = 40  # up to here a loop beats the fixed cost of NumPy
 
 Size = Annotated[int, Field(ge=0, lt=2**31)]
-Parameters = Annotated[dict[str, Attribute], Field(fail_fast=True)]
 
 
 class InputParameters(Body):
@@ -52,7 +51,7 @@ class Output(Body):
 class InferRequest(Body):
     id: str | None = Field(None, max_length=1024)
     model_name: str | None = None  # KServe's client repeats the path's
-    parameters: Parameters | None = None
+    parameters: Named | None = None
     inputs: list[Input] = Field(max_length=3, fail_fast=True)
     outputs: list[Output] | None = Field(None, max_length=1, fail_fast=True)
 
