@@ -122,6 +122,8 @@ def test_a_frozen_shard_holds_up_only_its_own_users(models, tmp_path):
         stack.callback(redis.primaries[2].thaw)
         for _ in range(2 * READS_AT_ONCE):
             stack.enter_context(connect(server, post_bytes("/v1/score", user_id=unlucky, candidates=[])))
+        with connect(server, post_bytes("/v1/score", **ASK, history=[])) as behind_them:
+            assert read_reply(behind_them)[0] == 200
         assert server.post("/v1/score", user_id=lucky, candidates=["i1"])["history_length"] == 1
 
 
