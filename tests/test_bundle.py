@@ -4,11 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.bundles import publish_random
 
 from penchant import Model
 from penchant.bundle import MANIFEST, Bundle, model_folder, publish, versions
 from penchant.errors import BundleError, UserError
+from support.bundles import publish_random
 
 
 def rewrite(file, change):

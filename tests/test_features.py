@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.datasets import write_csv
 
 from penchant import Model
 from penchant.errors import UserError
@@ -13,6 +12,7 @@ from penchant_train.dataset import Sources
 from penchant_train.embedding import Column
 from penchant_train.pipeline import train
 from penchant_train.scorer import Scorer
+from support.datasets import write_csv
 
 SIZE = Feature("size", "categorical", ("3", "true", "007"))
 GENRES = Feature("genres", "multi", ("drama", "war"))
@@ -89,7 +89,7 @@ def trained(tmp_path_factory):
         item_features=["price", "genres"],
         user_features=["plan"],
     )
-    return train(sources, "dien", folder, width=16, state_width=8, history_length=3, epochs=3, batch_size=256)
+    return train(sources, "dien", folder, history_length=3)
 
 
 def test_features_of_every_kind_reach_the_score(trained):

@@ -4,15 +4,16 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.bundles import publish_random
 
 from penchant import Model
 from penchant.cpus import available_cpus
 from penchant.errors import UserError
 from penchant.history import Item
 from penchant.query import Query
+from penchant.vocabulary import Vocabulary
 from penchant_train.export import export
 from penchant_train.synthetic import random_scorer
+from support.bundles import publish_random
 
 ITEMS = [f"i{item}" for item in range(200)]
 HISTORY = ITEMS[:7]
@@ -64,7 +65,7 @@ def test_ids_are_strings_or_integers(model):
 def test_changed_and_new_items_score_as_if_exported_that_way(tmp_path, kind):
     scorer = random_scorer(kind)
     model = Model.load(export(scorer, tmp_path))
-    model.update_items([Item("i0", {"category": "c3"}), Item("new", {"category": "c1", "title": "New"})])
+    model.update_items([Item("i0", {"Category": "c3"}), Item("new", {"category": "c1", "title": "New"})])
     rows, codes = scorer.items.vocabulary.rows(["i0", "i3", "i1"]), scorer.items.attributes["category"].codes
     codes[rows[0]] = codes[rows[1]]
     # i1 is in c1: without its id and its prior, it is the new item.
@@ -76,6 +77,23 @@ def test_changed_and_new_items_score_as_if_exported_that_way(tmp_path, kind):
         scorer.score("u1", ["i0", "i1", "i9"], ["i1", "i0"]),
         atol=1e-5,
     )
+
+
+def test_loading_the_whole_catalogue_again_copies_no_vector(model):
+    model.update_items(
+        Item(item, {"category": f"c{at % 5}", "brand": "unused"}) for at, item in enumerate(ITEMS)
+    )
+    assert np.shares_memory(model.catalogue.candidate.span(2, 202), model.catalogue.candidate.base)
+    assert model.catalogue.attributes("i1") == {"category": "c1"}
+
+
+def test_a_large_vocabulary_finds_every_id_as_a_small_one_does():
+    ids = [f"item-{number}" for number in range(30_000)]
+    vocabulary = Vocabulary(ids)
+    asked = [*ids[::-1], "late", "never", ""]
+    assert vocabulary.rows(asked).tolist() == [*range(30_001, 1, -1), 1, 1, 1]
+    vocabulary.append("late")
+    assert vocabulary.rows(asked).tolist() == [vocabulary.row(id_) for id_ in asked]
 
 
 CHANGES = st.builds(

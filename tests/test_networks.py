@@ -5,7 +5,6 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from support.datasets import SMALL, dataset_of, objective_for
 
 from penchant_train.batches import training_batches
 from penchant_train.models.evolution import Evolution
@@ -13,6 +12,7 @@ from penchant_train.models.network import select_readers
 from penchant_train.models.rtcn import blocks_to_cover
 from penchant_train.optimiser import RowOptimiser
 from penchant_train.synthetic import random_scorer
+from support.datasets import SMALL, dataset_of, objective_for
 
 VARIANTS = {
     **{name: ("dien", {"evolution": name}) for name in ("augru", "agru", "aigru", "gru")},

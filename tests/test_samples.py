@@ -5,7 +5,6 @@ import random as pyrandom
 
 import numpy as np
 import pytest
-from support.datasets import dataset_of, objective_for
 
 from penchant.history import Event, HistoryRule
 from penchant.stores import open_store
@@ -14,6 +13,7 @@ from penchant_train.batches import serving_batches, training_batches
 from penchant_train.losses import NextItemTerm
 from penchant_train.models.attention import MASKED
 from penchant_train.validation import split
+from support.datasets import dataset_of, objective_for, write_csv
 
 EPOCH = 1_700_000_000
 HEADER = ("user_id", "item_id", "timestamp", "behavior", "label")
@@ -21,7 +21,7 @@ RULE = HistoryRule(5, ("buy", "pv"))
 
 
 def untidy_log(seed):
-    """Out of order, with ties, repeats, non-clicks, and ids whose order as text is not their order as numbers."""
+    """Out of order, with ties, repeats, non-clicks, and ids that sort oddly as text."""
     random = pyrandom.Random(seed)
     items = ["1", "10", "9", "a", "a b", "ab", "Z", "é"]
     rows = [
@@ -66,7 +66,7 @@ def test_training_batches_follow_the_rule_of_serving(tmp_path, store_url, seed):
     served = asyncio.run(served_histories(store_url, rows))
     dataset = dataset_of(tmp_path, rows, HEADER, behaviors=RULE.behaviors)
     targets = np.arange(len(dataset.item))
-    assert len(targets) == len({row[:4] for row in rows if RULE.keeps(row[3]) or not row[4]})
+    assert len(targets) == sum(RULE.keeps(row[3]) or not row[4] for row in rows)
 
     for _, key, history in histories_in(serving_batches(dataset, targets, RULE.length, 16), dataset):
         assert history == served[key]
@@ -78,6 +78,45 @@ def test_training_batches_follow_the_rule_of_serving(tmp_path, store_url, seed):
         assert history == served[key][len(served[key]) - len(history) :]
         assert history or not served[key]
     assert {len(history) for _, _, history in trained} == set(range(RULE.length + 1))
+
+
+def test_a_click_sent_twice_is_one_event(tmp_path):
+    rows = [("u", "a", EPOCH), ("u", "a", EPOCH + 1)] * 3
+    assert len(dataset_of(tmp_path, rows).item) == 2
+
+
+def test_impressions_of_one_day_all_count_towards_the_rate(tmp_path):
+    dataset = dataset_of(tmp_path, [("u", "a", "2025-01-31", "", int(at < 2)) for at in range(10)], HEADER)
+    assert (dataset.clicked.mean(), len(dataset.history)) == (0.2, 1)
+
+
+def test_an_attribute_in_the_log_comes_from_before_any_click(tmp_path):
+    rows = [
+        ("u", "a", EPOCH, 0, ""),
+        ("u", "a", EPOCH + 1, 1, "only-when-clicked"),
+        ("u", "b", EPOCH, 1, "toys"),
+    ]
+    titles = write_csv(tmp_path / "items.csv", [("a", "A"), ("b", "B")], ("item_id", "title"))
+    items = dataset_of(tmp_path, rows, (*HEADER[:3], "label", "category"), items=titles).items
+    assert [items.attributes_at(row) for row in items.vocabulary.rows(["a", "b"])] == [
+        {"title": "A"},
+        {"title": "B", "category": "toys"},
+    ]
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+def test_one_user_gives_a_validation_set_whatever_the_seed(tmp_path, labelled):
+    rows = [("u", f"i{at % 13}", EPOCH + at, "", int(not labelled or at % 3 == 0)) for at in range(2000)]
+    dataset = dataset_of(tmp_path, rows, HEADER)
+    assert all(len(split(dataset, np.random.default_rng(seed))[1]) >= 40 for seed in range(5))
+
+
+def test_without_repeats_a_users_own_items_are_no_shared_negatives(growing):
+    objective, random = objective_for(growing, repeats=False), np.random.default_rng(0)
+    [batch] = training_batches(growing, np.arange(len(growing.item)), 5, 10_000, random)
+    shared = np.arange(RESERVED, growing.items.vocabulary.size)
+    own = [np.isin(shared, growing.item[growing.user == user]) for user in batch.users]
+    assert (objective.picked(batch, shared) == own).all()
 
 
 def test_a_long_run_of_ties_does_not_make_a_huge_batch(tmp_path):

@@ -1,14 +1,16 @@
 """`penchant train` and `penchant export`, as a user meets them."""
 
 import json
+import resource
+import subprocess
 import sys
 
 import pytest
 import torch
-from support.datasets import shop_sources, write_csv
 
 from penchant import Model
 from penchant.cli import main
+from support.datasets import shop_sources, write_csv
 
 EPOCH = 1_700_000_000
 
@@ -35,7 +37,7 @@ def test_train_reports_and_publishes_and_export_publishes_again(run, tmp_path):
     (tmp_path / "recipe.toml").write_text("\ufeffwidth = 8\r\nhistory_length = 3\r\n", encoding="utf-8")
     code, out, err = run(TRAIN + "events.csv --items items.csv --config recipe.toml --history-length 4")
     assert code == 0
-    assert "Features: category (item). Ignored columns: title." in err
+    assert "Features: category (item, categorical, 12 values)." in err and "Ignored columns: none." in err
     assert "click loss" in err and "auxiliary loss" in err and "not click rates" in err
     result = json.loads(out)
     assert 0 < result["validation"]["auc"] < 1
@@ -45,6 +47,28 @@ def test_train_reports_and_publishes_and_export_publishes_again(run, tmp_path):
 
     code, out, _ = run(f"export {result['checkpoint']} --out models")
     assert (code, json.loads(out)) == (0, {"bundle": "models/dien/2"})
+
+
+def test_an_item_that_is_not_available_is_never_ranked(run, tmp_path):
+    write_csv(
+        tmp_path / "stock.csv", [(item, int(item >= 10)) for item in range(120)], ("item_id", "available")
+    )
+    assert run(TRAIN + "events.csv --items stock.csv")[0] == 0
+    assert sorted(map(int, Model.load("models/dien").rank("u", 999)[0])) == list(range(10, 120))
+
+
+def test_a_full_disk_exits_2(run):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    checkpoint = json.loads(run(TRAIN + "events.csv")[1])["checkpoint"]
+    for line in (TRAIN + "events.csv", f"export {checkpoint} --out models"):
+        done = subprocess.run(
+            [sys.executable, "-m", "penchant", *line.split()],
+            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1])),
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 2 and "Traceback" not in done.stderr, done.stderr
+    assert Model.load("models/dien").version == 1
 
 
 def test_labels_that_are_all_one_mean_sampled_negatives(run, tmp_path):
@@ -64,6 +88,7 @@ def test_labels_that_are_all_one_mean_sampled_negatives(run, tmp_path):
         (TRAIN + "empty.csv", "too little data"),
         (TRAIN + "events.csv --context weather", "--context weather"),
         (TRAIN + "events.csv --items items.csv --item-feature title:numeric", "no number"),
+        (TRAIN + "events.csv --items strangers.csv", "lists no item of the log"),
         (TRAIN + "events.csv --behaviors buy", "'buy'"),
         (TRAIN + "events.csv --history-length 0", "history_length"),
         (TRAIN + "events.csv --name ../up", "name"),
@@ -82,6 +107,7 @@ def test_a_mistake_exits_2_with_its_cause(run, tmp_path, line, cause):
     write_csv(tmp_path / "zeros.csv", rows, ("user_id", "item_id", "timestamp", "label"))
     write_csv(tmp_path / "few.csv", [row[:3] for row in rows[:20]])
     write_csv(tmp_path / "empty.csv", [])
+    write_csv(tmp_path / "strangers.csv", [("007",)], ("item_id",))
     (tmp_path / "typo.toml").write_text("widht = 8")
     (tmp_path / "idle.toml").write_text("click_weight = 0")
     torch.save({"weight": torch.ones(1)}, tmp_path / "foreign.pt")

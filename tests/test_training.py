@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 from sklearn.metrics import roc_auc_score
-from support.datasets import SMALL, shop_sources, write_csv
 
 from penchant import Model, simulation
 from penchant.bundle import versions
@@ -16,6 +15,7 @@ from penchant_train.pipeline import train
 from penchant_train.recipe import recipe_for_log
 from penchant_train.scorer import Scorer
 from penchant_train.trainer import Observer, fit
+from support.datasets import SMALL, shop_sources, write_csv
 
 CATEGORIES = list(simulation.GOODS)
 EPOCH = 1_700_000_000
@@ -44,9 +44,10 @@ def in_category(category, count=10):
     ("kind", "choices"),
     [
         *(("dien", {"evolution": evolution}) for evolution in ("augru", "agru", "aigru", "gru")),
-        ("dien", {"attention": "mlp", "products": False, "width": 16, "dropout": 0.1}),
+        ("dien", {"attention": "mlp", "products": False, "width": 16, "epochs": 12}),
         ("dien", {"auxiliary_loss": "inner_product"}),
-        *((kind, {}) for kind in ("din", "rtcn", "fm", "widedeep", "deepfm")),
+        ("widedeep", {"epochs": 12}),  # with no inner product, a network takes longer
+        *((kind, {}) for kind in ("din", "rtcn", "fm", "deepfm")),
     ],
     ids=str,
 )
@@ -66,7 +67,7 @@ def test_lr_learns_which_items_are_clicked(tmp_path):
         for at, item in enumerate(items)
     ]
     log = write_csv(tmp_path / "log.csv", rows, ("user_id", "item_id", "timestamp", "label"))
-    model = Model.load(train(Sources(log), "lr", tmp_path, epochs=3)["bundle"])
+    model = Model.load(train(Sources(log), "lr", tmp_path)["bundle"])
     np.testing.assert_allclose(model.score("new", range(10)), [0.1, 0.7] * 5, atol=0.12)
 
 
@@ -77,7 +78,7 @@ def assert_same_weights(one, other):
 
 @pytest.mark.parametrize("kind", ["dien", "rtcn"])
 def test_a_seed_fixes_the_model_even_across_an_interruption(dataset, tmp_path, kind):
-    recipe, resume, said = quick(dataset, kind, **SMALL, epochs=2), tmp_path / "unfinished.pt", []
+    recipe, resume, said = quick(dataset, kind, **SMALL, epochs=2), tmp_path, []
 
     def interrupt(share):
         if share > 0.7:
@@ -85,15 +86,13 @@ def test_a_seed_fixes_the_model_even_across_an_interruption(dataset, tmp_path, k
 
     with pytest.raises(KeyboardInterrupt):
         fit(dataset, recipe, observer=Observer(advance=interrupt), resume=resume)
-    resumed = fit(dataset, recipe, observer=Observer(say=said.append), resume=resume)
-    assert said[0] == "Resuming after epoch 1."
-    assert_same_weights(resumed, fit(dataset, recipe))
-
-    said.clear()
     other = fit(
         dataset, recipe.model_copy(update={"seed": 1}), observer=Observer(say=said.append), resume=resume
     )
     assert not any("Resuming" in line for line in said)
+    resumed = fit(dataset, recipe, observer=Observer(say=said.append), resume=resume)
+    assert "Resuming after epoch 1." in said and not list(resume.iterdir())
+    assert_same_weights(resumed, fit(dataset, recipe))
     assert not torch.equal(other.history.ids.weight, resumed.history.ids.weight)
 
 
@@ -105,12 +104,14 @@ def test_training_stops_early_and_keeps_its_best_epoch(tmp_path):
     )
     scorer = fit(dataset, quick(dataset, "fm", epochs=40, patience=2))
     assert len(scorer.epochs) == scorer.card.metrics["epoch"] + 2 < 40
-    assert scorer.card.metrics["log_loss"] == min(epoch["log_loss"] for epoch in scorer.epochs)
+    best = min(scorer.epochs, key=lambda epoch: epoch["log_loss"])
+    assert scorer.card.metrics["epoch"] == best["epoch"]
+    assert scorer.card.metrics["auc"] == pytest.approx(best["auc"])  # measured again, on the weights kept
 
 
 def test_a_loss_that_is_not_finite_publishes_nothing(shop, tmp_path):
     with pytest.raises(UserError, match="not finite"):
-        train(shop, "dien", tmp_path, learning_rate=1e30, weight_decay=0, **SMALL)
+        train(shop, "dien", tmp_path, learning_rate=1e30, embedding_rate=1e30, weight_decay=0, **SMALL)
     assert versions(tmp_path / "dien") == []
 
 

@@ -59,7 +59,7 @@ def measure(
     with tempfile.TemporaryDirectory(prefix="penchant-gpu-") as folder:
 
         def contenders(corner: str, length: int) -> tuple[Path, dict[str, Model]]:
-            choices = REFERENCE | CORNERS[corner] | {"history_length": length}
+            choices: dict[str, Any] = REFERENCE | CORNERS[corner] | {"history_length": length}
             scorer = random_scorer(items=items, users=USERS, **choices)
             bundle = export(scorer, Path(folder), corner)
             return bundle, _contenders(bundle, scorer.network if with_torch else None, device)
@@ -160,9 +160,9 @@ def _latency(models: dict[str, Model], shape: Shape, seconds: float) -> Rows:
     calls = {name: partial(_ask, model) for name, model in models.items()}
     timings = interleave(calls, _requests(models["onnx"], shape), seconds, same_scores=True)
     ms = {name: timing.milliseconds for name, timing in timings.items()}
+    peers = [peer for peer in (EAGER, CAPTURED) if peer in ms]
     return [
-        {"contender": name, "ms": ms[name]}
-        | {f"x {peer}": ms[peer] / ms[name] for peer in (EAGER, CAPTURED) if peer in ms}
+        {"contender": name, "ms": ms[name], **{f"x {peer}": ms[peer] / ms[name] for peer in peers}}
         for name in ms
     ]
 

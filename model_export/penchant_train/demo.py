@@ -4,6 +4,7 @@ import re
 import shutil
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,10 @@ from penchant_train.pipeline import train
 SHOP = Shop(users=1500, items=240)
 EVENTS = 45_000
 SHOPPERS_SHIPPED = 24
-HISTORY_LENGTH = 20  # the same for both models, so that the console compares like with like
+SHAPE: dict[str, Any] = {
+    "history_length": 20,
+    "width": 48,
+}  # shared, so that the console compares like with like
 
 
 def build(folder: Path, shop: Shop = SHOP, events: int = EVENTS) -> None:
@@ -32,7 +36,7 @@ def build(folder: Path, shop: Shop = SHOP, events: int = EVENTS) -> None:
             write(Path(scratch, "events.csv"), log), write(Path(scratch, "items.csv"), catalogue)
         )
         bundles = {
-            kind: train(sources, kind, Path(scratch), device="cpu", history_length=HISTORY_LENGTH)["bundle"]
+            kind: train(sources, kind, Path(scratch), device="cpu", **SHAPE)["bundle"]
             for kind in ("dien", "rtcn")
         }
         for kind, bundle in bundles.items():

@@ -29,7 +29,7 @@ class Column:
 
 @dataclass
 class Entities:
-    """The items or the users. Attribute columns have a row for each vocabulary row, the reserved ones blank."""
+    """The items or the users. An attribute has a value for each row, and the reserved rows' are blank."""
 
     vocabulary: Vocabulary
     attributes: dict[str, Column] = field(default_factory=dict)

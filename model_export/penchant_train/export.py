@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import orjson
 import torch
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 
 from penchant.bundle import Manifest, Probe, graph_file, model_folder, publish
 from penchant.errors import UserError
@@ -43,12 +43,17 @@ def _write(scorer: Scorer, folder: Path) -> Manifest:
             feature_tables |= _feature_tables(name, card.item_features, embedding.features)
     _write_table(folder / "user.npy", scorer.user)
     np.save(folder / "prior.npy", scorer.prior.numpy())
-    save_file(feature_tables, folder / "features.safetensors")
+    (folder / "features.safetensors").write_bytes(save(feature_tables))
     (folder / "items.json").write_bytes(orjson.dumps(scorer.items.vocabulary.ids))
     (folder / "users.json").write_bytes(orjson.dumps(scorer.users.vocabulary.ids))
+    unavailable = []
     with (folder / "item_attributes.jsonl").open("wb") as lines:
         for row in range(scorer.items.vocabulary.size):
-            lines.write(orjson.dumps(scorer.items.attributes_at(row), option=orjson.OPT_APPEND_NEWLINE))
+            attributes = scorer.items.attributes_at(row)
+            lines.write(orjson.dumps(attributes, option=orjson.OPT_APPEND_NEWLINE))
+            if attributes.get("available") == "false":
+                unavailable.append(scorer.items.vocabulary.id_at(row))
+    (folder / "unavailable.json").write_bytes(orjson.dumps(unavailable))
 
     network = for_serving(scorer.network)
     candidate_width = (scorer.candidate or scorer.history).ids.embedding_dim
@@ -57,7 +62,7 @@ def _write(scorer: Scorer, folder: Path) -> Manifest:
         (folder / graph_file(stage)).write_bytes(graph)
     kernel, weights = kernel_weights(network)
     if kernel:
-        save_file(weights, folder / "kernel.safetensors")
+        (folder / "kernel.safetensors").write_bytes(save(weights))
     cost = cost_of(network, candidate_width)
     return Manifest(**dict(card), stages=tuple(graphs), cost=cost, kernel=kernel, probes=_probes(scorer))
 

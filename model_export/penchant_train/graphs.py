@@ -81,7 +81,7 @@ def _export(
     }
     graph = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
-        # The tracing exporter takes milliseconds where the newer one takes seconds. The probes check its work.
+        # The tracing exporter takes milliseconds, and the newer one seconds. The probes check its work.
         torch.onnx.export(
             _Call(owner, function, list(inputs), outputs).eval(),
             tuple(inputs.values()),

@@ -49,10 +49,10 @@ class Objective:
         """readers: [B, R] places among P; candidates: [B, R, K, D] -> [B, R, K]"""
         each = self.tensor(readers.repeat(candidates.shape[2], axis=1))
         logits = self.scorer.network.score(select_readers(state, each), candidates.flatten(1, 2))
-        return logits.reshape(candidates.shape[:3])
+        return logits.reshape(candidates.shape[:3]) + self.scorer.card.shift
 
     def following(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """targets: [N] clicked -> each one's item and those after it [N, horizon], and which of these are real."""
+        """targets: [N] clicked -> its item and those after it [N, horizon], and which of these are real."""
         places = self.dataset.place[targets][:, None] + np.arange(self.recipe.horizon)
         last = self._last_click[self.dataset.user[targets]][:, None]
         return self.dataset.history[np.minimum(places, last)], places <= last
@@ -70,7 +70,7 @@ class Objective:
 
 
 class ClickTerm:
-    """Every impression with its own label, or else a few of each window's events against sampled negatives."""
+    """Every impression with its own label, or a few of each window's events against sampled negatives."""
 
     def __init__(self, objective: Objective, batch: Batch, random: np.random.Generator) -> None:
         self._objective = objective
@@ -150,7 +150,7 @@ class LogSumExp(torch.autograd.Function):
         return logits.amax(1, keepdim=True) - shares.amax(1, keepdim=True).log()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> Tensor:
         return context.saved_tensors[0].mul_(gradient)
 
 

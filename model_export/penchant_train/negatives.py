@@ -38,7 +38,7 @@ class Negatives:
         return rows, legal
 
     def shared(self, count: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Distinct ascending rows for a whole batch, and how often each was drawn. The loss masks the illegal ones."""
+        """Distinct ascending rows for a whole batch, legal or not, and how often each was drawn."""
         # One draw from each equal stretch of the whole weight, which steadies the softmax's estimate.
         tickets = (np.arange(count) + random.random(count)) * (self._before[-1] / count)
         rows, times = np.unique(self._row_of(tickets.astype(np.int64)), return_counts=True)

@@ -14,10 +14,10 @@ WARM_UP = 0.1  # of training
 
 
 class RowOptimiser:
-    """Adam moves a row for many steps after its gradient, by momentum. This moves it that far at once, and
-    catches up on the decay of the steps that it sat out. It keeps two numbers a row, where Adam keeps two rows."""
+    """Adam moves a row for many steps after its gradient, by momentum. This moves it that far at once,
+    and catches up on the decay of the steps that it sat out. It keeps two numbers a row, not two rows."""
 
-    def __init__(self, tables: Iterable[nn.Parameter], weight_decay: float) -> None:
+    def __init__(self, tables: Iterable[torch.Tensor], weight_decay: float) -> None:
         self._tables, self._weight_decay = list(tables), weight_decay
         # For each row: its mean squared gradient, and the step of its last update.
         self.state = [table.new_zeros(len(table), 2) for table in self._tables]

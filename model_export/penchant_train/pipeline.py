@@ -1,5 +1,6 @@
 """`penchant train` from end to end: read, train, save a checkpoint, publish."""
 
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,7 +21,7 @@ from penchant_train.trainer import Observer, fit
 EVENTS_WORTH_THREADS = 2_000_000  # smaller logs train in batches too small to share between cores
 MEANING = {
     True: "Scores are click rates, calibrated on the newest impressions.",
-    False: "The log has no non-clicks, so negatives were sampled: scores rank items, and are not click rates.",
+    False: "The log has no non-clicks, so negatives were drawn: scores rank items, and are not click rates.",
 }
 
 
@@ -31,16 +32,18 @@ def train(
     recipe_for(kind, **choices)  # refuse a bad setting before the long work
     device = torch_device(device)
     folder = model_folder(models, name or kind)
+    checkpoints = folder / "checkpoints"
     with progress_on_stderr(f"Training {kind}") as observer:
         dataset = load_dataset(sources, observer.say)
         configure_torch(dataset)
-        resume = folder / "checkpoints" / "unfinished.pt"
-        scorer = fit(dataset, recipe_for_log(kind, dataset, **choices), device, observer, resume)
+        scorer = fit(dataset, recipe_for_log(kind, dataset, **choices), device, observer, checkpoints)
         observer.say(MEANING[dataset.has_impressions])
-    checkpoint = resume.with_stem("unpublished")
+    checkpoint = checkpoints / f"unpublished-{secrets.token_hex(4)}.pt"
     scorer.save(checkpoint)  # first, so that a failed export does not cost the training
-    resume.unlink(missing_ok=True)
-    bundle = export(scorer, models, folder.name)
+    try:
+        bundle = export(scorer, models, folder.name)
+    except (OSError, UserError) as error:
+        raise UserError(f"cannot publish: {error}. `penchant export {checkpoint}` tries again") from error
     checkpoint = checkpoint.rename(checkpoint.with_stem(bundle.name))
     return {"bundle": str(bundle), "checkpoint": str(checkpoint), "validation": scorer.card.metrics}
 

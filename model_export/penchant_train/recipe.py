@@ -22,7 +22,7 @@ from penchant_train.dataset import Dataset
 Kind = Literal["dien", "rtcn", "din", "lr", "fm", "widedeep", "deepfm"]
 SHALLOW_KINDS = ("lr", "fm", "widedeep", "deepfm")
 SPARSE_EVENTS_PER_ITEM = 15
-STEPS = 3200  # of the optimiser, beyond which more epochs gain little
+STEPS = 3300  # of the optimiser, beyond which more epochs gain little
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 Weight = Annotated[float, Field(ge=0)]
@@ -39,6 +39,7 @@ class Recipe(BaseModel):
     width: Width = 128
     state_width: Width = 32
     user_width: int = Field(0, ge=0, le=4096)
+    user_ids: bool = True
     context_width: Width = 16
     attention: Literal["bilinear", "mlp"] = "bilinear"
     attention_layers: tuple[Width, ...] = Field((80, 40), min_length=1)
@@ -47,21 +48,21 @@ class Recipe(BaseModel):
     products: bool = True
 
     seed: int = Field(0, ge=0, lt=2**32)
-    epochs: PositiveInt = 12
+    epochs: PositiveInt = 10
     patience: PositiveInt = 4
-    batch_size: PositiveInt = 1024
+    batch_size: PositiveInt = 512
     learning_rate: PositiveFloat = 3e-3
     embedding_rate: PositiveFloat = 6e-3
-    weight_decay: Weight = 0.6
+    weight_decay: Weight = 0.3
     dropout: Share = 0.7
     hidden_ids: Share = 0.02
-    click_weight: Weight = 0.3
-    click_negatives: PositiveInt = 1
-    click_targets: PositiveInt = 2
+    click_weight: Weight = 1.0
+    click_negatives: PositiveInt = 7
+    click_targets: PositiveInt = 1
     auxiliary_weight: Weight = 1.0
     auxiliary_loss: Literal["softmax", "inner_product"] = "softmax"
-    auxiliary_negatives: PositiveInt = 256
-    auxiliary_rivals: PositiveFloat = 4
+    auxiliary_negatives: PositiveInt = 1024
+    auxiliary_rivals: PositiveFloat = 10
     horizon: PositiveInt = 1
     repeats: bool = True
     popularity_prior: bool = True
@@ -81,28 +82,28 @@ class Recipe(BaseModel):
 
 
 WITHOUT_AUXILIARY: dict[str, Any] = {"auxiliary_weight": 0, "click_targets": 64, "click_negatives": 3}
+FASTER: dict[str, Any] = {"learning_rate": 1e-2, "embedding_rate": 1e-2}
 DEFAULTS: dict[str, dict[str, Any]] = {
-    "rtcn": {
+    "rtcn": FASTER
+    | {
         "history_length": 61,
         "width": 64,
         "user_width": 32,
-        "learning_rate": 1e-2,
-        "embedding_rate": 1e-2,
         "click_weight": 0,
-        "horizon": 5,
-        "auxiliary_negatives": 1024,
-        "auxiliary_rivals": 1024,
+        "horizon": 3,
+        "auxiliary_negatives": 2048,
+        "auxiliary_rivals": 256,
     },
     "din": {"attention": "mlp", "width": 64},
-    "lr": {"width": 1},
+    "lr": {"width": 1, "learning_rate": 3e-2, "embedding_rate": 3e-2},
     "fm": {"width": 64},
-    "widedeep": {"width": 64},
+    "widedeep": FASTER | {"width": 64},
     "deepfm": {"width": 64},
 }
 
 
 def recipe_for(kind: str, **choices: Any) -> Recipe:
-    settings = DEFAULTS.get(kind, {}) | choices | {"kind": kind}
+    settings: dict[str, Any] = DEFAULTS.get(kind, {}) | choices | {"kind": kind}
     if kind in SHALLOW_KINDS:
         settings = dict.fromkeys(("user_width", "context_width"), settings["width"]) | settings
     if kind in ("lr", "widedeep") or settings.get("auxiliary_weight") == 0:
@@ -121,7 +122,7 @@ def recipe_for(kind: str, **choices: Any) -> Recipe:
 def recipe_for_log(kind: str, dataset: Dataset, **choices: Any) -> Recipe:
     """The kind's defaults, fitted to the log's size and its labels."""
     events, items = len(dataset.item), np.count_nonzero(np.bincount(dataset.item))
-    batch_size = min(max(events // 160, 128), 2048)
+    batch_size = min(max(events // 320, 128), 2048)
     steps = math.ceil(events / batch_size)
     # A network learns by heart the items that it sees only a few times, and the fewer, the more it does.
     sparsity = min(1.0, SPARSE_EVENTS_PER_ITEM * items / events)
@@ -132,8 +133,16 @@ def recipe_for_log(kind: str, dataset: Dataset, **choices: Any) -> Recipe:
         "weight_decay": round(0.6 * sparsity**0.5 * min(1.0, 160 / steps), 4),
         "repeats": dataset.share_of_repeats() > 0.01,
     }
+    if kind == "lr":  # one weight an id: there is nothing to drop
+        fitted["dropout"] = 0
+    if dataset.kinds["user"]:
+        if choices.get("user_width") == 0:
+            raise UserError("--user-feature needs a user_width above 0")
+        if kind in ("dien", "din"):  # which have no user vector otherwise
+            fitted |= {"user_width": 16, "user_ids": False}
     if dataset.has_impressions:
         fitted |= {"click_weight": 1.0, "auxiliary_weight": 0.0, "epochs": min(fitted["epochs"], 4)}
+        fitted["learning_rate"] = 1e-2
     return recipe_for(kind, **fitted | choices)
 
 

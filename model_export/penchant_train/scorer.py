@@ -1,5 +1,6 @@
 """A whole model in torch, from ids to probabilities, and its checkpoint."""
 
+import os
 import pickle
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -69,9 +70,8 @@ class Scorer(nn.Module):
             steps, profile = (nn.functional.dropout(part, self.recipe.dropout) for part in (steps, profile))
         if self.context:
             bags, places = contexts
-            profile = torch.cat(
-                [profile, sum(self.context(bags, places.ravel())).unflatten(0, length.shape)], 2
-            )
+            context = torch.stack(self.context(bags, places.ravel())).sum(0)
+            profile = torch.cat([profile, context.unflatten(0, length.shape)], 2)
         return self.network.encode(steps, torch.from_numpy(length).long().to(steps.device), profile), vectors
 
     @torch.no_grad()
@@ -145,10 +145,12 @@ class Scorer(nn.Module):
 def save_tensors(content: dict[str, Any], path: Path) -> None:
     """By rename, so that an interruption leaves the earlier file or none."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.draft")
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         torch.save(content, draft)
         draft.replace(path)
+    except RuntimeError as error:
+        raise UserError(f"cannot write {path}. Free some space, or choose another --out") from error
     finally:
         draft.unlink(missing_ok=True)
 

@@ -42,24 +42,28 @@ def fit(
 ) -> Scorer:
     """Train, keep the best epoch, and calibrate.
 
-    Each epoch is saved to `resume`, and a later run with the same data and recipe goes on from there.
+    Each epoch is saved in the folder `resume`. A later run with the same data and recipe goes on from there.
     """
     torch.manual_seed(recipe.seed)
     training, held = split(dataset, np.random.default_rng(recipe.seed))
     scorer = untrained_scorer(dataset, recipe, training)
     run = Run(Objective(scorer.to(device), dataset, training), training, held)
-    if resume and run.restore(resume):
+    observer.say(_describe_features(scorer.card))
+    unfinished = resume and resume / f"unfinished-{run.fingerprint()}.pt"
+    if unfinished and unfinished.exists():
+        run.restore(unfinished)
         observer.say(f"Resuming after epoch {len(scorer.epochs)}.")
     elif recipe.kind == "rtcn" and recipe.user_width:
         observer.say("Pretraining the user vectors with DeepFM.")
         _pretrain_users(scorer, dataset, training, device)
     while not run.finished():
         observer.say(_describe(run.epoch(observer.advance)))
-        if resume and not run.finished():
-            run.save(resume)
+        if unfinished and not run.finished():
+            run.save(unfinished)
     scorer.load_state_dict(run.best_weights)
-    scorer.card.metrics = run.best_epoch()
-    scorer.card.scale, scorer.card.shift = run.validation.calibration()
+    scorer.card.metrics = run.best_epoch() | run.validation.calibrate()
+    if unfinished:
+        unfinished.unlink(missing_ok=True)
     return scorer.cpu().eval()
 
 
@@ -88,7 +92,10 @@ def untrained_scorer(dataset: Dataset, recipe: Recipe, training: np.ndarray) -> 
     scorer = Scorer(recipe, card, dataset.items, dataset.users)
     for items in filter(None, (scorer.history, scorer.candidate)):
         items.trained = torch.from_numpy(item_counts > 0)
-    scorer.user.trained = torch.from_numpy(user_counts > 0)
+    scorer.user.trained = torch.from_numpy((user_counts > 0) & recipe.user_ids)
+    if dataset.has_impressions:  # start from the base rate, so that no epoch is spent on learning it
+        rate = dataset.clicked[training].mean()
+        card.shift = float(np.log(rate / (1 - rate)))
     if card.popularity_prior:  # negatives drawn by popularity teach a model to ignore it
         relative = np.maximum(item_counts, 1) / item_counts[item_counts > 0].mean()
         scorer.prior = torch.from_numpy(np.log(relative)).float()
@@ -125,7 +132,6 @@ class Run:
 
     def save(self, path: Path) -> None:
         state = {
-            "fingerprint": self._fingerprint(),
             "epochs": self.scorer.epochs,
             "weights": self.scorer.state_dict(),
             "best_weights": self.best_weights,
@@ -133,16 +139,13 @@ class Run:
         }
         save_tensors(state, path)
 
-    def restore(self, path: Path) -> bool:
-        saved = load_tensors(path) if path.exists() else {}
-        if not saved or saved.get("fingerprint") != self._fingerprint():
-            return False
+    def restore(self, path: Path) -> None:
+        saved = load_tensors(path)
         self.scorer.epochs, self.best_weights = saved["epochs"], saved["best_weights"]
         self.scorer.load_state_dict(saved["weights"])
         self.optimiser.load_state_dict(saved["optimiser"])
-        return True
 
-    def _fingerprint(self) -> str:
+    def fingerprint(self) -> str:
         data = self.objective.dataset
         digest = hashlib.sha256((self.recipe.model_dump_json() + self.scorer.card.model_dump_json()).encode())
         columns = [*data.contexts.values(), *data.items.attributes.values(), *data.users.attributes.values()]
@@ -154,7 +157,7 @@ class Run:
             *(column.codes for column in columns),
         ):
             digest.update(array.data)
-        return digest.hexdigest()
+        return digest.hexdigest()[:16]
 
 
 @contextmanager
@@ -175,7 +178,7 @@ def learn(
     epoch: int,
     advance: Callable[[float], None],
 ) -> dict[str, float]:
-    """One pass over the targets -> the mean of each loss. Seeded by its number, so that a resumed run is the same."""
+    """One pass -> the mean of each loss. Seeded by its number, so that a resumed run is the same."""
     recipe, random = objective.recipe, np.random.default_rng([objective.recipe.seed, epoch])
     torch.manual_seed(int(random.integers(2**32)))
     objective.scorer.train()
@@ -218,6 +221,17 @@ def _pretrain_users(scorer: Scorer, dataset: Dataset, training: np.ndarray, devi
             (scorer.candidate or scorer.history).parameters(), deepfm.history.parameters(), strict=True
         ):
             own[:, -width - 1 : -1] = pretrained
+
+
+def _describe_features(card: Card) -> str:
+    features = {"item": card.item_features, "user": card.user_features, "context": card.context_features}
+    described = (
+        f"{feature.name} ({what}, {feature.kind}"
+        + (f", {len(feature.values):,} values)" if feature.values else ")")
+        for what in features
+        for feature in features[what]
+    )
+    return f"Features: {', '.join(described) or 'none'}."
 
 
 def _describe(epoch: dict[str, float]) -> str:

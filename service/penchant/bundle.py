@@ -1,4 +1,4 @@
-"""The bundle: all that training hands to serving. One folder a version, published by rename, never changed."""
+"""A bundle is all that training hands to serving. It is published by rename and never changed."""
 
 import hashlib
 import itertools
@@ -129,6 +129,7 @@ def model_folder(models: Path, name: str) -> Path:
         raise UserError(f"a model's name is up to 64 letters, digits, '_', '.' and '-', so not {name!r}")
     try:
         (models / name / ".claimed").mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=models / name).close()
     except OSError as error:
         raise UserError(f"cannot write to {models / name}: {error.strerror}. Choose another --out") from error
     return models / name

@@ -1,15 +1,16 @@
 """The items that a model knows: those in its bundle, and the changes that have come since."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from penchant.bundle import Bundle
 from penchant.features import spelling
-from penchant.history import Item
-from penchant.vocabulary import RESERVED, UNKNOWN, Vocabulary
+from penchant.history import Attributes, Item
+from penchant.names import column_name
+from penchant.vocabulary import UNKNOWN, Vocabulary
 
 
 class Table:
@@ -61,61 +62,62 @@ class Catalogue:
         self.history = self._tables["history"]
         self.candidate = self._tables.get("candidate", self.history)
         self.prior = Table(bundle.table("prior"))
-        self.unavailable: frozenset[str] = frozenset()
-        self.unavailable_positions = self.positions([])
         self._bundle = bundle
         self._feature_tables = bundle.tensors("features")
+        self._features = {feature.name: feature for feature in bundle.manifest.item_features}
         self._changes: dict[int, dict[str, Any]] = {}
+        #: [rows or more] True for an item that must not be ranked
+        self.withdrawn = np.zeros(self.vocabulary.size, bool)
+        self.withdrawn[self.vocabulary.rows(bundle.ids("unavailable"))] = True
 
     def __len__(self) -> int:
         return len(self.vocabulary.ids)
 
     def attributes(self, item_id: str) -> dict[str, Any]:
+        """The model's features, and the title."""
         row = self.vocabulary.row(item_id)
         return self._bundle.item_attributes(self._base_row(row)) | self._changes.get(row, {})
 
+    def is_available(self, item_id: str) -> bool:
+        return not self.withdrawn[self.vocabulary.row(item_id)]
+
     def update(self, items: Iterable[Item]) -> None:
         """Safe beside scoring threads, but not beside another update."""
-        availability = {}
         for item in items:
-            self._set_attributes(item)
+            known = self.vocabulary.row(item.item_id)
+            row = self.vocabulary.size if known == UNKNOWN else known
+            self.withdrawn = _with_room(self.withdrawn, row + 1)
             if item.available is not None:
-                availability[item.item_id] = item.available
-        if availability:
-            gone = {item_id for item_id, available in availability.items() if not available}
-            self.unavailable = self.unavailable.difference(availability) | gone
-            self.unavailable_positions = self.positions(list(self.unavailable))
+                self.withdrawn[row] = not item.available
+            if self._record(row, item.attributes) or known == UNKNOWN:
+                self._embed(row)
+            if known == UNKNOWN:
+                self.prior.put(row, self.prior.base[UNKNOWN])
+                self.vocabulary.append(item.item_id)  # last: from now on requests can reach the row
 
-    def positions(self, item_ids: Sequence[str]) -> np.ndarray:
-        """Where the known ones among these stand in the catalogue's order."""
-        rows = self.vocabulary.rows(item_ids)
-        return rows[rows != UNKNOWN] - RESERVED
-
-    def _set_attributes(self, item: Item) -> None:
-        row = self.vocabulary.row(item.item_id)
-        is_new = row == UNKNOWN
-        row = self.vocabulary.size if is_new else row
-        base_row = self._base_row(row)
-        trained = self._bundle.item_attributes(base_row)
-        changes = {
+    def _record(self, row: int, attributes: Attributes) -> bool:
+        """Keep what differs from the bundle, so that loading a whole catalogue again takes no memory.
+        True if a feature has changed."""
+        before, trained = self._changes.get(row, {}), self._bundle.item_attributes(self._base_row(row))
+        given = {column_name(name): value for name, value in attributes.items()}
+        after = {
             name: value
-            for name, value in {**self._changes.get(row, {}), **item.attributes}.items()
-            if spelling(value) != spelling(trained.get(name))
+            for name, value in (before | given).items()
+            if (name in self._features or name == "title") and spelling(value) != spelling(trained.get(name))
         }
-        if not is_new and changes == self._changes.get(row, {}):
-            return
+        if after or before:
+            self._changes[row] = after
+        return any(before.get(name, ...) != after.get(name, ...) for name in self._features)
+
+    def _embed(self, row: int) -> None:
+        trained = self._bundle.item_attributes(self._base_row(row))
         for table_name, table in self._tables.items():
-            vector = table.base[base_row].copy()
-            for feature in self._bundle.manifest.item_features:
-                if feature.name in changes:
-                    rows = self._feature_tables[f"{table_name}.{feature.name}"]
-                    vector += feature.embed(changes[feature.name], rows)
-                    vector -= feature.embed(trained.get(feature.name), rows)
+            vector = table.base[self._base_row(row)].copy()
+            for name, value in self._changes.get(row, {}).items():
+                if feature := self._features.get(name):
+                    rows = self._feature_tables[f"{table_name}.{name}"]
+                    vector += feature.embed(value, rows) - feature.embed(trained.get(name), rows)
             table.put(row, vector)
-        self._changes[row] = changes
-        if is_new:
-            self.prior.put(row, self.prior.base[UNKNOWN])
-            self.vocabulary.append(item.item_id)  # last: from now on requests can reach the row
 
     def _base_row(self, row: int) -> int:
         return row if row < len(self.prior.base) else UNKNOWN

@@ -18,6 +18,7 @@ from penchant.engines import start_engine
 from penchant.engines.base import Engine, Scored
 from penchant.errors import BundleError, UserError
 from penchant.history import Attributes, Item
+from penchant.names import column_name
 from penchant.query import Answer, Query
 from penchant.vocabulary import RESERVED, UNKNOWN, Vocabulary, as_id, as_ids
 
@@ -130,7 +131,7 @@ class Model:
     def _profile(self, query: Query) -> np.ndarray:
         """The user's vector, then the context's. [U]"""
         user = self._user_table[self._users.row(query.user_id)]
-        context = query.context or {}
+        context = {column_name(name): value for name, value in (query.context or {}).items()}
         if not self.context_names.issuperset(context):
             raise UserError(
                 f"context: the model {self.name} has no {min(set(context) - self.context_names)[:128]!r}. "
@@ -148,14 +149,15 @@ class Model:
         self, query: Query, items: Sequence[str], history: Sequence[str], state: Any
     ) -> Answer:
         if query.k is not None:
-            gone, excluded = self.catalogue.unavailable, set(query.exclude)
-            items = [item for item in dict.fromkeys(items) if item not in gone and item not in excluded]
+            excluded = set(query.exclude)
+            items = [item for item in dict.fromkeys(items) if item not in excluded]
         rows = self.catalogue.vocabulary.rows(items)
         missing = (rows == UNKNOWN).nonzero()[0].tolist()
         unknown = list(dict.fromkeys([items[at] for at in missing])) if missing else []
         logits, attention = self._score_rows(state, len(history), rows, query.explain)
         logits = logits + self.catalogue.prior.take(rows)
         if query.k is not None:
+            logits[self.catalogue.withdrawn[rows]] = -np.inf
             best = _best(logits, query.k)
             items, logits = [items[at] for at in best], logits[best]
             attention = None if attention is None else attention[best]
@@ -170,10 +172,10 @@ class Model:
             return Scored(logits + catalogue.prior.span(*rows), None)
 
         logits = self._in_tiles(score_tile, len(history), len(catalogue)).logits
-        for barred in (catalogue.positions(query.exclude), catalogue.unavailable_positions):
-            logits[barred[barred < len(logits)]] = -np.inf  # an item may have been added meanwhile
-        best = _best(logits, query.k or len(logits))
-        best = best[logits[best] != -np.inf]
+        excluded = catalogue.vocabulary.rows(query.exclude) - RESERVED  # some may be unknown, or brand new
+        logits[excluded[(excluded >= 0) & (excluded < len(logits))]] = -np.inf
+        logits[catalogue.withdrawn[RESERVED : RESERVED + len(logits)]] = -np.inf
+        best = _best(logits, query.k or len(logits) + 1)
         items = [catalogue.vocabulary.ids[at] for at in best.tolist()]
         attention = (
             self._score_rows(state, len(history), best + RESERVED, True).attention if query.explain else None
@@ -216,14 +218,15 @@ class Model:
             error = float(np.abs(scores - probe.scores).max())
             if error > PROBE_TOLERANCE:
                 raise BundleError(
-                    f"the {engine.name} engine on {engine.device} misses a probe score of {self.name} version "
-                    f"{self.version} by {error:.1e}. Try another --engine, or export the model anew"
+                    f"the {engine.name} engine on {engine.device} misses a probe score of {self.name} "
+                    f"version {self.version} by {error:.1e}. Try another --engine, or export the model anew"
                 )
 
 
 def _best(logits: np.ndarray, k: int) -> np.ndarray:
-    """Positions of the k highest, best first, and the earlier first among equals."""
-    if k >= len(logits):
-        return np.argsort(-logits, kind="stable")
-    contenders = (logits >= np.partition(logits, -k)[-k]).nonzero()[0]
+    """Positions of the k highest, best first, the earlier first among equals, and none at minus infinity."""
+    # The k-th highest of a sample is no higher than that of all, and leaves few enough to sort.
+    sample = logits[:: max(1, math.isqrt(len(logits) // k) // 2)]
+    floor = np.partition(sample, -k)[-k] if k < len(sample) else -np.inf
+    contenders = (~(logits < max(floor, np.finfo(np.float32).min))).nonzero()[0]  # NaN stays, to be refused
     return contenders[np.argsort(-logits[contenders], kind="stable")[:k]]

@@ -48,7 +48,7 @@ class Vocabulary:
 
     @cached_property
     def _by_hash(self) -> np.ndarray:
-        """[slots, 2]: an id's 64-bit hash and its row, for the nine ids in ten that have a slot to themselves.
+        """[slots, 2]: an id's 64-bit hash and its row, for the nine ids in ten that get a slot.
 
         A large dict waits for memory four times an id, one id after another. This waits once, for all ids
         at the same time. Python keys its hashes at random, so nobody can choose two ids that share one.

@@ -80,6 +80,7 @@ def _part(log: Dataset, rows: np.ndarray) -> Dataset:
         item=np.argsort(order).astype(log.item.dtype)[log.item[rows]],
         timestamp=log.timestamp[rows],
         clicked=log.clicked[rows],
+        again=log.again[rows],
     )
 
 

@@ -95,7 +95,7 @@ class CollaborativeFilter(Baseline):
     def __init__(self, past: Dataset) -> None:
         super().__init__(past)
         self._users = past.users.vocabulary
-        marks = np.ones(len(past.history), bool), (past.history, past.user[past.clicked])
+        marks = np.ones(len(past.history), bool), (past.history, past.user[past.in_history])
         #: [item rows, user rows] 1 where the user has clicked the item
         self._fans = sparse.csr_array(marks, (self._items.size, self._users.size)).astype(np.float32)
         self._item_norms, self._user_norms = (np.sqrt(self._fans.sum(axis).clip(1)) for axis in (1, 0))

@@ -144,7 +144,9 @@ def _rows(log: Dataset, user_id: str) -> range:
 
 def _clicks(log: Dataset, user_id: str) -> list[Event]:
     rows = _rows(log, user_id)
-    columns = (column[rows.start : rows.stop].tolist() for column in (log.timestamp, log.item, log.clicked))
+    columns = (
+        column[rows.start : rows.stop].tolist() for column in (log.timestamp, log.item, log.in_history)
+    )
     item_at = log.items.vocabulary.id_at
     return [
         Event(user_id, time, item_at(item)) for time, item, clicked in zip(*columns, strict=True) if clicked

@@ -1,5 +1,7 @@
 """The networks, by kind. They see vectors only: `penchant_train.scorer` turns ids into those."""
 
+from collections.abc import Callable
+
 from penchant_train.models.dien import Dien, Din
 from penchant_train.models.network import Network
 from penchant_train.models.rtcn import Rtcn
@@ -8,5 +10,5 @@ from penchant_train.recipe import Recipe
 
 
 def build_network(recipe: Recipe, profile_width: int) -> Network:
-    kinds = {"dien": Dien, "din": Din, "rtcn": Rtcn}
+    kinds: dict[str, Callable[[Recipe, int], Network]] = {"dien": Dien, "din": Din, "rtcn": Rtcn}
     return kinds.get(recipe.kind, Shallow)(recipe, profile_width)

@@ -37,9 +37,9 @@ def build_app() -> typer.Typer:
 def main() -> None:
     try:
         build_app()()
-    except (UserError, Unavailable) as error:
+    except (UserError, Unavailable, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, UserError) else 1)
+        sys.exit(1 if isinstance(error, Unavailable) else 2)
     except ModuleNotFoundError as error:
         extra = EXTRA_OF_MODULE.get((error.name or "").partition(".")[0])
         if extra is None:

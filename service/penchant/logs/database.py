@@ -28,7 +28,12 @@ def connect(memory_limit: str = "512MB") -> Iterator[Database]:
         db.execute("SET threads = least(current_setting('threads'), 4)")
         # This optimiser turns IN into a join, which loses the order of the rows.
         db.execute("SET disabled_optimizers = 'in_clause'")
-        yield db
+        try:
+            yield db
+        except RuntimeError as error:
+            if str(error) == "Query interrupted":  # how DuckDB reports Ctrl-C
+                raise KeyboardInterrupt from None
+            raise
 
 
 def quoted(column: str) -> str:

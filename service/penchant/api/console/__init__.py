@@ -67,9 +67,7 @@ async def start(call: Call) -> Response:
     """Some users to pick from, and an item from each of a few categories."""
     service = call.service
     catalogue = next(iter(service.shelf.serving.values())).model.catalogue
-    on_sale = [
-        item for item in catalogue.vocabulary.ids[:ITEMS_SEARCHED] if item not in catalogue.unavailable
-    ]
+    on_sale = [item for item in catalogue.vocabulary.ids[:ITEMS_SEARCHED] if catalogue.is_available(item)]
     by_category = {
         label["category"] or label["item_id"]: label for label in _labels(service, reversed(on_sale))
     }
