@@ -1,4 +1,4 @@
-"""Files that a release wrote must open in every later one. Add a folder for a new format; never change one."""
+"""Files that a release wrote must open in every later one. Add a folder for a new format; change none."""
 
 import json
 import shutil

@@ -84,8 +84,8 @@ class Recipe(BaseModel):
 WITHOUT_AUXILIARY: dict[str, Any] = {"auxiliary_weight": 0, "click_targets": 64, "click_negatives": 3}
 FASTER: dict[str, Any] = {"learning_rate": 1e-2, "embedding_rate": 1e-2}
 DEFAULTS: dict[str, dict[str, Any]] = {
-    "rtcn": FASTER
-    | {
+    "rtcn": {
+        **FASTER,
         "history_length": 61,
         "width": 64,
         "user_width": 32,
@@ -142,7 +142,7 @@ def recipe_for_log(kind: str, dataset: Dataset, **choices: Any) -> Recipe:
             fitted |= {"user_width": 16, "user_ids": False}
     if dataset.has_impressions:
         fitted |= {"click_weight": 1.0, "auxiliary_weight": 0.0, "epochs": min(fitted["epochs"], 4)}
-        fitted["learning_rate"] = 1e-2
+        fitted["learning_rate"] = DEFAULTS.get(kind, {}).get("learning_rate", 1e-2)
     return recipe_for(kind, **fitted | choices)
 
 
