@@ -82,9 +82,9 @@ def test_zero_attention_leaves_the_augru_state_exactly_as_it_was():
 def test_rtcn_uses_the_fewest_blocks_that_reach_the_oldest_step():
     assert [blocks_to_cover(steps) for steps in (1, 5, 6, 29, 30, 61, 62, 125)] == [1, 1, 2, 3, 4, 4, 5, 5]
     network = random_scorer("rtcn", history_length=29).network.double()
-    steps = torch.randn(1, network.join.out_features, 30, dtype=torch.double, requires_grad=True)
-    network.horizontal(steps)[:, :, -1].sum().backward()
-    assert steps.grad[0].any(0).tolist() == [False] + [True] * 29
+    steps = torch.randn(1, network.join.out_features, 1, 30, dtype=torch.double, requires_grad=True)
+    network.horizontal(steps)[..., -1].sum().backward()
+    assert steps.grad[0, :, 0].any(0).tolist() == [False] + [True] * 29
 
 
 def losses_and_gradients(objective, batch):

@@ -82,22 +82,22 @@ class Recipe(BaseModel):
 
 
 WITHOUT_AUXILIARY: dict[str, Any] = {"auxiliary_weight": 0, "click_targets": 64, "click_negatives": 3}
-FASTER: dict[str, Any] = {"learning_rate": 1e-2, "embedding_rate": 1e-2}
 DEFAULTS: dict[str, dict[str, Any]] = {
     "rtcn": {
-        **FASTER,
         "history_length": 61,
         "width": 64,
         "user_width": 32,
+        "learning_rate": 1.5e-2,
+        "embedding_rate": 2e-2,
         "click_weight": 0,
-        "horizon": 3,
+        "horizon": 5,
         "auxiliary_negatives": 2048,
         "auxiliary_rivals": 256,
     },
     "din": {"attention": "mlp", "width": 64},
     "lr": {"width": 1, "learning_rate": 3e-2, "embedding_rate": 3e-2},
     "fm": {"width": 64},
-    "widedeep": FASTER | {"width": 64},
+    "widedeep": {"width": 64, "learning_rate": 1e-2, "embedding_rate": 1e-2},
     "deepfm": {"width": 64},
 }
 

@@ -23,6 +23,8 @@ from penchant_train.recipe import Recipe, recipe_for
 from penchant_train.scorer import Scorer, load_tensors, save_tensors
 from penchant_train.validation import Validation, split
 
+AUC_NOISE = 0.004  # the standard error over a few thousand users
+
 
 @dataclass(frozen=True)
 class Observer:
@@ -113,7 +115,10 @@ class Run:
         self._training = training
 
     def best_epoch(self) -> dict[str, float]:
-        return max(reversed(self.scorer.epochs), key=lambda epoch: -epoch.get("log_loss", -epoch["auc"]))
+        """The latest of those that validate as well as any. A falling rate makes later epochs steadier."""
+        marks = [-epoch["log_loss"] if "log_loss" in epoch else epoch["auc"] for epoch in self.scorer.epochs]
+        least = max(marks) - (0 if self.objective.dataset.has_impressions else AUC_NOISE)
+        return [epoch for epoch, mark in zip(self.scorer.epochs, marks, strict=True) if mark >= least][-1]
 
     def finished(self) -> bool:
         done = len(self.scorer.epochs)

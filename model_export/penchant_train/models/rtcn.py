@@ -11,6 +11,8 @@ from penchant_train.recipe import Recipe
 
 KERNEL = 3
 VERTICAL_SUMS = 4
+# Training overrates a user's vector, which was fitted to the very events that it is asked to predict.
+LONG_TERM_TRUST = 0.6
 
 
 class CausalConvolution(nn.Module):
@@ -23,18 +25,18 @@ class CausalConvolution(nn.Module):
         self.pointwise = weight_norm(nn.Conv1d(width, width, 1))
 
     def forward(self, steps: Tensor) -> Tensor:
-        """[B, D, T] -> [B, D, T]"""
-        # The two factors as one dense kernel: more arithmetic, but one matrix product, which is faster.
-        kernel = self.pointwise.weight * self.depthwise
+        """[B, D, 1, T] -> [B, D, 1, T], because ONNX Runtime's fast convolutions are all 2-D."""
         past = functional.pad(steps, ((KERNEL - 1) * self.dilation, 0))
-        return functional.conv1d(past, kernel, self.pointwise.bias, dilation=self.dilation)
+        taps = self.depthwise[:, None, None]
+        mixed = functional.conv2d(past, taps, dilation=(1, self.dilation), groups=len(taps))
+        return functional.conv2d(mixed, self.pointwise.weight.unsqueeze(2), self.pointwise.bias)
 
 
 class ResidualBlock(nn.Sequential):
     def __init__(self, width: int, dilation: int, dropout: float) -> None:
         super().__init__()
         for _ in range(2):
-            self.extend([CausalConvolution(width, dilation), nn.ReLU(), nn.Dropout1d(dropout)])
+            self.extend([CausalConvolution(width, dilation), nn.ReLU(), nn.Dropout2d(dropout)])
 
     def forward(self, input: Tensor) -> Tensor:
         return input + super().forward(input)
@@ -69,12 +71,14 @@ class Rtcn(Network):
 
     def encode(self, history: Tensor, length: Tensor, profile: Tensor) -> Values:
         age = ages(history, length)
-        horizontal = newest(self.horizontal(history.transpose(1, 2)).transpose(1, 2), age)
+        convolved = self.horizontal(history.transpose(1, 2).unsqueeze(2))
+        horizontal = newest(convolved[:, :, 0].transpose(1, 2), age)
         weights = functional.embedding(age.clamp(0, len(self.vertical) - 1), self.vertical)  # [B, P, T, V]
         weights = (weights * (age >= 0).unsqueeze(3)).transpose(2, 3)
         vertical = (weights.flatten(1, 2) @ history).reshape(*length.shape, -1)
         situation = self.situation(profile[:, :, self.user_width :], length)
         short_term = self.join(torch.cat([horizontal, vertical], 2)) + situation[:, :, 1:]
         bias = situation[:, :, :1]
-        taste = torch.cat([short_term, profile[:, :, : self.user_width], torch.ones_like(bias)], 2)
+        long_term = profile[:, :, : self.user_width] * (1.0 if self.training else LONG_TERM_TRUST)
+        taste = torch.cat([short_term, long_term, torch.ones_like(bias)], 2)
         return {"taste": taste, "bias": bias}

@@ -22,7 +22,7 @@ ENGINES = {
     ("cpu", "onnx"): "penchant.engines.onnx:OnnxEngine",
 }
 GPU_REMEDY = (
-    "The GPU engines need `pip install 'penchant[gpu]'` and a driver for CUDA 13. "
+    "The GPU engines need `pip install '.[gpu]'` in a clone, and a driver for CUDA 13. "
     "Otherwise try another --engine, or --device cpu"
 )
 
