@@ -184,7 +184,7 @@ def test_sigterm_under_traffic_fails_readiness_and_loses_no_request(models, tmp_
 @pytest.mark.parametrize("finishes", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_sigterm_waits_for_work_in_flight_but_only_so_long(models, tmp_path, finishes):
     limit = 30 if finishes else 1
-    with Server(models, tmp_path, command=RIGGED, shutdown_timeout=limit, **QUICK) as server:
+    with Server(models, tmp_path, command=RIGGED, shutdown_timeout=limit, threads=1, **QUICK) as server:
         (tmp_path / "hold").touch()
         request = post_bytes("/v1/score", user_id="u1", candidates=items(9000), history=items(20))
         with connect(server, request) as slow:
