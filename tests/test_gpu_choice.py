@@ -98,9 +98,7 @@ def test_the_command_exits_2_without_a_gpu(models, tmp_path):
 @pytest.mark.parametrize("engine", ["fused", "onnx"])
 def test_cuda_that_fails_past_the_driver_never_runs_on_the_cpu(models, monkeypatch, capsys, engine):
     pretend(monkeypatch)
-    with pytest.raises(
-        UserError, match=rf"{engine} engine cannot start on the GPU.*\.\[gpu\]"
-    ) as refusal:
+    with pytest.raises(UserError, match=rf"{engine} engine cannot start on the GPU.*\.\[gpu\]") as refusal:
         Model.load(models / "dien", engine=engine, device="cuda")
     assert not isinstance(refusal.value, BundleError)
     assert not capsys.readouterr().out
