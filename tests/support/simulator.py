@@ -8,6 +8,8 @@ import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
+import numpy as np
+
 from penchant import Model
 from penchant.bundle import Bundle
 from penchant.engines.cuda.plan import Blocks
@@ -24,6 +26,17 @@ def process():
 def _simulate():
     os.environ["NUMBA_ENABLE_CUDASIM"] = "1"
     sys.setswitchinterval(1e-5)  # the simulator polls its barriers, and holds the GIL while it does
+    from numba.cuda.simulator.kernelapi import FakeCUDAShared
+
+    FakeCUDAShared.array = _shared_array
+
+
+def _shared_array(block, shape, dtype, alignment=None):
+    """The simulator's own is not atomic, so two threads can each get a "shared" array to themselves.
+    This one starts as NaN, so that a read before the first write shows in the scores."""
+    caller = sys._getframe(1)
+    place = caller.f_code.co_filename, caller.f_lineno
+    return block._allocations.setdefault(place, np.full(shape, np.nan, str(dtype)))
 
 
 def _kernel_model(path, blocks):
