@@ -143,6 +143,8 @@ def recipe_for_log(kind: str, dataset: Dataset, **choices: Any) -> Recipe:
     if dataset.has_impressions:
         fitted |= {"click_weight": 1.0, "auxiliary_weight": 0.0, "epochs": min(fitted["epochs"], 4)}
         fitted["learning_rate"] = DEFAULTS.get(kind, {}).get("learning_rate", 1e-2)
+        if kind != "lr":  # one label says little about a whole vector, which would soon fit its noise
+            fitted["embedding_rate"] = 3e-3
     return recipe_for(kind, **fitted | choices)
 
 
