@@ -9,6 +9,7 @@ from penchant import Model
 from penchant.cpus import available_cpus
 from penchant.errors import UserError
 from penchant.history import Item
+from penchant.large_vocabulary import LargeVocabulary
 from penchant.query import Query
 from penchant.vocabulary import Vocabulary
 from penchant_train.export import export
@@ -89,11 +90,21 @@ def test_loading_the_whole_catalogue_again_copies_no_vector(model):
 
 def test_a_large_vocabulary_finds_every_id_as_a_small_one_does():
     ids = [f"item-{number}" for number in range(30_000)]
-    vocabulary = Vocabulary(ids)
+    vocabulary = LargeVocabulary(ids)
     asked = [*ids[::-1], "late", "never", ""]
     assert vocabulary.rows(asked).tolist() == [*range(30_001, 1, -1), 1, 1, 1]
     vocabulary.append("late")
     assert vocabulary.rows(asked).tolist() == [vocabulary.row(id_) for id_ in asked]
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    st.lists(st.text("ab0é\ud800", max_size=3), min_size=1, unique=True),
+    st.lists(st.text("ab0é\0", max_size=3)),
+)
+def test_a_large_vocabulary_agrees_with_a_dict_on_any_text(ids, others):
+    for asked in (ids, others, ids + others):
+        assert LargeVocabulary(ids).rows(asked).tolist() == Vocabulary(ids).rows(asked).tolist()
 
 
 CHANGES = st.builds(

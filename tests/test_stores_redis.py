@@ -110,6 +110,24 @@ def test_a_usual_history_is_one_command(redis_url, shared_redis):
     assert shared_redis.client.info("commandstats")["cmdstat_zrange"]["calls"] == 2
 
 
+def test_reads_that_share_an_exchange_keep_their_own_replies_and_faults(redis_url, shared_redis):
+    async def together(store):
+        reads = [asyncio.create_task(store.history(f"u{n}", RULE)) for n in range(40)]
+        await asyncio.sleep(0)
+        reads[0].cancel()
+        return await asyncio.gather(*reads, return_exceptions=True)
+
+    shared_redis.client.set(KEY + "1", "not a history")
+    with BlockingStore(redis_url) as store:
+        store.add([Event(f"u{n}", 1, f"i{n}") for n in range(2, 40)])
+        shared_redis.client.config_resetstat()
+        cancelled, refused, *histories = store.run(together(store.store))
+    assert isinstance(cancelled, asyncio.CancelledError)
+    assert isinstance(refused, StoreUnavailable) and "WRONGTYPE" in str(refused)
+    assert histories == [[f"i{n}"] for n in range(2, 40)]
+    assert shared_redis.client.info("stats")["total_reads_processed"] < 10
+
+
 def test_a_write_with_retention_off_lifts_an_earlier_expiry(redis_url, shared_redis):
     for seconds, expires in ((3600, True), (None, False)):
         with BlockingStore(redis_url, expire_idle_seconds=seconds) as store:

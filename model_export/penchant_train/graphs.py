@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
@@ -52,7 +53,7 @@ def export_graphs(network: Network, width: int, candidate_width: int, profile_wi
         output = STAGE_OUTPUTS[name]
         free = "BC" if name == "evolve" else "BTC"
         graphs[name] = _export(stage, stage, inputs_of(stage, values), [output], free)
-        needed.update(inputs_of(stage, values))
+        needed.update(value.name for value in onnx.load_from_string(graphs[name]).graph.input)
     outputs = [name for name in state if name in needed]
     return {"encode": _export(network, network.encode, inputs, outputs, "BT"), **graphs}
 

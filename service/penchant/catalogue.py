@@ -12,6 +12,8 @@ from penchant.history import Attributes, Item
 from penchant.names import column_name
 from penchant.vocabulary import UNKNOWN, Vocabulary
 
+MANY_ITEMS = 10_000  # a dict of fewer stays in the CPU's caches
+
 
 class Table:
     """A bundle's read-only table, under an overlay of changed and new rows."""
@@ -55,7 +57,7 @@ class Catalogue:
     with its blank attributes exchanged for real ones."""
 
     def __init__(self, bundle: Bundle) -> None:
-        self.vocabulary = Vocabulary(bundle.ids("items"))
+        self.vocabulary = _vocabulary(bundle.ids("items"))
         self._tables = {
             name: Table(bundle.table(name)) for name in ("history", "candidate") if bundle.has(f"{name}.npy")
         }
@@ -121,6 +123,14 @@ class Catalogue:
 
     def _base_row(self, row: int) -> int:
         return row if row < len(self.prior.base) else UNKNOWN
+
+
+def _vocabulary(ids: list[str]) -> Vocabulary:
+    if len(ids) < MANY_ITEMS or "\0" in "".join(ids):
+        return Vocabulary(ids)
+    from penchant.large_vocabulary import LargeVocabulary  # Numba is slow to import
+
+    return LargeVocabulary(ids)
 
 
 def _with_room(array: np.ndarray, length: int) -> np.ndarray:

@@ -1,8 +1,8 @@
 """Ids to table rows."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import repeat
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from penchant.errors import UserError
 PADDING = 0
 UNKNOWN = 1
 RESERVED = 2  # rows before the first id's
-MANY_IDS, LARGE_VOCABULARY = 48, 10_000  # below either, the dict alone is faster
 
 
 class Vocabulary:
@@ -28,13 +27,7 @@ class Vocabulary:
         return self._rows.get(id_, UNKNOWN)
 
     def rows(self, ids: Sequence[str]) -> np.ndarray:
-        if len(ids) < MANY_IDS or len(self._rows) < LARGE_VOCABULARY:
-            return self._look_up(ids)
-        hashes = _hashes(ids)
-        slots = self._by_hash.take(hashes & (len(self._by_hash) - 1), axis=0)
-        rows, missed = slots[:, 1].copy(), (slots[:, 0] != hashes).nonzero()[0]
-        rows[missed] = self._look_up([ids[at] for at in missed.tolist()])
-        return rows
+        return np.fromiter(map(self._rows.get, ids, repeat(UNKNOWN)), np.intp, len(ids))
 
     def id_at(self, row: int) -> str:
         return self.ids[row - RESERVED]
@@ -42,26 +35,6 @@ class Vocabulary:
     def append(self, id_: str) -> None:
         self.ids.append(id_)
         self._rows[id_] = self.size - 1
-
-    def _look_up(self, ids: Sequence[str]) -> np.ndarray:
-        return np.fromiter(map(self._rows.get, ids, repeat(UNKNOWN)), np.intp, len(ids))
-
-    @cached_property
-    def _by_hash(self) -> np.ndarray:
-        """[slots, 2]: an id's 64-bit hash and its row, for the nine ids in ten that get a slot.
-
-        A large dict waits for memory four times an id, one id after another. This waits once, for all ids
-        at the same time. Python keys its hashes at random, so nobody can choose two ids that share one.
-        """
-        hashes = _hashes(self.ids[:])
-        slots = np.full((2 ** (3 * len(hashes)).bit_length(), 2), -1, np.intp)  # no hash is -1
-        places, first = np.unique(hashes & (len(slots) - 1), return_index=True)
-        slots[places] = np.c_[hashes[first], first + RESERVED]
-        return slots
-
-
-def _hashes(ids: Sequence[str]) -> np.ndarray:
-    return np.fromiter(map(hash, ids), np.intp, len(ids))
 
 
 def as_id(value: object) -> str:
@@ -73,7 +46,6 @@ def as_id(value: object) -> str:
 def as_ids(values: Sequence[str | int] | np.ndarray) -> list[str]:
     if isinstance(values, str):
         raise UserError("expected a list of ids, and got one string")
-    plain = values.tolist() if isinstance(values, np.ndarray) else values
-    return [
-        str(value) if type(value) is int else value if type(value) is str else as_id(value) for value in plain
-    ]
+    plain: list[Any] = values.tolist() if isinstance(values, np.ndarray) else list(values)
+    kinds = set(map(type, plain))
+    return plain if kinds == {str} else list(map(str if kinds <= {int, str} else as_id, plain))

@@ -26,7 +26,8 @@ class CausalConvolution(nn.Module):
 
     def forward(self, steps: Tensor) -> Tensor:
         """[B, D, 1, T] -> [B, D, 1, T], because ONNX Runtime's fast convolutions are all 2-D."""
-        past = functional.pad(steps, ((KERNEL - 1) * self.dilation, 0))
+        # Only with its value spelled out does ONNX Runtime fold the padding into the convolution.
+        past = functional.pad(steps, ((KERNEL - 1) * self.dilation, 0), value=0.0)
         taps = self.depthwise[:, None, None]
         mixed = functional.conv2d(past, taps, dilation=(1, self.dilation), groups=len(taps))
         return functional.conv2d(mixed, self.pointwise.weight.unsqueeze(2), self.pointwise.bias)

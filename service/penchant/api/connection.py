@@ -17,6 +17,20 @@ LAST_REQUEST_SECONDS = 1.0
 NOT_HTTP = Refusal("malformed", "this is not a valid HTTP/1.1 request")
 
 
+class _OnePacket:
+    """A reply's transport, which sends the head with the body: a write costs as much as a small model."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self._head = transport, b""
+        self.close, self.is_closing = transport.close, transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        if self._head or data.startswith(STATUS_LINE[100]):
+            self._transport.write(self._head + data)
+        else:
+            self._head = data
+
+
 class Connection(HttpToolsProtocol):
     def __init__(self, *args: Any, read_timeout: float, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -59,6 +73,11 @@ class Connection(HttpToolsProtocol):
 
     def _should_upgrade(self) -> bool:
         return True  # keeps Uvicorn from answering the first reading
+
+    def _start_asgi_task(self, cycle: Any, app: Any) -> None:
+        if cycle.scope["method"] == "POST":  # whose replies always have a body, in one piece
+            cycle.transport = _OnePacket(cycle.transport)
+        super()._start_asgi_task(cycle, app)
 
     def on_message_begin(self) -> None:
         self._awaited_since = perf_counter()

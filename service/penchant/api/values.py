@@ -18,6 +18,7 @@ EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 FIRST_MILLISECOND = 10**11  # as seconds this is the year 5138, as milliseconds 1973
 NUMBER = re.compile(r"-?[0-9]{1,19}(\.[0-9]*)?")
 DIGIT_DATE = re.compile(r"((?:19[7-9]|20\d)\d[01]\d[0-3]\d)([0-2]\d(?:[0-5]\d){1,2})?")  # 20260301[1000[00]]
+ID_LENGTHS = frozenset(range(1, MAX_ID_BYTES + 1))
 MOST_ATTRIBUTES = 256
 MOST_NAME_CHARACTERS = 256
 MOST_ATTRIBUTE_CHARACTERS = 4096
@@ -54,8 +55,7 @@ def _are_plain_ids(values: list[Any]) -> bool:
         text = "".join(values)
     except TypeError:
         return False
-    longest = max(map(len, values), default=0)
-    return text.isascii() and "\0" not in text and longest <= MAX_ID_BYTES and all(values)
+    return text.isascii() and "\0" not in text and ID_LENGTHS.issuperset(map(len, values))
 
 
 def _counted_ids(values: Any, info: ValidationInfo) -> list[str]:

@@ -14,6 +14,7 @@ from penchant.history import Event, HistoryRule, Item
 from penchant.stores.base import Cursor, Store, StoreOptions
 from penchant.stores.redis_catalogue import RedisCatalogue
 from penchant.stores.redis_client import RedisClient, pack
+from penchant.stores.redis_reads import SharedReads
 from penchant.stores.redis_url import parse_url
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 USERS_PER_EXCHANGE = 500
+LONGEST_SHARED_READ = 256  # events. A longer one would hold up those that go with it
 KEYS_PER_SCAN = 1000
 SCANS_PER_CALL = 50
 EVENTS_PER_LOAD = 50_000
@@ -55,6 +57,7 @@ class RedisStore(Store):
         self.description = parsed.description
         self.options = options
         self._client = RedisClient(parsed, options.timeout)
+        self._reads = SharedReads(self._client)
         self._catalogue = RedisCatalogue(self._client, prefix)
         self._users = prefix + "user:"
         self._idle_ms = math.ceil((options.expire_idle_seconds or 0) * 1000)
@@ -84,7 +87,8 @@ class RedisStore(Store):
         if count <= 0:
             return []
         key = self._users + user_id
-        return _fields(await self._client.call(key, pack("ZRANGE", key, -count, -1)))
+        reader = self._reads if count <= LONGEST_SHARED_READ else self._client
+        return _fields(await reader.call(key, pack("ZRANGE", key, -count, -1)))
 
     async def add(self, events: Sequence[Event]) -> None:
         arguments: dict[str, list[str | int]] = defaultdict(list)
@@ -178,6 +182,7 @@ class RedisStore(Store):
                     yield batch
 
     async def close(self) -> None:
+        await self._reads.finish()
         await self._client.close()
 
 

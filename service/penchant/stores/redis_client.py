@@ -58,16 +58,23 @@ class RedisClient:
 
     async def pipeline(self, keys: Sequence[str], commands: Sequence[bytes]) -> list[Any]:
         """Replies in order. Each command goes to the server that holds its key."""
+        return _checked(await self.replies(keys, commands))
+
+    async def replies(self, keys: Sequence[str], commands: Sequence[bytes]) -> list[Any]:
+        """As `pipeline`, but with a `StoreUnavailable` in the place of each command that Redis refused."""
         try:
             async with asyncio.timeout(self._timeout):
-                for _ in range(ATTEMPTS - 1):
+                for left in reversed(range(ATTEMPTS)):
                     try:
-                        return await self._attempt(keys, commands)
+                        replies = _checked(await self._attempt(keys, commands), exceptions.MovedError)
+                        break
                     except (exceptions.ConnectionError, exceptions.ReadOnlyError, exceptions.MovedError):
+                        if not left:
+                            raise
                         await asyncio.shield(self._start_discovery())
-                return await self._attempt(keys, commands)
         except (exceptions.RedisError, OSError) as error:
             raise self._give_up(error) from None
+        return [self._give_up(reply) if isinstance(reply, Exception) else reply for reply in replies]
 
     async def ask(self, primary: Address, command: bytes) -> Any:
         """For a command such as SCAN, whose meaning is tied to one server."""
@@ -103,7 +110,7 @@ class RedisClient:
             # If no Sentinel answers soon, the last known primary is still the best guess.
             await asyncio.wait([self._start_discovery()], timeout=self._timeout / 10)
         if not self._clustered:
-            return _checked(await self._pool(self._owners[0]).send(b"".join(commands), len(commands)))
+            return await self._pool(self._owners[0]).send(b"".join(commands), len(commands))
 
         shares = defaultdict(list)
         for index, key in enumerate(keys):
@@ -116,7 +123,7 @@ class RedisClient:
                     target = self._pool((answer.host or primary[0], answer.port))
                     _, answer = await target.send(pack("ASKING") + commands[index], 2)
                 replies[index] = answer
-        return _checked(replies)
+        return replies
 
     def _pool(self, address: Address, *, sentinel: bool = False) -> Pool:
         if address not in self._pools:
@@ -175,8 +182,8 @@ class RedisClient:
         return StoreUnavailable(f"the store at {self._url.description} is unavailable: {cause}{remedy}")
 
 
-def _checked(replies: list[Any]) -> list[Any]:
+def _checked(replies: list[Any], errors: type[Exception] = Exception) -> list[Any]:
     for reply in replies:
-        if isinstance(reply, Exception):
+        if isinstance(reply, errors):
             raise reply
     return replies

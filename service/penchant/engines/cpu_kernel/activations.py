@@ -2,8 +2,8 @@
 
 import math
 
+from penchant.compiling import inline
 from penchant.engines.cpu_kernel.blocks import Block, at_least, at_most, fma, low_bits_as_exponent
-from penchant.engines.cpu_kernel.compiler import inline
 
 LOG2_E = math.log2(math.e)
 SIGMOID_SCALE = -LOG2_E
@@ -23,8 +23,8 @@ def _exp2(x: Block) -> tuple[Block, Block, Block]:
     x = at_most(at_least(x, -_LIMIT), _LIMIT)
     rounded = x + _ROUNDER
     fraction = x - (rounded - _ROUNDER)
-    even, odd = fma(fraction, fraction, _B), fraction * _A
-    return low_bits_as_exponent(rounded), even + odd, even - odd
+    even = fma(fraction, fraction, _B)
+    return low_bits_as_exponent(rounded), fma(fraction, _A, even), fma(fraction, -_A, even)
 
 
 @inline

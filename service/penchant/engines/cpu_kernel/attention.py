@@ -6,9 +6,10 @@ from functools import cache
 import numpy as np
 from numba import typeof, types
 
+from penchant.compiling import compile_kernel, inline
 from penchant.engines.cpu_kernel.activations import exp, leaky
 from penchant.engines.cpu_kernel.blocks import at_least, load, spread, store, zeros
-from penchant.engines.cpu_kernel.compiler import LANES, MATRIX, REGISTERS, compile_kernel, inline, subroutine
+from penchant.engines.cpu_kernel.compiler import LANES, MATRIX, REGISTERS, subroutine
 from penchant.engines.cpu_kernel.layout import aligned_zeros, in_wide_tiles, pack
 from penchant.engines.cpu_kernel.product import product
 from penchant.engines.weights import AttentionWeights, Floats, Layer

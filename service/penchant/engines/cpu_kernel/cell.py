@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from penchant.compiling import inline
 from penchant.engines.cpu_kernel.activations import SIGMOID_SCALE, TANH_SCALE, sigmoid, tanh
 from penchant.engines.cpu_kernel.blocks import Block, fma, load, part, store
-from penchant.engines.cpu_kernel.compiler import inline
 from penchant.engines.cpu_kernel.layout import aligned_zeros, pack
 from penchant.engines.weights import EvolutionWeights, Floats
 

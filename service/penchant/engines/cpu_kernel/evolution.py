@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 from numba import typeof, types
 
+from penchant.compiling import compile_kernel, inline
 from penchant.engines.cpu_kernel.blocks import fma, load, spread, store, zeros
 from penchant.engines.cpu_kernel.cell import (
     AIGRU,
@@ -17,7 +18,7 @@ from penchant.engines.cpu_kernel.cell import (
     pack_cell,
     update_state,
 )
-from penchant.engines.cpu_kernel.compiler import LANES, MATRIX, REGISTERS, compile_kernel, inline, subroutine
+from penchant.engines.cpu_kernel.compiler import LANES, MATRIX, REGISTERS, subroutine
 from penchant.engines.cpu_kernel.layout import aligned_zeros, in_wide_tiles
 from penchant.engines.cpu_kernel.product import product
 from penchant.engines.weights import EvolutionWeights, Floats

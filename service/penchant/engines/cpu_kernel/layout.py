@@ -8,7 +8,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import lower_builtin, register_jitable, type_callable
 
-from penchant.engines.cpu_kernel.compiler import LANES, inline
+from penchant.compiling import inline
+from penchant.engines.cpu_kernel.compiler import LANES
 from penchant.engines.weights import Floats
 
 _CACHE_LINE = 64  # bytes

@@ -1,0 +1,40 @@
+"""Compiling a function with Numba, through a cache that releases and machines can share."""
+
+import hashlib
+import logging
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba import types
+from numba.core.registry import cpu_target
+
+logger = logging.getLogger(__name__)
+
+TRIPLE, CPU, FEATURES = cpu_target.target_context.codegen().magic_tuple()
+
+# Fast-math stays off everywhere: it would optimise away the exponential's rounding trick.
+inline = numba.njit(inline="always")
+
+
+def compile_kernel(function: Any, *arguments: types.Type, variant: int = 0) -> Callable[..., Any]:
+    """Compile `function` for exactly these argument types, or load it from Numba's cache.
+
+    Numba's own cache key misses the files that a function calls into and the bounds-check setting, and
+    its writers race when two keys share an index file. So each build is named for all that shapes it.
+    """
+    neighbours = sorted(Path(function.__code__.co_filename).parent.glob("*.py"))
+    sources = [path.read_bytes() for path in (Path(__file__), *neighbours)]
+    build = (sources, arguments, variant, CPU, FEATURES, numba.__version__, numba.config.BOUNDSCHECK)
+    function.__qualname__ = f"{function.__name__}_{hashlib.sha256(repr(build).encode()).hexdigest()[:16]}"
+    try:
+        return numba.njit(arguments, nogil=True, cache=True)(function)
+    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
+        logger.warning(
+            "Compiling the CPU kernel without its cache (%s). "
+            "Set NUMBA_CACHE_DIR to an empty, writable folder for faster starts.",
+            error,
+        )
+        return numba.njit(arguments, nogil=True)(function)
