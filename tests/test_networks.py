@@ -119,6 +119,24 @@ def test_single_events_have_no_auxiliary_term_and_still_train(tmp_path, loss):
     assert gradient.isfinite().all() and gradient.any()
 
 
+def test_the_backward_loss_sets_each_item_against_the_later_ones_and_trains_no_network(tmp_path):
+    rows = [("alone", "rival", EPOCH), *(("u", item, EPOCH + 1 + at) for at, item in enumerate("abc"))]
+    dataset = dataset_of(tmp_path, rows)
+    objective = objective_for(dataset, backward_weight=1, dropout=0, repeats=False, **SMALL)
+    scorer = objective.scorer.eval()
+    [vectors] = scorer.history(dataset.items.vocabulary.rows(["rival", "a", "b", "c"]))
+    rival, a, b, c = vectors.detach()
+    after_a = (b + 2**-0.8 * c) / (1 + 2**-1.6) ** 0.5
+    rivals = np.log(
+        objective.recipe.auxiliary_rivals / 4
+    )  # the one legal negative has a quarter of the clicks
+    gaps = torch.stack([after_a @ (rival - a), c @ (rival - b)])
+    loss = objective(one_batch(dataset), np.random.default_rng(0))["backward"]
+    assert loss.item() == pytest.approx(torch.nn.functional.softplus(gaps + rivals).mean().item(), rel=1e-6)
+    loss.backward()
+    assert all(weight.grad is None for weight in scorer.network.parameters())
+
+
 def test_no_legal_negative_gives_no_loss(tmp_path):
     dataset = dataset_of(tmp_path, [("u", "only", EPOCH + at) for at in range(5)])
     losses, gradient = losses_and_gradients(objective_for(dataset, **SMALL), one_batch(dataset))

@@ -159,6 +159,25 @@ def test_shared_negatives_are_masked_exactly_where_they_are_illegal(growing):
     assert ((term.offsets == np.float32(MASKED)) == illegal).all()
 
 
+def test_a_shared_negative_stands_for_its_items_clicks_on_average(growing):
+    objective, random = objective_for(growing), np.random.default_rng(0)
+    totals = np.zeros(len(objective.clicks_by_item))
+    for _ in range(4000):
+        rows, shares = objective.negatives.shared(12, random)
+        totals[rows] += shares
+    np.testing.assert_allclose(totals / 4000, objective.clicks_by_item, atol=0.5)
+
+
+def test_only_after_a_long_history_do_the_next_items_lie_further_off(tmp_path):
+    dataset = dataset_of(tmp_path, [("u", f"i{at}", EPOCH + at) for at in range(200)])
+    objective, targets = objective_for(dataset, horizon=5, reach=0.25), np.array([20, *[100] * 50, 199])
+    rows, real = objective.following(targets, np.random.default_rng(0))
+    ahead = rows - dataset.item[targets, None]
+    assert ahead[0].tolist() == [0, 1, 2, 3, 4]
+    assert (ahead[1:-1, 0] == 0).all() and 20 < ahead[1:-1].max() < 25
+    assert real[:-1].all() and real[-1].tolist() == [True, False, False, False, False]
+
+
 def test_negatives_follow_popularity_and_their_distribution_is_recorded(growing):
     objective = objective_for(growing)
     last = np.argmax(growing.timestamp)

@@ -1,4 +1,4 @@
-"""The click loss, and the auxiliary loss that has a user's taste tell the next item from sampled ones."""
+"""The click loss, and the auxiliary losses that have a user's taste tell their items from sampled ones."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from penchant_train.batches import Batch
 from penchant_train.dataset import Dataset
 from penchant_train.embedding import bags_of
 from penchant_train.models.attention import MASKED
-from penchant_train.models.network import Values, select_readers
+from penchant_train.models.network import Values, fading_sum, select_readers
 from penchant_train.negatives import Negatives
 from penchant_train.scorer import Scorer
 
@@ -22,6 +22,7 @@ class Objective:
     def __init__(self, scorer: Scorer, dataset: Dataset, targets: np.ndarray) -> None:
         """targets: the places in the dataset that training may learn from."""
         self.scorer, self.dataset, self.recipe = scorer, dataset, scorer.recipe
+        self.weights = {name: weight for name in TERMS if (weight := getattr(self.recipe, f"{name}_weight"))}
         clicks = targets[dataset.clicked[targets]]
         self.clicks_by_item = np.bincount(dataset.item[clicks], minlength=dataset.items.vocabulary.size)
         self.negatives = Negatives(dataset, self.clicks_by_item)
@@ -30,12 +31,8 @@ class Objective:
         np.maximum.at(self._last_click, dataset.user[clicks], dataset.place[clicks])
 
     def __call__(self, batch: Batch, random: np.random.Generator) -> dict[str, Tensor]:
-        """The "click" and "auxiliary" losses, where the recipe gives them weight."""
-        terms: dict[str, ClickTerm | NextItemTerm] = {}
-        if self.recipe.click_weight:
-            terms["click"] = ClickTerm(self, batch, random)
-        if self.recipe.auxiliary_weight:
-            terms["auxiliary"] = NextItemTerm(self, batch, random)
+        """Each loss that has a weight."""
+        terms = {name: TERMS[name](self, batch, random) for name in self.weights}
         state, vectors = self.encode(batch, *(rows for term in terms.values() for rows in term.rows))
         each = iter(vectors)
         return {name: term.loss(state, *(next(each) for _ in term.rows)) for name, term in terms.items()}
@@ -51,9 +48,15 @@ class Objective:
         logits = self.scorer.network.score(select_readers(state, each), candidates.flatten(1, 2))
         return logits.reshape(candidates.shape[:3]) + self.scorer.card.shift
 
-    def following(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """targets: [N] clicked -> its item and those after it [N, horizon], and which of these are real."""
-        places = self.dataset.place[targets][:, None] + np.arange(self.recipe.horizon)
+    def following(self, targets: np.ndarray, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """targets: [N] clicked -> items from its own on [N, horizon], and which of these are real.
+
+        They are the very next ones, but after a long history some lie further off: such users stay longer.
+        """
+        horizon, place = self.recipe.horizon, self.dataset.place[targets][:, None]
+        further = np.maximum(self.recipe.reach * (place - self.dataset.start[targets][:, None]) - horizon, 0)
+        shares = (np.arange(horizon) + random.random((len(targets), horizon))) / horizon
+        places = place + np.arange(horizon) + (further * shares**3).astype(int)
         last = self._last_click[self.dataset.user[targets]][:, None]
         return self.dataset.history[np.minimum(places, last)], places <= last
 
@@ -106,29 +109,35 @@ class NextItemTerm:
     def __init__(self, objective: Objective, batch: Batch, random: np.random.Generator) -> None:
         self._objective = objective
         recipe, negatives = objective.recipe, objective.negatives
-        counted = batch.live & objective.dataset.clicked[batch.targets]
-        if recipe.click_weight:  # as an auxiliary, it needs a step to predict from
-            counted &= batch.length > 0
+        counted = self._choose(batch.live & objective.dataset.clicked[batch.targets], batch)
         self._readers, targets = np.flatnonzero(counted), batch.targets[counted]
-        positives, self._real = objective.following(targets)
+        positives, self._real = objective.following(targets, random)
         if recipe.auxiliary_loss == "inner_product":
             rows, legal = negatives.for_each(targets, 1, random)
             self._real &= legal[:, None]
         else:
-            rows, times = negatives.shared(recipe.auxiliary_negatives, random)
+            rows, shares = negatives.shared(recipe.auxiliary_negatives, random)
             legal = rows < negatives.existing(targets)[:, None]
             legal &= ~(
                 _among(rows, positives)
                 if recipe.repeats
                 else objective.picked(batch, rows)[counted.nonzero()[0]]
             )
-            weights = np.log(times * recipe.auxiliary_rivals / times.sum(), dtype=np.float32)
+            weights = np.log(shares * recipe.auxiliary_rivals / shares.sum(), dtype=np.float32)
             self.offsets = np.where(legal, weights, np.float32(MASKED))
         self.rows = [positives, rows]
 
+    def _choose(self, clicks: np.ndarray, batch: Batch) -> np.ndarray:
+        """[B, P] -> [B, P], the clicks to predict. As an auxiliary, this needs a step to predict from."""
+        return clicks & (batch.length > 0) if self._objective.recipe.click_weight else clicks
+
+    def _tastes(self, state: Values, positives: Tensor) -> Tensor:
+        """[B, P, D]"""
+        return state["taste"]
+
     def loss(self, state: Values, *vectors: Tensor) -> Tensor:
         tensor, (positives, negatives) = self._objective.tensor, vectors
-        taste = state["taste"].flatten(0, 1).index_select(0, tensor(self._readers))
+        taste = self._tastes(state, positives).flatten(0, 1).index_select(0, tensor(self._readers))
         matches = (positives * taste.unsqueeze(1)).sum(2)
         if self._objective.recipe.auxiliary_loss == "inner_product":
             losses = functional.softplus(-matches) + functional.softplus(
@@ -138,6 +147,35 @@ class NextItemTerm:
             rivals = torch.addmm(tensor(self.offsets), taste, negatives.T)
             losses = functional.softplus(LogSumExp.apply(rivals) - matches)
         return _mean(losses, tensor(self._real))
+
+
+class EarlierItemTerm(NextItemTerm):
+    """The same loss backwards in time: a window's later items must tell each earlier one. It trains the
+    item vectors alone, so no network ever reads the future."""
+
+    def __init__(self, objective: Objective, batch: Batch, random: np.random.Generator) -> None:
+        super().__init__(objective, batch, random)
+        has_later = self._clicks[:, ::-1].cumsum(1)[:, ::-1] > 1
+        self._real &= has_later[self._clicks][:, None]
+
+    def _choose(self, clicks: np.ndarray, batch: Batch) -> np.ndarray:
+        self._clicks = clicks
+        return clicks
+
+    def _tastes(self, state: Values, positives: Tensor) -> Tensor:
+        clicks = self._objective.tensor(self._clicks)
+        items = positives.new_zeros(*clicks.shape, positives.shape[2])
+        items[clicks] = functional.dropout(positives[:, 0], self._objective.recipe.dropout)
+        place = clicks.cumsum(1)
+        gap = place.unsqueeze(1) - place.unsqueeze(2) - 1
+        return fading_sum(items, torch.where(clicks.unsqueeze(1), gap, -1))
+
+
+TERMS: dict[str, type[ClickTerm | NextItemTerm]] = {
+    "click": ClickTerm,
+    "auxiliary": NextItemTerm,
+    "backward": EarlierItemTerm,
+}
 
 
 class LogSumExp(torch.autograd.Function):

@@ -38,12 +38,13 @@ class Negatives:
         return rows, legal
 
     def shared(self, count: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Distinct ascending rows for a whole batch, legal or not, and how often each was drawn."""
-        # One draw from each equal stretch of the whole weight, which steadies the softmax's estimate.
-        tickets = (np.arange(count) + random.random(count)) * (self._before[-1] / count)
+        """Distinct ascending rows for a whole batch, legal or not, and the weight that each stands for."""
+        # Evenly spaced draws never miss a popular item, which steadies the softmax's estimate.
+        spacing = self._before[-1] / count
+        tickets = (np.arange(count) + random.random()) * spacing
         rows, times = np.unique(self._row_of(tickets.astype(np.int64)), return_counts=True)
         self.drawn[rows] += times
-        return rows, times
+        return rows, np.maximum(self._weights[rows], spacing)
 
     def distribution(self) -> dict[str, float]:
         """How the draws since the last call fell on the catalogue."""

@@ -21,8 +21,8 @@ from penchant_train.dataset import Dataset
 
 Kind = Literal["dien", "rtcn", "din", "lr", "fm", "widedeep", "deepfm"]
 SHALLOW_KINDS = ("lr", "fm", "widedeep", "deepfm")
-SPARSE_EVENTS_PER_ITEM = 15
-STEPS = 3300  # of the optimiser, beyond which more epochs gain little
+FEW_NEIGHBOURS = 90  # of an item: for each of its events, the 20 or fewer before it in the history
+STEPS, RTCN_STEPS = 3300, 4800  # of the optimiser, beyond which more epochs gain little
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 Weight = Annotated[float, Field(ge=0)]
@@ -53,8 +53,8 @@ class Recipe(BaseModel):
     batch_size: PositiveInt = 512
     learning_rate: PositiveFloat = 3e-3
     embedding_rate: PositiveFloat = 6e-3
-    weight_decay: Weight = 0.3
-    dropout: Share = 0.7
+    weight_decay: Weight = 0.4
+    dropout: Share = 0.8
     hidden_ids: Share = 0.02
     click_weight: Weight = 1.0
     click_negatives: PositiveInt = 7
@@ -63,7 +63,9 @@ class Recipe(BaseModel):
     auxiliary_loss: Literal["softmax", "inner_product"] = "softmax"
     auxiliary_negatives: PositiveInt = 1024
     auxiliary_rivals: PositiveFloat = 10
+    backward_weight: Weight = 0.0
     horizon: PositiveInt = 1
+    reach: Weight = 0.0
     repeats: bool = True
     popularity_prior: bool = True
     nonclicks_kept: float = Field(1.0, gt=0, le=1)
@@ -91,7 +93,8 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "embedding_rate": 2e-2,
         "click_weight": 0,
         "horizon": 5,
-        "auxiliary_negatives": 2048,
+        "reach": 0.25,
+        "auxiliary_negatives": 1400,
         "auxiliary_rivals": 256,
     },
     "din": {"attention": "mlp", "width": 64},
@@ -124,13 +127,14 @@ def recipe_for_log(kind: str, dataset: Dataset, **choices: Any) -> Recipe:
     events, items = len(dataset.item), np.count_nonzero(np.bincount(dataset.item))
     batch_size = min(max(events // 320, 128), 2048)
     steps = math.ceil(events / batch_size)
-    # A network learns by heart the items that it sees only a few times, and the fewer, the more it does.
-    sparsity = min(1.0, SPARSE_EVENTS_PER_ITEM * items / events)
+    # A network learns by heart the items that it sees beside few others, and the fewer, the more it does.
+    neighbours = np.minimum(dataset.end - dataset.start, 20).sum() / items
+    sparsity = float(FEW_NEIGHBOURS / max(neighbours, FEW_NEIGHBOURS)) ** 0.4
     fitted: dict[str, Any] = {
         "batch_size": batch_size,
-        "epochs": min(max(STEPS // steps, 2), 12),
-        "dropout": round(0.7 * sparsity**0.5, 2),
-        "weight_decay": round(0.6 * sparsity**0.5 * min(1.0, 160 / steps), 4),
+        "epochs": min(max((RTCN_STEPS if kind == "rtcn" else STEPS) // steps, 2), 12),
+        "dropout": round(0.8 * sparsity, 2),
+        "weight_decay": round(0.75 * sparsity * min(1.0, 160 / steps), 4),
         "repeats": dataset.share_of_repeats() > 0.01,
     }
     if kind == "lr":  # one weight an id: there is nothing to drop
@@ -145,6 +149,10 @@ def recipe_for_log(kind: str, dataset: Dataset, **choices: Any) -> Recipe:
         fitted["learning_rate"] = DEFAULTS.get(kind, {}).get("learning_rate", 1e-2)
         if kind != "lr":  # one label says little about a whole vector, which would soon fit its noise
             fitted["embedding_rate"] = 3e-3
+    recipe = recipe_for(kind, **fitted | choices)
+    if sparsity > 0.5 and kind != "rtcn" and recipe.auxiliary_weight and recipe.auxiliary_loss == "softmax":
+        # Scarce events are worth a second reading. R-TCN has separate vectors for what is read and scored.
+        fitted |= {"backward_weight": 1.0, "auxiliary_negatives": 512, "auxiliary_rivals": 30}
     return recipe_for(kind, **fitted | choices)
 
 

@@ -188,11 +188,10 @@ def learn(
     torch.manual_seed(int(random.integers(2**32)))
     objective.scorer.train()
     batches = training_batches(objective.dataset, targets, recipe.history_length, recipe.batch_size, random)
-    weights = {"click": recipe.click_weight, "auxiliary": recipe.auxiliary_weight}
     means: dict[str, float] = defaultdict(float)
     for step, index in enumerate(random.permutation(len(batches))):
         losses = objective(batches[index], random)
-        total = torch.stack([weights[name] * loss for name, loss in losses.items()]).sum()
+        total = torch.stack([objective.weights[name] * loss for name, loss in losses.items()]).sum()
         if not total.isfinite():
             raise UserError(
                 f"the loss is not finite in epoch {epoch + 1}, so nothing was published. "
@@ -240,7 +239,7 @@ def _describe_features(card: Card) -> str:
 
 
 def _describe(epoch: dict[str, float]) -> str:
-    shown = (name for name in ("click_loss", "auxiliary_loss", "log_loss", "auc") if name in epoch)
+    shown = (name for name in epoch if name.endswith(("_loss", "auc")))
     return f"Epoch {epoch['epoch']:.0f}: " + ", ".join(
         f"{name.replace('_', ' ')} {epoch[name]:.4f}" for name in shown
     )

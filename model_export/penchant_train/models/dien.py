@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from penchant_train.models.attention import BilinearAttention, MlpAttention, Pool
 from penchant_train.models.evolution import Evolution
 from penchant_train.models.heads import InterestHead, ProfileBias
-from penchant_train.models.network import Network, Values, ages, newest, valid_steps
+from penchant_train.models.network import Network, Values, ages, fading_sum, newest, valid_steps
 from penchant_train.recipe import Recipe
 
 
@@ -25,10 +25,7 @@ class Taste(nn.Module):
 
     def forward(self, history: Tensor, steps: Tensor, age: Tensor) -> Tensor:
         """history: [B, T, D]; steps: [B, T, step_width]; age: [B, P, T] -> [B, P, D]"""
-        places = age.to(history.dtype).clamp(min=0) + 1
-        weights = torch.exp(-0.8 * self.fading.exp() * places.log()) * (age >= 0)
-        size = (weights * weights).sum(2, keepdim=True).clamp(min=1).sqrt()
-        return weights / size @ history + self.step(newest(steps, age))
+        return fading_sum(history, age, self.fading.exp()) + self.step(newest(steps, age))
 
 
 class InterestNetwork(Network):

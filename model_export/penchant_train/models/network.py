@@ -80,6 +80,13 @@ def mean(steps: Tensor, age: Tensor) -> Tensor:
     return visible @ steps / visible.sum(2, keepdim=True).clamp(min=1)
 
 
+def fading_sum(steps: Tensor, age: Tensor, pace: Tensor | float = 1.0) -> Tensor:
+    """steps: [B, T, D] -> [B, P, D], under weights that fall by a power of age and have length 1"""
+    places = age.to(steps.dtype).clamp(min=0) + 1
+    weights = torch.exp(-0.8 * pace * places.log()) * (age >= 0)
+    return weights / (weights * weights).sum(2, keepdim=True).clamp(min=1).sqrt() @ steps
+
+
 def valid_steps(age: Tensor, like: Tensor) -> Tensor:
     """[B, T, P]"""
     return (age >= 0).to(like.dtype).transpose(1, 2)
