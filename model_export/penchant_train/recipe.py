@@ -22,7 +22,7 @@ from penchant_train.dataset import Dataset
 Kind = Literal["dien", "rtcn", "din", "lr", "fm", "widedeep", "deepfm"]
 SHALLOW_KINDS = ("lr", "fm", "widedeep", "deepfm")
 FEW_NEIGHBOURS = 90  # of an item: for each of its events, the 20 or fewer before it in the history
-STEPS, RTCN_STEPS = 3300, 4800  # of the optimiser, beyond which more epochs gain little
+STEPS, RTCN_STEPS = 3300, 5500  # of the optimiser, beyond which more epochs gain little
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 Weight = Annotated[float, Field(ge=0)]
@@ -93,7 +93,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "embedding_rate": 2e-2,
         "click_weight": 0,
         "horizon": 5,
-        "reach": 0.25,
+        "reach": 0.35,
         "auxiliary_negatives": 1400,
         "auxiliary_rivals": 256,
     },
@@ -129,10 +129,10 @@ def recipe_for_log(kind: str, dataset: Dataset, **choices: Any) -> Recipe:
     steps = math.ceil(events / batch_size)
     # A network learns by heart the items that it sees beside few others, and the fewer, the more it does.
     neighbours = np.minimum(dataset.end - dataset.start, 20).sum() / items
-    sparsity = float(FEW_NEIGHBOURS / max(neighbours, FEW_NEIGHBOURS)) ** 0.4
+    sparsity = float(FEW_NEIGHBOURS / max(neighbours, FEW_NEIGHBOURS)) ** 0.36
     fitted: dict[str, Any] = {
         "batch_size": batch_size,
-        "epochs": min(max((RTCN_STEPS if kind == "rtcn" else STEPS) // steps, 2), 12),
+        "epochs": min(max((RTCN_STEPS if kind == "rtcn" else STEPS) // steps, 2), 14),
         "dropout": round(0.8 * sparsity, 2),
         "weight_decay": round(0.75 * sparsity * min(1.0, 160 / steps), 4),
         "repeats": dataset.share_of_repeats() > 0.01,
