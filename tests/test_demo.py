@@ -99,6 +99,7 @@ def test_the_shipped_models_know_the_shipped_events_and_follow_an_interest(kind)
         others = [item for item in category if item not in own]
         liked, rest = (model.score("someone-new", items, history=own[:3]) for items in (own[3:], others))
         assert np.median(liked) > np.quantile(rest, 0.75)
+        assert liked.max() > rest.max()
 
 
 def test_the_bundles_are_small():

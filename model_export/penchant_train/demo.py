@@ -16,10 +16,8 @@ from penchant_train.pipeline import train
 SHOP = Shop(users=1500, items=240)
 EVENTS = 45_000
 SHOPPERS_SHIPPED = 24
-SHAPE: dict[str, Any] = {
-    "history_length": 20,
-    "width": 48,
-}  # shared, so that the console compares like with like
+# Both models read as much, and predict the very next click, so that the console compares like with like.
+SHAPE: dict[str, Any] = {"history_length": 20, "width": 48, "horizon": 1, "reach": 0}
 
 
 def build(folder: Path, shop: Shop = SHOP, events: int = EVENTS) -> None:
