@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from penchant_train.batches import training_batches
+from penchant_train.losses import EarlierItemTerm
 from penchant_train.models.evolution import Evolution
 from penchant_train.models.network import select_readers
 from penchant_train.models.rtcn import blocks_to_cover
@@ -119,10 +120,11 @@ def test_single_events_have_no_auxiliary_term_and_still_train(tmp_path, loss):
     assert gradient.isfinite().all() and gradient.any()
 
 
-def test_the_backward_loss_sets_each_item_against_the_later_ones_and_trains_no_network(tmp_path):
+@pytest.mark.parametrize("ahead", [{}, {"horizon": 3, "reach": 5}], ids=str)
+def test_the_backward_loss_sets_each_item_against_the_later_ones_and_trains_no_network(tmp_path, ahead):
     rows = [("alone", "rival", EPOCH), *(("u", item, EPOCH + 1 + at) for at, item in enumerate("abc"))]
     dataset = dataset_of(tmp_path, rows)
-    objective = objective_for(dataset, backward_weight=1, dropout=0, repeats=False, **SMALL)
+    objective = objective_for(dataset, backward_weight=1, dropout=0, repeats=False, **SMALL, **ahead)
     scorer = objective.scorer.eval()
     [vectors] = scorer.history(dataset.items.vocabulary.rows(["rival", "a", "b", "c"]))
     rival, a, b, c = vectors.detach()
@@ -135,6 +137,14 @@ def test_the_backward_loss_sets_each_item_against_the_later_ones_and_trains_no_n
     assert loss.item() == pytest.approx(torch.nn.functional.softplus(gaps + rivals).mean().item(), rel=1e-6)
     loss.backward()
     assert all(weight.grad is None for weight in scorer.network.parameters())
+
+
+def test_the_backward_loss_reads_only_the_start_of_a_huge_window(tmp_path):
+    dataset = dataset_of(tmp_path, [("bulk", f"i{at}", EPOCH) for at in range(500)])
+    [batch] = training_batches(dataset, np.arange(500), 1000, 10_000, np.random.default_rng(0))
+    objective = objective_for(dataset, backward_weight=1, **SMALL)
+    assert len(EarlierItemTerm(objective, batch, np.random.default_rng(0)).rows[0]) == 64
+    assert losses_and_gradients(objective, batch)[0]["backward"] > 0
 
 
 def test_no_legal_negative_gives_no_loss(tmp_path):

@@ -170,8 +170,8 @@ def test_a_shared_negative_stands_for_its_items_clicks_on_average(growing):
 
 def test_only_after_a_long_history_do_the_next_items_lie_further_off(tmp_path):
     dataset = dataset_of(tmp_path, [("u", f"i{at}", EPOCH + at) for at in range(200)])
-    objective, targets = objective_for(dataset, horizon=5, reach=0.25), np.array([20, *[100] * 50, 199])
-    rows, real = objective.following(targets, np.random.default_rng(0))
+    objective, targets = objective_for(dataset), np.array([20, *[100] * 50, 199])
+    rows, real = objective.following(targets, 5, 0.25, np.random.default_rng(0))
     ahead = rows - dataset.item[targets, None]
     assert ahead[0].tolist() == [0, 1, 2, 3, 4]
     assert (ahead[1:-1, 0] == 0).all() and 20 < ahead[1:-1].max() < 25

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from penchant_train.batches import Batch
+from penchant_train.batches import MOST_READERS, Batch
 from penchant_train.dataset import Dataset
 from penchant_train.embedding import bags_of
 from penchant_train.models.attention import MASKED
@@ -48,13 +48,15 @@ class Objective:
         logits = self.scorer.network.score(select_readers(state, each), candidates.flatten(1, 2))
         return logits.reshape(candidates.shape[:3]) + self.scorer.card.shift
 
-    def following(self, targets: np.ndarray, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def following(
+        self, targets: np.ndarray, horizon: int, reach: float, random: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
         """targets: [N] clicked -> items from its own on [N, horizon], and which of these are real.
 
         They are the very next ones, but after a long history some lie further off: such users stay longer.
         """
-        horizon, place = self.recipe.horizon, self.dataset.place[targets][:, None]
-        further = np.maximum(self.recipe.reach * (place - self.dataset.start[targets][:, None]) - horizon, 0)
+        place = self.dataset.place[targets][:, None]
+        further = np.maximum(reach * (place - self.dataset.start[targets][:, None]) - horizon, 0)
         shares = (np.arange(horizon) + random.random((len(targets), horizon))) / horizon
         places = place + np.arange(horizon) + (further * shares**3).astype(int)
         last = self._last_click[self.dataset.user[targets]][:, None]
@@ -111,7 +113,7 @@ class NextItemTerm:
         recipe, negatives = objective.recipe, objective.negatives
         counted = self._choose(batch.live & objective.dataset.clicked[batch.targets], batch)
         self._readers, targets = np.flatnonzero(counted), batch.targets[counted]
-        positives, self._real = objective.following(targets, random)
+        positives, self._real = objective.following(targets, *self._ahead(), random)
         if recipe.auxiliary_loss == "inner_product":
             rows, legal = negatives.for_each(targets, 1, random)
             self._real &= legal[:, None]
@@ -131,13 +133,16 @@ class NextItemTerm:
         """[B, P] -> [B, P], the clicks to predict. As an auxiliary, this needs a step to predict from."""
         return clicks & (batch.length > 0) if self._objective.recipe.click_weight else clicks
 
+    def _ahead(self) -> tuple[int, float]:
+        return self._objective.recipe.horizon, self._objective.recipe.reach
+
     def _tastes(self, state: Values, positives: Tensor) -> Tensor:
-        """[B, P, D]"""
-        return state["taste"]
+        """[N, D], one for each chosen click."""
+        return state["taste"].flatten(0, 1).index_select(0, self._objective.tensor(self._readers))
 
     def loss(self, state: Values, *vectors: Tensor) -> Tensor:
         tensor, (positives, negatives) = self._objective.tensor, vectors
-        taste = self._tastes(state, positives).flatten(0, 1).index_select(0, tensor(self._readers))
+        taste = self._tastes(state, positives)
         matches = (positives * taste.unsqueeze(1)).sum(2)
         if self._objective.recipe.auxiliary_loss == "inner_product":
             losses = functional.softplus(-matches) + functional.softplus(
@@ -159,8 +164,11 @@ class EarlierItemTerm(NextItemTerm):
         self._real &= has_later[self._clicks][:, None]
 
     def _choose(self, clicks: np.ndarray, batch: Batch) -> np.ndarray:
-        self._clicks = clicks
-        return clicks
+        self._clicks = clicks[:, :MOST_READERS]  # its memory grows with the square of this
+        return clicks & (np.arange(clicks.shape[1]) < MOST_READERS)
+
+    def _ahead(self) -> tuple[int, float]:
+        return 1, 0  # any later item is in the taste itself
 
     def _tastes(self, state: Values, positives: Tensor) -> Tensor:
         clicks = self._objective.tensor(self._clicks)
@@ -168,7 +176,7 @@ class EarlierItemTerm(NextItemTerm):
         items[clicks] = functional.dropout(positives[:, 0], self._objective.recipe.dropout)
         place = clicks.cumsum(1)
         gap = place.unsqueeze(1) - place.unsqueeze(2) - 1
-        return fading_sum(items, torch.where(clicks.unsqueeze(1), gap, -1))
+        return fading_sum(items, torch.where(clicks.unsqueeze(1), gap, -1))[clicks]
 
 
 TERMS: dict[str, type[ClickTerm | NextItemTerm]] = {

@@ -21,12 +21,16 @@ class _OnePacket:
     """A reply's transport, which sends the head with the body: a write costs as much as a small model."""
 
     def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport, self._head = transport, b""
+        self._transport = transport
+        self._head: bytes | None = None
         self.close, self.is_closing = transport.close, transport.is_closing
 
     def write(self, data: bytes) -> None:
-        if self._head or data.startswith(STATUS_LINE[100]):
+        if self._head is not None:
             self._transport.write(self._head + data)
+            self._head = b""
+        elif data.startswith(STATUS_LINE[100]):
+            self._transport.write(data)
         else:
             self._head = data
 
@@ -75,7 +79,7 @@ class Connection(HttpToolsProtocol):
         return True  # keeps Uvicorn from answering the first reading
 
     def _start_asgi_task(self, cycle: Any, app: Any) -> None:
-        if cycle.scope["method"] == "POST":  # whose replies always have a body, in one piece
+        if cycle.scope["method"] == "POST":  # whose replies always have a body
             cycle.transport = _OnePacket(cycle.transport)
         super()._start_asgi_task(cycle, app)
 
