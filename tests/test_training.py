@@ -109,6 +109,11 @@ def test_training_stops_early_and_keeps_its_best_epoch(tmp_path):
     assert scorer.card.metrics["auc"] == pytest.approx(best["auc"])  # measured again, on the weights kept
 
 
+def test_without_labels_training_waits_for_the_rate_to_fall_before_it_gives_up(dataset):
+    assert [recipe_for_log("rtcn", dataset, epochs=epochs).patience for epochs in (3, 15)] == [4, 10]
+    assert recipe_for_log("rtcn", dataset, epochs=15, patience=2).patience == 2
+
+
 def test_a_loss_that_is_not_finite_publishes_nothing(shop, tmp_path):
     with pytest.raises(UserError, match="not finite"):
         train(shop, "dien", tmp_path, learning_rate=1e30, embedding_rate=1e30, weight_decay=0, **SMALL)

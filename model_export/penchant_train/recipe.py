@@ -130,15 +130,19 @@ def recipe_for_log(kind: str, dataset: Dataset, **choices: Any) -> Recipe:
     # A network learns by heart the items that it sees beside few others, and the fewer, the more it does.
     neighbours = np.minimum(dataset.end - dataset.start, 20).sum() / items
     sparsity = float(FEW_NEIGHBOURS / max(neighbours, FEW_NEIGHBOURS)) ** 0.36
+    sparse = sparsity > 0.5
+    enough_steps = RTCN_STEPS if kind == "rtcn" and not sparse else STEPS
     fitted: dict[str, Any] = {
         "batch_size": batch_size,
-        "epochs": min(max((RTCN_STEPS if kind == "rtcn" else STEPS) // steps, 2), 14),
+        "epochs": min(max(enough_steps // steps, 2), 14),
         "dropout": round(0.8 * sparsity, 2),
         "weight_decay": round(0.75 * sparsity * min(1.0, 160 / steps), 4),
         "repeats": dataset.share_of_repeats() > 0.01,
     }
     if kind == "lr":  # one weight an id: there is nothing to drop
         fitted["dropout"] = 0
+    if kind == "rtcn" and sparse:  # its usual rates, under this much decay, leave nothing learned for long
+        fitted |= {"learning_rate": 3e-3, "embedding_rate": 1e-2, "dropout": min(fitted["dropout"], 0.6)}
     if dataset.kinds["user"]:
         if choices.get("user_width") == 0:
             raise UserError("--user-feature needs a user_width above 0")
@@ -150,9 +154,15 @@ def recipe_for_log(kind: str, dataset: Dataset, **choices: Any) -> Recipe:
         if kind != "lr":  # one label says little about a whole vector, which would soon fit its noise
             fitted["embedding_rate"] = 3e-3
     recipe = recipe_for(kind, **fitted | choices)
-    if sparsity > 0.5 and kind != "rtcn" and recipe.auxiliary_weight and recipe.auxiliary_loss == "softmax":
+    if sparse and recipe.auxiliary_weight and recipe.auxiliary_loss == "softmax":
         # Scarce events are worth a second reading. R-TCN has separate vectors for what is read and scored.
-        fitted |= {"backward_weight": 1.0, "auxiliary_negatives": 512, "auxiliary_rivals": 30}
+        fitted |= {
+            "backward_weight": float(kind != "rtcn"),
+            "auxiliary_negatives": 512,
+            "auxiliary_rivals": 30,
+        }
+    if not dataset.has_impressions:  # validation can stall while the rate is high, and gain once it falls
+        fitted["patience"] = max(recipe.patience, recipe.epochs * 2 // 3)
     return recipe_for(kind, **fitted | choices)
 
 
