@@ -23,7 +23,7 @@ from support.servers import PENCHANT, environment, eventually
 EXPECTED = {
     "shapes": [{18}],
     "corners": [{"DIEN", "DIN", "GRU", "R-TCN"}] * 2,
-    "http": [{"reference", "small"}],
+    "http": [{"reference", "small"}, {6, 3}],
     "kinds": [{"reference", "small"}],
     "interfaces": [{"reference", "small"}] * 3 + [{1, 100}],
     "catalogue": [{"NumPy product and argpartition", "Model.rank", "/v1/rank"}],

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from penchant_train.embedding import EntityEmbedding, FeatureEmbedding
 from penchant_train.recipe import Recipe
 
 SQUARE_DECAY = 0.999
@@ -46,8 +47,8 @@ class Optimiser:
     """Both, under one schedule: a short warm-up, and then a cosine down to zero."""
 
     def __init__(self, model: nn.Module, network: nn.Module, recipe: Recipe) -> None:
-        tables = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
-        self._rows = RowOptimiser((table for table in tables if table.numel()), recipe.weight_decay)
+        self._ids = RowOptimiser(_tables(model, EntityEmbedding), recipe.weight_decay)
+        self._features = RowOptimiser(_tables(model, FeatureEmbedding), recipe.weight_decay)
         self._dense = torch.optim.AdamW(network.parameters(), weight_decay=recipe.weight_decay, fused=True)
         self._recipe, self._steps = recipe, 0
 
@@ -56,16 +57,27 @@ class Optimiser:
         cooled = max(0.0, progress - WARM_UP) / (1 - WARM_UP)
         share = min(progress / WARM_UP, (1 + math.cos(math.pi * cooled)) / 2)
         self._steps += 1
-        self._rows.step(self._steps, share * self._recipe.embedding_rate)
+        rate = share * self._recipe.embedding_rate
+        self._ids.step(self._steps, rate)
+        self._features.step(self._steps, rate * self._recipe.feature_pace)
         self._dense.param_groups[0]["lr"] = share * self._recipe.learning_rate
         self._dense.step()
         self._dense.zero_grad()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rows": self._rows.state, "dense": self._dense.state_dict(), "steps": self._steps}
+        return {
+            "rows": self._ids.state + self._features.state,
+            "dense": self._dense.state_dict(),
+            "steps": self._steps,
+        }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        for state, earlier in zip(self._rows.state, saved["rows"], strict=True):
+        for state, earlier in zip(self._ids.state + self._features.state, saved["rows"], strict=True):
             state.copy_(earlier)
         self._dense.load_state_dict(saved["dense"])
         self._steps = saved["steps"]
+
+
+def _tables(model: nn.Module, owner: type[nn.Module]) -> list[torch.Tensor]:
+    parts = (part for module in model.modules() if isinstance(module, owner) for part in module.children())
+    return [part.weight for part in parts if isinstance(part, nn.Embedding) and part.weight.numel()]

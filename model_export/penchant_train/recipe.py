@@ -53,6 +53,7 @@ class Recipe(BaseModel):
     batch_size: PositiveInt = 512
     learning_rate: PositiveFloat = 3e-3
     embedding_rate: PositiveFloat = 6e-3
+    feature_pace: PositiveFloat = 1.0
     weight_decay: Weight = 0.4
     dropout: Share = 0.8
     hidden_ids: Share = 0.02
@@ -151,8 +152,9 @@ def recipe_for_log(kind: str, dataset: Dataset, **choices: Any) -> Recipe:
     if dataset.has_impressions:
         fitted |= {"click_weight": 1.0, "auxiliary_weight": 0.0, "epochs": min(fitted["epochs"], 4)}
         fitted["learning_rate"] = DEFAULTS.get(kind, {}).get("learning_rate", 1e-2)
-        if kind != "lr":  # one label says little about a whole vector, which would soon fit its noise
-            fitted["embedding_rate"] = 3e-3
+        if kind != "lr":
+            # An id's vector would soon fit its few labels' noise, and take up what its features should learn.
+            fitted |= {"embedding_rate": 3e-3, "feature_pace": 5}
     recipe = recipe_for(kind, **fitted | choices)
     if sparse and recipe.auxiliary_weight and recipe.auxiliary_loss == "softmax":
         # Scarce events are worth a second reading. R-TCN has separate vectors for what is read and scored.
