@@ -30,7 +30,7 @@ Width = Annotated[int, Field(ge=1, le=4096)]
 
 
 class Recipe(BaseModel):
-    """docs/training.md says what each field does. These are DIEN's defaults on a small, sparse log."""
+    """docs/training.md says what each field does. `recipe_for_log` fits the defaults to a log."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 

@@ -18,7 +18,7 @@ NOT_HTTP = Refusal("malformed", "this is not a valid HTTP/1.1 request")
 
 
 class _OnePacket:
-    """A reply's transport, which sends the head with the body: a write costs as much as a small model."""
+    """A reply's transport, which sends the head with the body, and so saves a system call."""
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self._transport = transport
