@@ -7,11 +7,11 @@ from penchant import Model
 from penchant.errors import UserError
 from penchant.features import BLANK, UNSEEN, Feature
 from penchant.history import Item
-from penchant_train.columns import fit_feature
-from penchant_train.dataset import Sources
-from penchant_train.embedding import Column
-from penchant_train.pipeline import train
-from penchant_train.scorer import Scorer
+from penchant_train.data.columns import fit_feature
+from penchant_train.data.dataset import Sources
+from penchant_train.data.entities import Column
+from penchant_train.models.scorer import Scorer
+from penchant_train.training.pipeline import train
 from support.datasets import write_csv
 
 SIZE = Feature("size", "categorical", ("3", "true", "007"))

@@ -12,8 +12,8 @@ from penchant.history import Item
 from penchant.large_vocabulary import LargeVocabulary
 from penchant.query import Query
 from penchant.vocabulary import Vocabulary
-from penchant_train.export import export
-from penchant_train.synthetic import random_scorer
+from penchant_train.export.publishing import export
+from penchant_train.models.random_weights import random_scorer
 from support.bundles import publish_random
 
 ITEMS = [f"i{item}" for item in range(200)]

@@ -9,8 +9,8 @@ import pytest
 
 from penchant import Model
 from penchant.history import Event, Item
-from penchant_train.export import export
-from penchant_train.scorer import Scorer
+from penchant_train.export.publishing import export
+from penchant_train.models.scorer import Scorer
 from support.stores import BlockingStore
 
 FOLDERS = sorted((Path(__file__).parent / "stored").iterdir())

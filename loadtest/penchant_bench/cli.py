@@ -50,11 +50,11 @@ def bench(
     """Time Penchant on this machine, beside its peers."""
     added = ["models"] * bool(models) + ["training"] * bool(events) + ["gpu"] * (device == "cuda")
     names = _chosen(suites or [], added)
-    from penchant_bench.lab import Lab
+    from penchant_bench.fixtures import Fixtures
     from penchant_bench.run import run_suites
 
     _stop_cleanly_on_signals()
-    run_suites(names, Lab(quick, time_factor, models, events), out)
+    run_suites(names, Fixtures(quick, time_factor, models, events), out)
 
 
 def _chosen(named: list[str], added: list[str]) -> list[str]:
@@ -118,8 +118,9 @@ def load(
     It seeds made-up users, and removes them afterwards. The API key comes from PENCHANT_API_KEY.
     A missed threshold exits 1.
     """
-    from penchant_bench.load import api, run, trial, verdict
+    from penchant_bench.load import api, run, trial
     from penchant_bench.load.population import remove as remove_users
+    from penchant_bench.load.thresholds import Thresholds
 
     if remove is not None:
         with api.Api(url) as server:
@@ -132,7 +133,7 @@ def load(
     _stop_cleanly_on_signals()
     effort, thresholds = (
         trial.Effort(seconds, connections, processes),
-        verdict.Thresholds(p99, max_failures, min_rate),
+        Thresholds(p99, max_failures, min_rate),
     )
     if not run.load_test(url, profile, effort, thresholds, steps if find_rate else 0, out):
         raise typer.Exit(1)

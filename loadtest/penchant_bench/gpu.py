@@ -19,13 +19,13 @@ from penchant import Model
 from penchant.engines.base import Engine, Scored
 from penchant.engines.cuda.driver import why_no_gpu
 from penchant.errors import UserError
+from penchant.reporting.report import Cell, Table
+from penchant.reporting.timing import interleave
 from penchant_bench.workloads import USERS, Request, Shape, draw_requests
-from penchant_train.export import export
-from penchant_train.graphs import for_serving
+from penchant_train.export.graphs import for_serving
+from penchant_train.export.publishing import export
 from penchant_train.models.network import Network
-from penchant_train.report import Cell, Table
-from penchant_train.synthetic import REFERENCE, REFERENCE_ITEMS, random_scorer
-from penchant_train.timing import interleave
+from penchant_train.models.random_weights import REFERENCE, REFERENCE_ITEMS, random_scorer
 
 CALLERS = 16  # as many as the server keeps in flight
 EAGER, CAPTURED = "PyTorch eager", "PyTorch CUDA graph"

@@ -12,11 +12,11 @@ import numpy as np
 import orjson
 
 from penchant.errors import Unavailable
+from penchant.reporting.report import Row
+from penchant.reporting.timing import interleave
 from penchant_bench.generator import Generator, Reply, Target, post
 from penchant_bench.processes import Server
 from penchant_bench.workloads import Request
-from penchant_train.report import Row
-from penchant_train.timing import interleave
 
 CONNECTIONS = 4
 ROUNDS = 5

@@ -8,23 +8,23 @@ from pathlib import Path
 from time import perf_counter
 
 from penchant.errors import Unavailable, UserError
-from penchant_bench.lab import Lab
-from penchant_train.report import Report
-from penchant_train.timing import Disagreement
+from penchant.reporting.report import Report
+from penchant.reporting.timing import Disagreement
+from penchant_bench.fixtures import Fixtures
 
 
-def run_suites(names: Sequence[str], lab: Lab, out: Path) -> None:
+def run_suites(names: Sequence[str], fixtures: Fixtures, out: Path) -> None:
     """A suite that fails costs none of the others their results."""
     report, failures = Report("Penchant benchmarks"), []
     _check_writable(out)
     print("\n".join(f"{name}: {value}" for name, value in report.hardware.items()), flush=True)
     try:
-        with lab:
+        with fixtures:
             for name in names:
                 print(f"running {name}", file=sys.stderr)
                 started = perf_counter()
                 try:
-                    section = import_module(f"penchant_bench.suites.{name}").run(lab)
+                    section = import_module(f"penchant_bench.suites.{name}").run(fixtures)
                 except (Unavailable, Disagreement) as error:
                     failures.append(f"the suite {name} failed: {error}")
                     continue

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from penchant import Model
 from penchant.query import Answer, Query
-from penchant_bench.lab import Lab
+from penchant.reporting.report import Plot, Row, Table
+from penchant.reporting.timing import check_agreement, interleave
+from penchant_bench.fixtures import Fixtures
 from penchant_bench.workloads import Shape, draw_requests
-from penchant_train.report import Plot, Row, Table
-from penchant_train.timing import check_agreement, interleave
 
 STEPS = (10, 30, 100, 300, 1000)
 CANDIDATES = (1, 10, 100, 500, 2000)
@@ -37,15 +37,17 @@ def on_each_engine(bundle: Path) -> Engines:
     return {model.engine.name: model for model in models}
 
 
-def grid(lab: Lab) -> tuple[Sequence[int], Sequence[int]]:
+def grid(fixtures: Fixtures) -> tuple[Sequence[int], Sequence[int]]:
     """History lengths and candidate counts. The reference shape is among them."""
-    return lab.size((STEPS, CANDIDATES), quick=((2, lab.reference.steps), (1, lab.reference.candidates)))
+    return fixtures.size(
+        (STEPS, CANDIDATES), quick=((2, fixtures.reference.steps), (1, fixtures.reference.candidates))
+    )
 
 
-def sweep(lab: Lab, steps: int, models: Mapping[str, Engines]) -> list[Point]:
+def sweep(fixtures: Fixtures, steps: int, models: Mapping[str, Engines]) -> list[Point]:
     """At one history length, for every candidate count."""
     points = []
-    for shape in map(Shape._make, product([steps], grid(lab)[1])):
+    for shape in map(Shape._make, product([steps], grid(fixtures)[1])):
         contenders: dict[str, Callable[[int], Answer]] = {}
         labels: dict[str, tuple[str, str, bool]] = {}
         for name, engines in models.items():
@@ -53,7 +55,7 @@ def sweep(lab: Lab, steps: int, models: Mapping[str, Engines]) -> list[Point]:
             check_agreement({label: call(-1).scores for label, call in calls.items()})
             contenders |= calls
             labels |= {f"{name} on {engine}": (name, engine, not at) for at, engine in enumerate(engines)}
-        for label, timing in interleave(contenders, range(REQUESTS), lab.seconds(0.5)).items():
+        for label, timing in interleave(contenders, range(REQUESTS), fixtures.seconds(0.5)).items():
             encode = 1000 * median(answer.encode_seconds for answer in timing.results)
             score = 1000 * median(answer.score_seconds for answer in timing.results)
             points.append(Point(*labels[label], shape, encode, score, timing.milliseconds))

@@ -80,9 +80,9 @@ def train(
     device: Device = "auto",
 ) -> None:
     """Train a model on a log, validate it, and publish it."""
-    from penchant_train import pipeline
-    from penchant_train.dataset import Sources
-    from penchant_train.recipe import read_choices
+    from penchant_train.data.dataset import Sources
+    from penchant_train.models.recipe import read_choices
+    from penchant_train.training import pipeline
 
     sources = Sources(
         events,
@@ -110,8 +110,8 @@ def train(
 @app.command()
 def export(checkpoint: Path, out: Out, name: Name = None) -> None:
     """Publish a checkpoint that `train` saved."""
-    from penchant_train.export import export
-    from penchant_train.scorer import Scorer
+    from penchant_train.export.publishing import export
+    from penchant_train.models.scorer import Scorer
 
     print(json.dumps({"bundle": str(export(Scorer.load(checkpoint), out, name))}, indent=2))
 

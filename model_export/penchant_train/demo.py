@@ -10,8 +10,8 @@ import numpy as np
 
 from penchant import demo
 from penchant.simulation import Shop, write
-from penchant_train.dataset import Sources
-from penchant_train.pipeline import train
+from penchant_train.data.dataset import Sources
+from penchant_train.training.pipeline import train
 
 SHOP = Shop(users=1500, items=240)
 EVENTS = 45_000

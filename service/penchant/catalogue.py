@@ -15,7 +15,7 @@ from penchant.vocabulary import UNKNOWN, Vocabulary
 MANY_ITEMS = 10_000  # a dict of fewer stays in the CPU's caches
 
 
-class Table:
+class LiveTable:
     """A bundle's read-only table, under an overlay of changed and new rows."""
 
     def __init__(self, base: np.ndarray) -> None:
@@ -59,11 +59,13 @@ class Catalogue:
     def __init__(self, bundle: Bundle) -> None:
         self.vocabulary = _vocabulary(bundle.ids("items"))
         self._tables = {
-            name: Table(bundle.table(name)) for name in ("history", "candidate") if bundle.has(f"{name}.npy")
+            name: LiveTable(bundle.table(name))
+            for name in ("history", "candidate")
+            if bundle.has(f"{name}.npy")
         }
         self.history = self._tables["history"]
         self.candidate = self._tables.get("candidate", self.history)
-        self.prior = Table(bundle.table("prior"))
+        self.prior = LiveTable(bundle.table("prior"))
         self._bundle = bundle
         self._feature_tables = bundle.tensors("features")
         self._features = {feature.name: feature for feature in bundle.manifest.item_features}

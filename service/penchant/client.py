@@ -14,9 +14,9 @@ from urllib.parse import quote
 import httpx
 import orjson
 
-from penchant.api.stamps import Stamps
 from penchant.errors import Unavailable, UserError
 from penchant.history import Attributes
+from penchant.serving.timestamps import Timestamps
 
 Id = str | int
 
@@ -100,7 +100,7 @@ class Client:
             self._http.headers.update({b"authorization": f"Bearer {key}".encode()})
         self._retries = retries
         self._longest_wait = longest_wait
-        self._stamps = Stamps()
+        self._stamps = Timestamps()
         self._stamping = threading.Lock()
 
     def score(

@@ -2,8 +2,8 @@
 
 import pytest
 
-from penchant_train.export import export
-from penchant_train.synthetic import REFERENCE, REFERENCE_ITEMS, random_scorer
+from penchant_train.export.publishing import export
+from penchant_train.models.random_weights import REFERENCE, REFERENCE_ITEMS, random_scorer
 
 
 def publish_random(models, kind="dien", *, name=None, **choices):

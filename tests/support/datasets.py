@@ -5,10 +5,10 @@ import csv
 import numpy as np
 
 from penchant import simulation
-from penchant_train.dataset import Sources, load_dataset
-from penchant_train.losses import Objective
-from penchant_train.recipe import recipe_for
-from penchant_train.trainer import untrained_scorer
+from penchant_train.data.dataset import Sources, load_dataset
+from penchant_train.models.recipe import recipe_for
+from penchant_train.training.losses import Objective
+from penchant_train.training.trainer import untrained_scorer
 
 SMALL = {"width": 16, "state_width": 8, "history_length": 10}
 

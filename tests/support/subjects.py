@@ -2,7 +2,7 @@
 
 import torch
 
-from penchant_train.synthetic import random_scorer
+from penchant_train.models.random_weights import random_scorer
 
 
 def enlarged_scorer(**choices):

@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from penchant.errors import UserError
+from penchant.reporting.report import Report, Section, Table
 from penchant_bench.load import population, tables
 from penchant_bench.load.api import Api
 from penchant_bench.load.profile import Profile
+from penchant_bench.load.thresholds import Thresholds, search
 from penchant_bench.load.trial import Effort, Trial, run_trial
-from penchant_bench.load.verdict import Thresholds, search
-from penchant_train.report import Report, Section, Table
 
 
 def load_test(

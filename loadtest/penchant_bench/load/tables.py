@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from penchant.reporting.report import Row, Table
 from penchant_bench.load.outcome import Tally, percentile
 from penchant_bench.load.stages import STAGES
+from penchant_bench.load.thresholds import Thresholds
 from penchant_bench.load.trial import Trial
-from penchant_bench.load.verdict import Thresholds
-from penchant_train.report import Row, Table
 
 
 def of_trial(trial: Trial) -> list[Table]:

@@ -13,7 +13,7 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
-from penchant_train.graphs import OPSET
+from penchant_train.export.graphs import OPSET
 from penchant_train.importers.plain_model import PlainDien
 
 INPUTS = ("user", "history", "candidates")

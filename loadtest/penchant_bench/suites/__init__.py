@@ -1,4 +1,4 @@
-"""The benchmark suites. Each is a module whose `run(lab)` returns a section of the report."""
+"""The benchmark suites. Each is a module whose `run(fixtures)` returns a section of the report."""
 
 SUITES = {
     "engines": "Model.score on two workloads, beside the ONNX Runtime peers",

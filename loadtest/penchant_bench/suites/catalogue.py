@@ -6,24 +6,24 @@ import numpy as np
 
 from penchant import Model
 from penchant.bundle import Bundle
+from penchant.reporting.report import Row, Section, Table
+from penchant.reporting.timing import check_agreement, interleave
 from penchant.vocabulary import RESERVED
+from penchant_bench.fixtures import Fixtures
 from penchant_bench.generator import Generator, Target, post
-from penchant_bench.lab import Lab
 from penchant_bench.rates import first_reply
 from penchant_bench.workloads import Request
-from penchant_train.export import export
-from penchant_train.report import Row, Section, Table
-from penchant_train.synthetic import random_scorer
-from penchant_train.timing import check_agreement, interleave
+from penchant_train.export.publishing import export
+from penchant_train.models.random_weights import random_scorer
 
 K = 10
 BARE = "NumPy product and argpartition"
 
 
-def run(lab: Lab) -> Section:
-    items = lab.size(1_000_000, quick=2000)
-    requests = lab.workloads["reference"][:32]
-    bundle, tastes = _publish(lab, items, requests)
+def run(fixtures: Fixtures) -> Section:
+    items = fixtures.size(1_000_000, quick=2000)
+    requests = fixtures.workloads["reference"][:32]
+    bundle, tastes = _publish(fixtures, items, requests)
     table = np.array(Bundle(bundle).table("candidate")[RESERVED:])
     model = Model.load(bundle, device="cpu", threads=1)
 
@@ -36,13 +36,13 @@ def run(lab: Lab) -> Section:
     def ranked(number: int) -> object:
         return model.rank(requests[number].user_id, K, history=requests[number].history)
 
-    with lab.serve(bundle) as server:
+    with fixtures.serve(bundle) as server:
         unfiltered = post("/v1/rank", {"user_id": requests[0].user_id, "k": K, "exclude_seen": False})
         check_agreement({BARE: bare(0), "/v1/rank": first_reply(Target(server.port, [unfiltered]))["scores"]})
         messages = [post("/v1/rank", {"user_id": request.user_id, "k": K}) for request in requests]
         with Generator(Target(server.port, messages)) as generator:
             contenders = {BARE: bare, "Model.rank": ranked, "/v1/rank": lambda _: generator.exchange()}
-            timings = interleave(contenders, range(len(requests)), lab.seconds(4))
+            timings = interleave(contenders, range(len(requests)), fixtures.seconds(4))
     rows: list[Row] = [
         {
             "way": name,
@@ -58,10 +58,14 @@ def run(lab: Lab) -> Section:
     return Section("Ranking a catalogue", [Table(title, rows, note)])
 
 
-def _publish(lab: Lab, items: int, requests: list[Request]) -> tuple[Path, list[tuple[np.ndarray, float]]]:
+def _publish(
+    fixtures: Fixtures, items: int, requests: list[Request]
+) -> tuple[Path, list[tuple[np.ndarray, float]]]:
     """The bundle, and for each request the vector [D] and the bias that torch makes of its user."""
-    scorer = random_scorer("rtcn", items=items, users=len(lab.users), history_length=lab.reference.steps)
+    scorer = random_scorer(
+        "rtcn", items=items, users=len(fixtures.users), history_length=fixtures.reference.steps
+    )
     scorer.prior.zero_()
     traces = (scorer.trace(request.user_id, request.candidates[:1], request.history) for request in requests)
     tastes = [(values["taste"].numpy().ravel(), values["bias"].item()) for values in traces]
-    return export(scorer, lab.new_folder()), tastes
+    return export(scorer, fixtures.new_folder()), tastes

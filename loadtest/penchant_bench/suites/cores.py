@@ -4,35 +4,35 @@ import sys
 from pathlib import Path
 
 from penchant import Model
-from penchant_bench.lab import Lab, scoring
+from penchant.reporting.report import Row, Section, Table
+from penchant.reporting.timing import interleave, pinned
+from penchant_bench.fixtures import Fixtures, scoring
 from penchant_bench.processes import MEGABYTE, Server
 from penchant_bench.rates import asking, compare_rates
 from penchant_bench.workloads import draw_requests
-from penchant_train.report import Row, Section, Table
-from penchant_train.timing import interleave, pinned
 
 CONNECTIONS = 16  # enough that each worker gets some
 ONE = "one core"
 
 
-def run(lab: Lab) -> Section:
-    cores = lab.cores[-2:]
-    shared = "The load generator and Redis share the two cores." if len(lab.cores) == 2 else ""
+def run(fixtures: Fixtures) -> Section:
+    cores = fixtures.cores[-2:]
+    shared = "The load generator and Redis share the two cores." if len(fixtures.cores) == 2 else ""
     note = shared if len(cores) == 2 else "Only one core was allowed, so no gain is possible."
-    return Section("Two cores", [_many_requests(lab, cores, note), _one_request(lab, cores)])
+    return Section("Two cores", [_many_requests(fixtures, cores, note), _one_request(fixtures, cores)])
 
 
-def _many_requests(lab: Lab, cores: list[int], note: str) -> Table:
-    bundle = lab.reference_bundle
+def _many_requests(fixtures: Fixtures, cores: list[int], note: str) -> Table:
+    bundle = fixtures.reference_bundle
     with (
-        lab.as_client(),
-        lab.serve(bundle) as single,
-        lab.serve(bundle, cores=cores, threads=2) as threads,
-        lab.serve(bundle, cores=cores, workers=2) as workers,
+        fixtures.as_client(),
+        fixtures.serve(bundle) as single,
+        fixtures.serve(bundle, cores=cores, threads=2) as threads,
+        fixtures.serve(bundle, cores=cores, workers=2) as workers,
     ):
         servers = {ONE: single, "two cores, --threads 2": threads, "two cores, --workers 2": workers}
-        targets = {name: asking(server, lab.workloads["reference"]) for name, server in servers.items()}
-        rates = compare_rates(targets, lab.seconds(5), CONNECTIONS)
+        targets = {name: asking(server, fixtures.workloads["reference"]) for name, server in servers.items()}
+        rates = compare_rates(targets, fixtures.seconds(5), CONNECTIONS)
         rows: list[Row] = [
             {"server": name}
             | rates[name].cells()
@@ -60,16 +60,16 @@ def _memory(server: Server, bundle: Path) -> Row:
     }
 
 
-def _one_request(lab: Lab, cores: list[int]) -> Table:
+def _one_request(fixtures: Fixtures, cores: list[int]) -> Table:
     rows: list[Row] = []
     with pinned(cores):
         contenders = {
-            name: scoring(Model.load(lab.reference_bundle, device="cpu", threads=threads))
+            name: scoring(Model.load(fixtures.reference_bundle, device="cpu", threads=threads))
             for name, threads in (("one thread", 1), ("two threads", 2))
         }
-        for count in (lab.reference.candidates, 20 * lab.reference.candidates):
-            requests = draw_requests(lab.items, lab.reference._replace(candidates=count), 32)
-            timings = interleave(contenders, requests, lab.seconds(2), same_scores=True)
+        for count in (fixtures.reference.candidates, 20 * fixtures.reference.candidates):
+            requests = draw_requests(fixtures.items, fixtures.reference._replace(candidates=count), 32)
+            timings = interleave(contenders, requests, fixtures.seconds(2), same_scores=True)
             one, two = (timing.milliseconds for timing in timings.values())
             rows.append({"candidates": count, "one thread ms": one, "two threads ms": two, "x": one / two})
-    return Table(f"One request through Model.score, with {lab.reference.steps} history items", rows)
+    return Table(f"One request through Model.score, with {fixtures.reference.steps} history items", rows)

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from penchant.reporting.report import Row, Section, Table
 from penchant_bench import sweep
-from penchant_bench.lab import Lab
-from penchant_train.report import Row, Section, Table
-from penchant_train.synthetic import REFERENCE
+from penchant_bench.fixtures import Fixtures
+from penchant_train.models.random_weights import REFERENCE
 
 # Name: kind, further settings, whether it is serial, and whether it reads the history per candidate.
 CORNERS: dict[str, tuple[str, dict[str, Any], bool, bool]] = {
@@ -16,8 +16,8 @@ CORNERS: dict[str, tuple[str, dict[str, Any], bool, bool]] = {
 }
 
 
-def run(lab: Lab) -> Section:
-    lengths, _ = sweep.grid(lab)
+def run(fixtures: Fixtures) -> Section:
+    lengths, _ = sweep.grid(fixtures)
     points = []
     for steps in lengths:
         models = {}
@@ -25,11 +25,13 @@ def run(lab: Lab) -> Section:
             # Only R-TCN's depth follows the longest history that it may read.
             longest = {"history_length": steps if kind == "rtcn" else max(lengths)}
             models[name] = sweep.on_each_engine(
-                lab.random_bundle(name, kind, **REFERENCE | settings | longest)
+                fixtures.random_bundle(name, kind, **REFERENCE | settings | longest)
             )
-        points += sweep.sweep(lab, steps, models)
+        points += sweep.sweep(fixtures, steps, models)
 
-    at_reference = {point.model: point for point in points if point.default and point.shape == lab.reference}
+    at_reference = {
+        point.model: point for point in points if point.default and point.shape == fixtures.reference
+    }
     rows: list[Row] = [
         {
             "model": name,
@@ -46,8 +48,8 @@ def run(lab: Lab) -> Section:
     return Section(
         "Serial against parallel",
         [
-            Table(f"The four corners at {lab.reference}, on their default engines", rows, note),
-            *sweep.plots(points, "corners", lab.reference),
+            Table(f"The four corners at {fixtures.reference}, on their default engines", rows, note),
+            *sweep.plots(points, "corners", fixtures.reference),
             sweep.table(points),
         ],
         "encode is all that depends on the user alone. score is all that depends on a candidate.",

@@ -2,17 +2,20 @@
 
 from typing import Any
 
+from penchant.reporting.report import Section, Table
+from penchant.reporting.timing import pinned
 from penchant_bench import gpu
-from penchant_bench.lab import Lab
-from penchant_train.report import Section, Table
-from penchant_train.timing import pinned
+from penchant_bench.fixtures import Fixtures
 
 
-def run(lab: Lab) -> Section:
-    small: dict[str, Any] = {"steps": [lab.small.steps], "candidates": [lab.small.candidates]}
-    with pinned(lab.cores):  # one core could not keep a GPU busy
+def run(fixtures: Fixtures) -> Section:
+    small: dict[str, Any] = {"steps": [fixtures.small.steps], "candidates": [fixtures.small.candidates]}
+    with pinned(fixtures.cores):  # one core could not keep a GPU busy
         tables = gpu.measure(
-            lab.seconds(2), reference=lab.reference, items=len(lab.items), **lab.size({}, small)
+            fixtures.seconds(2),
+            reference=fixtures.reference,
+            items=len(fixtures.items),
+            **fixtures.size({}, small),
         )
     from numba import cuda
 

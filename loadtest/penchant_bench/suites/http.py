@@ -4,28 +4,28 @@ from typing import Any
 
 from redis import Redis
 
+from penchant.reporting.report import Plot, Row, Section, Table
+from penchant.reporting.timing import check_agreement
+from penchant_bench.fixtures import Fixtures
 from penchant_bench.generator import Target
-from penchant_bench.lab import Lab
 from penchant_bench.rates import CONNECTIONS, asking, capacity, compare_rates, first_reply
-from penchant_train.report import Plot, Row, Section, Table
-from penchant_train.timing import check_agreement
 
 OURS, PEER, NO_MODEL = "Penchant, reference DIEN", "peer, reference DIEN", "peer, no model"
 DEFAULTS = {"Penchant, default DIEN": "dien", "Penchant, default R-TCN": "rtcn"}
 
 
-def run(lab: Lab) -> Section:
+def run(fixtures: Fixtures) -> Section:
     rows: list[Row] = []
     reads: list[Row] = []
     bars = {}
     with (
-        lab.as_client(),
-        lab.serve(lab.reference_bundle, *map(lab.default_bundle, DEFAULTS.values())) as ours,
-        lab.serve_peer(with_model=True) as peer,
-        lab.serve_peer(with_model=False) as bare,
-        Redis.from_url(lab.redis) as redis,
+        fixtures.as_client(),
+        fixtures.serve(fixtures.reference_bundle, *map(fixtures.default_bundle, DEFAULTS.values())) as ours,
+        fixtures.serve_peer(with_model=True) as peer,
+        fixtures.serve_peer(with_model=False) as bare,
+        Redis.from_url(fixtures.redis) as redis,
     ):
-        for workload, requests in lab.workloads.items():
+        for workload, requests in fixtures.workloads.items():
             targets = {
                 OURS: asking(ours, requests, model="reference"),
                 PEER: asking(peer, requests),
@@ -33,7 +33,7 @@ def run(lab: Lab) -> Section:
                 **{label: asking(ours, requests, model=kind) for label, kind in DEFAULTS.items()},
             }
             check_agreement({name: first_reply(targets[name])["scores"] for name in (OURS, PEER)})
-            rates = compare_rates(targets, lab.seconds(2.5))
+            rates = compare_rates(targets, fixtures.seconds(2.5))
             bars[workload] = [(name, rate.per_second) for name, rate in rates.items()]
             rows += [
                 {"workload": workload, "server": name}
@@ -42,9 +42,9 @@ def run(lab: Lab) -> Section:
                 | {"x no model": rate.per_second / rates[NO_MODEL].per_second}
                 for name, rate in rates.items()
             ]
-            cost = _redis_seconds(redis, asking(ours, requests, model="rtcn"), lab.seconds(1))
+            cost = _redis_seconds(redis, asking(ours, requests, model="rtcn"), fixtures.seconds(1))
             reads.append({"history items": len(requests[0].history), "microseconds": 1e6 * cost})
-    note = f"Reference: {lab.reference}. Small: {lab.small}. {lab.placement}"
+    note = f"Reference: {fixtures.reference}. Small: {fixtures.small}. {fixtures.placement}"
     return Section(
         "Over HTTP",
         [

@@ -10,12 +10,12 @@ import numpy as np
 from redis import Redis
 
 from penchant.errors import Unavailable
-from penchant.stores.redis import FORMAT_VERSION
-from penchant.stores.redis_client import pack
-from penchant_bench.lab import FIRST_TIMESTAMP, Lab, fill
+from penchant.reporting.report import Row, Section, Table
+from penchant.stores.redis.client import pack
+from penchant.stores.redis.store import FORMAT_VERSION
+from penchant_bench.fixtures import FIRST_TIMESTAMP, Fixtures, fill
 from penchant_bench.processes import PENCHANT, Finished, program, redis_server, run_to_end
 from penchant_bench.workloads import Shape, draw_requests
-from penchant_train.report import Row, Section, Table
 
 KEY_PREFIX = f"penchant:v{FORMAT_VERSION}:default:user:"
 EVENTS_A_USER = 50
@@ -24,21 +24,23 @@ PEER = "redis-cli --pipe, a ZADD an event"
 Click = tuple[int, int, int]  # user, item and timestamp
 
 
-def run(lab: Lab) -> Section:
-    with lab.as_client(), redis_server(lab.other_core) as url, Redis.from_url(url) as redis:
-        return Section("Ingest and storage", [_ingest(lab, url, redis), _bytes_per_user(lab, url, redis)])
+def run(fixtures: Fixtures) -> Section:
+    with fixtures.as_client(), redis_server(fixtures.other_core) as url, Redis.from_url(url) as redis:
+        return Section(
+            "Ingest and storage", [_ingest(fixtures, url, redis), _bytes_per_user(fixtures, url, redis)]
+        )
 
 
-def _ingest(lab: Lab, url: str, redis: Any) -> Table:
-    count = lab.size(1_500_000, quick=2000)
-    log, by_event, by_user = _write_files(lab.new_folder(), count)
+def _ingest(fixtures: Fixtures, url: str, redis: Any) -> Table:
+    count = fixtures.size(1_500_000, quick=2000)
+    log, by_event, by_user = _write_files(fixtures.new_folder(), count)
 
     def ingest(store: str) -> Finished:
-        return run_to_end([*PENCHANT, "ingest", log, "--store", store], lab.timed_core)
+        return run_to_end([*PENCHANT, "ingest", log, "--store", store], fixtures.timed_core)
 
     def pipe(commands: Path) -> Finished:
         with commands.open("rb") as stdin:
-            return run_to_end([program("redis-cli"), "-u", url, "--pipe"], lab.timed_core, stdin)
+            return run_to_end([program("redis-cli"), "-u", url, "--pipe"], fixtures.timed_core, stdin)
 
     into_redis: dict[str, Callable[[], Finished]] = {
         PEER: lambda: pipe(by_event),
@@ -47,7 +49,7 @@ def _ingest(lab: Lab, url: str, redis: Any) -> Table:
     }
     runs: dict[str, list[Finished]] = {name: [] for name in into_redis}
     contents = set()
-    for _ in range(lab.size(3, quick=1)):
+    for _ in range(fixtures.size(3, quick=1)):
         for name, load in into_redis.items():
             redis.flushall()
             runs[name].append(load())
@@ -91,8 +93,8 @@ def _zadd(user: int, rows: Iterable[Click]) -> bytes:
     return pack("ZADD", f"{KEY_PREFIX}u{user}", *pairs)
 
 
-def _bytes_per_user(lab: Lab, url: str, redis: Any) -> Table:
-    users, items = lab.size(500, quick=20), [f"{item:010}" for item in range(10_000)]
+def _bytes_per_user(fixtures: Fixtures, url: str, redis: Any) -> Table:
+    users, items = fixtures.size(500, quick=20), [f"{item:010}" for item in range(10_000)]
 
     def used() -> int:
         memory = redis.info("memory")

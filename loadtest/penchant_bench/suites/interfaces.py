@@ -10,36 +10,36 @@ import numpy as np
 import orjson
 
 from penchant import Client
+from penchant.reporting.report import Row, Section, Table
+from penchant.reporting.timing import check_agreement, interleave
+from penchant_bench.fixtures import Fixtures
 from penchant_bench.generator import Generator, Target, post
-from penchant_bench.lab import Lab
 from penchant_bench.processes import PENCHANT, Process, Server
 from penchant_bench.rates import CONNECTIONS, asking, compare_rates, first_reply
 from penchant_bench.workloads import Request, Shape, draw_requests
-from penchant_train.report import Row, Section, Table
-from penchant_train.timing import check_agreement, interleave
 
 BASELINE, ON_SQLITE, V2_JSON, V2_BINARY = "/v1/score", "/v1/score on SQLite", "/v2, JSON", "/v2, binary"
 INFER = "/v2/models/reference/infer"
 
 
-def run(lab: Lab) -> Section:
+def run(fixtures: Fixtures) -> Section:
     with (
-        lab.as_client(),
-        lab.serve(lab.reference_bundle) as on_redis,
-        lab.serve(lab.reference_bundle, store=lab.sqlite) as on_sqlite,
+        fixtures.as_client(),
+        fixtures.serve(fixtures.reference_bundle) as on_redis,
+        fixtures.serve(fixtures.reference_bundle, store=fixtures.sqlite) as on_sqlite,
     ):
         tables = [
-            _routes(lab, on_redis, on_sqlite),
-            _clients(lab, on_redis),
-            _score_command(lab),
-            _events(lab, {"Redis": on_redis, "SQLite": on_sqlite}),
+            _routes(fixtures, on_redis, on_sqlite),
+            _clients(fixtures, on_redis),
+            _score_command(fixtures),
+            _events(fixtures, {"Redis": on_redis, "SQLite": on_sqlite}),
         ]
-    return Section("Other ways in", tables, f"Reference: {lab.reference}. Small: {lab.small}.")
+    return Section("Other ways in", tables, f"Reference: {fixtures.reference}. Small: {fixtures.small}.")
 
 
-def _routes(lab: Lab, on_redis: Server, on_sqlite: Server) -> Table:
+def _routes(fixtures: Fixtures, on_redis: Server, on_sqlite: Server) -> Table:
     rows: list[Row] = []
-    for workload, requests in lab.workloads.items():
+    for workload, requests in fixtures.workloads.items():
         targets = {
             BASELINE: asking(on_redis, requests),
             ON_SQLITE: asking(on_sqlite, requests),
@@ -55,14 +55,14 @@ def _routes(lab: Lab, on_redis: Server, on_sqlite: Server) -> Table:
             | {V2_JSON: first_reply(targets[V2_JSON])["outputs"][0]["data"]}
             | {V2_BINARY: np.frombuffer(raw, "<f4")}
         )
-        rates = compare_rates(targets, lab.seconds(1.5))
+        rates = compare_rates(targets, fixtures.seconds(1.5))
         rows += [
             {"workload": workload, "way": name}
             | rate.cells()
             | {f"x {BASELINE}": rate.per_second / rates[BASELINE].per_second}
             for name, rate in rates.items()
         ]
-    return Table(f"The reference DIEN with Redis, over {CONNECTIONS} connections", rows, lab.placement)
+    return Table(f"The reference DIEN with Redis, over {CONNECTIONS} connections", rows, fixtures.placement)
 
 
 def _tensors(request: Request) -> dict[str, Sequence[str]]:
@@ -89,7 +89,7 @@ def _infer_binary(request: Request) -> bytes:
     return post(INFER, head + raw, {"Inference-Header-Content-Length": len(head)})
 
 
-def _clients(lab: Lab, server: Server) -> Table:
+def _clients(fixtures: Fixtures, server: Server) -> Table:
     rows: list[Row] = []
     with (
         Client(server.url, timeout=60, trust_env=False) as client,
@@ -102,7 +102,7 @@ def _clients(lab: Lab, server: Server) -> Table:
         def by_client(request: Request) -> list[float]:
             return client.score(request.user_id, request.candidates).scores
 
-        for workload, requests in lab.workloads.items():
+        for workload, requests in fixtures.workloads.items():
             # The untimed first call takes the last request.
             with Generator(asking(server, requests[-1:] + requests[:-1])) as generator:
                 contenders = {
@@ -110,22 +110,32 @@ def _clients(lab: Lab, server: Server) -> Table:
                     "plain httpx": by_httpx,
                     "penchant.Client": by_client,
                 }
-                timings = interleave(contenders, requests, lab.seconds(1.5), same_scores=True)
+                timings = interleave(contenders, requests, fixtures.seconds(1.5), same_scores=True)
             rows.append(
                 {"workload": workload} | {f"{name} ms": t.milliseconds for name, t in timings.items()}
             )
     return Table("Clients, one request at a time", rows)
 
 
-def _score_command(lab: Lab) -> Table:
+def _score_command(fixtures: Fixtures) -> Table:
     rows: list[Row] = []
     for (workload, requests), repeats in zip(
-        lab.workloads.items(), lab.size((1, 30), quick=(1, 1)), strict=True
+        fixtures.workloads.items(), fixtures.size((1, 30), quick=(1, 1)), strict=True
     ):
-        file = lab.new_folder() / "requests.jsonl"
+        file = fixtures.new_folder() / "requests.jsonl"
         file.write_bytes(repeats * b"".join(orjson.dumps(request.body()) + b"\n" for request in requests))
-        command = [*PENCHANT, "score", "--models", lab.shelf(lab.reference_bundle), "--device", "cpu", file]
-        with Process([*command, "--store", lab.redis], lab.timed_core, stdout=subprocess.PIPE) as process:
+        command = [
+            *PENCHANT,
+            "score",
+            "--models",
+            fixtures.shelf(fixtures.reference_bundle),
+            "--device",
+            "cpu",
+            file,
+        ]
+        with Process(
+            [*command, "--store", fixtures.redis], fixtures.timed_core, stdout=subprocess.PIPE
+        ) as process:
             times = [perf_counter() for _ in process.popen.stdout]
             process.await_success()
         rows.append(
@@ -135,9 +145,11 @@ def _score_command(lab: Lab) -> Table:
     return Table("penchant score with Redis, on one core", rows)
 
 
-def _events(lab: Lab, servers: dict[str, Server]) -> Table:
+def _events(fixtures: Fixtures, servers: dict[str, Server]) -> Table:
     """The server stamps each event, so every one is new. They go to users whom no other suite asks about."""
-    others = draw_requests(lab.items, Shape(1, 0), lab.size(20_000, quick=200), first_user=len(lab.users))
+    others = draw_requests(
+        fixtures.items, Shape(1, 0), fixtures.size(20_000, quick=200), first_user=len(fixtures.users)
+    )
     events = [{"user_id": request.user_id, "item_id": request.history[0]} for request in others]
     rows: list[Row] = []
     for size in (1, 100):
@@ -147,7 +159,7 @@ def _events(lab: Lab, servers: dict[str, Server]) -> Table:
         targets = {store: Target(server.port, messages) for store, server in servers.items()}
         rows += [
             {"events a request": size, "store": store, "events/s": size * rate.per_second} | rate.cells()
-            for store, rate in compare_rates(targets, lab.seconds(1)).items()
+            for store, rate in compare_rates(targets, fixtures.seconds(1)).items()
         ]
     note = "SQLite waits for the disk on every write. This Redis saves nothing."
     return Table(f"/v1/events, over {CONNECTIONS} connections", rows, note)

@@ -3,32 +3,32 @@
 from typing import get_args
 
 from penchant import Model
-from penchant_bench.lab import Lab, scoring
+from penchant.reporting.report import Row, Section, Table
+from penchant.reporting.timing import check_agreement, interleave
+from penchant_bench.fixtures import Fixtures, scoring
 from penchant_bench.rates import asking, compare_rates, first_reply
-from penchant_train.recipe import Kind
-from penchant_train.report import Row, Section, Table
-from penchant_train.timing import check_agreement, interleave
+from penchant_train.models.recipe import Kind
 
 
-def run(lab: Lab) -> Section:
-    bundles = {kind: lab.default_bundle(kind) for kind in get_args(Kind)}
+def run(fixtures: Fixtures) -> Section:
+    bundles = {kind: fixtures.default_bundle(kind) for kind in get_args(Kind)}
     models = {kind: Model.load(bundle, device="cpu", threads=1) for kind, bundle in bundles.items()}
     contenders = {kind: scoring(model) for kind, model in models.items()}
     rows: list[Row] = []
-    with lab.serve(*bundles.values()) as server:
-        for workload, requests in lab.workloads.items():
-            timings = interleave(contenders, requests, lab.seconds(1.5))
+    with fixtures.serve(*bundles.values()) as server:
+        for workload, requests in fixtures.workloads.items():
+            timings = interleave(contenders, requests, fixtures.seconds(1.5))
             targets = {kind: asking(server, requests, model=kind) for kind in models}
             for kind, target in targets.items():
                 check_agreement({kind: timings[kind].results[0], "HTTP": first_reply(target)["scores"]})
-            with lab.as_client():
-                rates = compare_rates(targets, lab.seconds(0.75))
+            with fixtures.as_client():
+                rates = compare_rates(targets, fixtures.seconds(0.75))
             rows += [
                 {"workload": workload, "kind": kind, "engine": model.engine.name}
                 | {"Model.score ms": timings[kind].milliseconds}
                 | rates[kind].cells()
                 for kind, model in models.items()
             ]
-    note = f"Reference: {lab.reference}. Small: {lab.small}. {lab.placement}"
+    note = f"Reference: {fixtures.reference}. Small: {fixtures.small}. {fixtures.placement}"
     title = "Default recipes that read the whole history: in the process, and over HTTP with Redis"
     return Section("Every kind of model", [Table(title, rows, note)])

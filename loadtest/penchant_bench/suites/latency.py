@@ -1,19 +1,19 @@
 """The tail of latency at half of capacity, when requests arrive as they do in life: at random."""
 
+from penchant.reporting.report import Row, Section, Table
+from penchant_bench.fixtures import Fixtures
 from penchant_bench.generator import Generator
-from penchant_bench.lab import Lab
 from penchant_bench.rates import asking, capacity, percentile_ms, poisson_arrivals
-from penchant_train.report import Row, Section, Table
 
 
-def run(lab: Lab) -> Section:
+def run(fixtures: Fixtures) -> Section:
     rows: list[Row] = []
-    with lab.as_client(), lab.serve(lab.reference_bundle) as server:
-        for (workload, requests), seconds in zip(lab.workloads.items(), (12, 4), strict=True):
+    with fixtures.as_client(), fixtures.serve(fixtures.reference_bundle) as server:
+        for (workload, requests), seconds in zip(fixtures.workloads.items(), (12, 4), strict=True):
             target = asking(server, requests)
-            most = capacity(target, lab.seconds(2))
+            most = capacity(target, fixtures.seconds(2))
             with Generator(target) as generator:
-                replies = generator.offer(poisson_arrivals(most / 2, lab.seconds(seconds)))
+                replies = generator.offer(poisson_arrivals(most / 2, fixtures.seconds(seconds)))
             ms = {f"p{percent} ms": percentile_ms(replies, percent) for percent in (50, 95, 99)}
             rows.append(
                 {"workload": workload, "capacity/s": most, "offered/s": most / 2, "requests": len(replies)}
@@ -21,5 +21,5 @@ def run(lab: Lab) -> Section:
                 | ms
                 | {"p99 / p50": ms["p99 ms"] / ms["p50 ms"]}
             )
-    note = f"Latency counts from when a request was due, however late it was sent. {lab.placement}"
+    note = f"Latency counts from when a request was due, however late it was sent. {fixtures.placement}"
     return Section("Latency", [Table("/v1/score at half of capacity, with Poisson arrivals", rows, note)])

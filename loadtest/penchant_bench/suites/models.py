@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from penchant.bundle import model_names
+from penchant.reporting.report import Section
 from penchant_bench import sweep
-from penchant_bench.lab import Lab
-from penchant_train.report import Section
+from penchant_bench.fixtures import Fixtures
 
 
 def load(folder: Path) -> dict[str, sweep.Engines]:
@@ -14,15 +14,15 @@ def load(folder: Path) -> dict[str, sweep.Engines]:
     return {engines["onnx"].name: engines for engines in loaded}
 
 
-def run(lab: Lab) -> Section:
-    assert lab.own_models
-    models = load(lab.own_models)
+def run(fixtures: Fixtures) -> Section:
+    assert fixtures.own_models
+    models = load(fixtures.own_models)
     longest = {name: engines["onnx"].rule.length for name, engines in models.items()}
     points = []
-    for steps in sorted({*sweep.grid(lab)[0], *longest.values()}):
+    for steps in sorted({*sweep.grid(fixtures)[0], *longest.values()}):
         if able := {name: engines for name, engines in models.items() if steps <= longest[name]}:
-            points += sweep.sweep(lab, steps, able)
-    shared = lab.reference._replace(steps=min(lab.reference.steps, *longest.values()))
+            points += sweep.sweep(fixtures, steps, able)
+    shared = fixtures.reference._replace(steps=min(fixtures.reference.steps, *longest.values()))
     return Section(
         "Your models",
         [*sweep.plots(points, "models", shared), sweep.table(points)],

@@ -4,21 +4,21 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
+from penchant.reporting.report import Plot, Row, Section, Table
+from penchant_bench.fixtures import Fixtures
 from penchant_bench.generator import Generator, Reply
-from penchant_bench.lab import Lab
 from penchant_bench.rates import asking, capacity, percentile_ms, poisson_arrivals
-from penchant_train.report import Plot, Row, Section, Table
 
 OVERLOAD, QUIET = 3, 0.25  # times capacity
 NORMAL_IN_A_ROW = 10
 NORMAL_SLOWNESS = 5  # times the median before the overload
 
 
-def run(lab: Lab) -> Section:
-    seconds, spell = lab.seconds(30), lab.seconds(4)
-    with lab.as_client(), lab.serve(lab.reference_bundle) as server:
-        target = asking(server, lab.workloads["reference"])
-        most = capacity(target, lab.seconds(3))
+def run(fixtures: Fixtures) -> Section:
+    seconds, spell = fixtures.seconds(30), fixtures.seconds(4)
+    with fixtures.as_client(), fixtures.serve(fixtures.reference_bundle) as server:
+        target = asking(server, fixtures.workloads["reference"])
+        most = capacity(target, fixtures.seconds(3))
         with Generator(target) as generator:
             quiet_ms = percentile_ms(generator.offer(poisson_arrivals(QUIET * most, spell / 4)), 50)
             arrivals = poisson_arrivals(OVERLOAD * most, seconds)
@@ -45,7 +45,7 @@ def run(lab: Lab) -> Section:
     ]
     note = (
         f"Normal is {NORMAL_IN_A_ROW} successes in a row, each within {NORMAL_SLOWNESS} times the earlier "
-        f"median, at {QUIET:.0%} of capacity. {lab.placement}"
+        f"median, at {QUIET:.0%} of capacity. {fixtures.placement}"
     )
     return Section(
         "Overload",

@@ -1,10 +1,10 @@
 """`Model.score` at widths, history lengths and candidate counts that no kernel was tuned for."""
 
-from penchant_bench.lab import Lab
+from penchant.reporting.report import Row, Section, Table
+from penchant.reporting.timing import interleave
+from penchant_bench.fixtures import Fixtures
 from penchant_bench.suites.engines import HAND_SPLIT, ROW_PER_CANDIDATE, our_engines, peers
 from penchant_bench.workloads import Shape, draw_requests
-from penchant_train.report import Row, Section, Table
-from penchant_train.timing import interleave
 
 WIDTHS = (18, 36, 64, 128)
 CANDIDATES_BY_STEPS = {
@@ -19,18 +19,18 @@ CANDIDATES_BY_STEPS = {
 LONGEST_TRACED, MOST_ROWS = 20, 1000
 
 
-def run(lab: Lab) -> Section:
-    shapes = lab.size(CANDIDATES_BY_STEPS, quick={0: (2,), 2: (1, 501)})
+def run(fixtures: Fixtures) -> Section:
+    shapes = fixtures.size(CANDIDATES_BY_STEPS, quick={0: (2,), 2: (1, 501)})
     rows: list[Row] = []
-    for width in lab.size(WIDTHS, quick=(18,)):
-        ours = our_engines(lab.plain_bundle(width, max(shapes)))
+    for width in fixtures.size(WIDTHS, quick=(18,)):
+        ours = our_engines(fixtures.plain_bundle(width, max(shapes)))
         for steps, counts in shapes.items():
             traced = [ROW_PER_CANDIDATE] if 0 < steps <= LONGEST_TRACED else []
-            theirs = peers(lab, width, steps, HAND_SPLIT, *traced)
+            theirs = peers(fixtures, width, steps, HAND_SPLIT, *traced)
             for count in counts:
-                requests = draw_requests(lab.items, Shape(steps, count), 32)
+                requests = draw_requests(fixtures.items, Shape(steps, count), 32)
                 able = theirs if count <= MOST_ROWS else {HAND_SPLIT: theirs[HAND_SPLIT]}
-                timings = interleave(ours | able, requests, lab.seconds(0.25), same_scores=True)
+                timings = interleave(ours | able, requests, fixtures.seconds(0.25), same_scores=True)
                 ms = {name: timing.milliseconds for name, timing in timings.items()}
                 rows.append(
                     {"width": width, "history": steps, "candidates": count}

@@ -5,41 +5,41 @@ from collections.abc import Callable
 from statistics import median
 from time import sleep
 
-from penchant_bench.lab import Lab
+from penchant.reporting.report import Row, Section, Table
+from penchant.reporting.timing import interleave
+from penchant_bench.fixtures import Fixtures
 from penchant_bench.processes import PENCHANT, Command, run_to_end
 from penchant_bench.rates import asking, capacity
-from penchant_train.report import Row, Section, Table
-from penchant_train.timing import interleave
 
 COMMANDS = {"penchant --help": [*PENCHANT, "--help"], "Python alone": [sys.executable, "-c", "pass"]}
 
 
-def run(lab: Lab) -> Section:
-    with lab.as_client():
-        return Section("Start-up", [_commands(lab), _servers(lab)])
+def run(fixtures: Fixtures) -> Section:
+    with fixtures.as_client():
+        return Section("Start-up", [_commands(fixtures), _servers(fixtures)])
 
 
-def _commands(lab: Lab) -> Table:
+def _commands(fixtures: Fixtures) -> Table:
     def starting(command: Command) -> Callable[[int], float]:
-        return lambda _: run_to_end(command, lab.timed_core).seconds
+        return lambda _: run_to_end(command, fixtures.timed_core).seconds
 
     timings = interleave(
-        {name: starting(command) for name, command in COMMANDS.items()}, [0], lab.seconds(1.5)
+        {name: starting(command) for name, command in COMMANDS.items()}, [0], fixtures.seconds(1.5)
     )
     rows = [{"command": name, "ms": 1000 * median(timing.results)} for name, timing in timings.items()]
     return Table("Commands", rows)
 
 
-def _servers(lab: Lab) -> Table:
-    kernel_cache = lab.size({"NUMBA_CACHE_DIR": str(lab.new_folder())}, quick={})
+def _servers(fixtures: Fixtures) -> Table:
+    kernel_cache = fixtures.size({"NUMBA_CACHE_DIR": str(fixtures.new_folder())}, quick={})
     rows: list[Row] = []
-    for start, store in (("first", lab.redis), ("later", lab.redis), ("later", lab.sqlite)):
-        with lab.serve(lab.reference_bundle, variables=kernel_cache, store=store) as server:
-            process, rest = server.process, lab.seconds(3)
+    for start, store in (("first", fixtures.redis), ("later", fixtures.redis), ("later", fixtures.sqlite)):
+        with fixtures.serve(fixtures.reference_bundle, variables=kernel_cache, store=store) as server:
+            process, rest = server.process, fixtures.seconds(3)
             at_start, spent = process.resident_megabytes(), process.cpu_seconds()
             sleep(rest)
             spent = process.cpu_seconds() - spent
-            capacity(asking(server, lab.workloads["reference"]), lab.seconds(0.5))
+            capacity(asking(server, fixtures.workloads["reference"]), fixtures.seconds(0.5))
             rows.append(
                 {
                     "start": start,

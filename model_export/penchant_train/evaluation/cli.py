@@ -67,12 +67,12 @@ def evaluate(
 ) -> None:
     """Measure a model on held-out events, beside popularity and collaborative filtering."""
     from penchant.model import Model
-    from penchant_train.dataset import Sources
-    from penchant_train.evaluation import findings
+    from penchant_train.data.dataset import Sources
+    from penchant_train.evaluation import results
 
     sources = Sources(events, items, layout=options.layout(format, column, encoding, date_order))
     served = Model.load(model, engine=engine, device=device)
-    found = findings.evaluate(served, sources, test, pairs, users, ranked_users, seed, say)
+    found = results.evaluate(served, sources, test, pairs, users, ranked_users, seed, say)
     print(found.json() if json else found.text())
 
 
@@ -106,11 +106,11 @@ def study(
     ranked_users: RankedUsers = None,
 ) -> None:
     """Repeat the published experiments on a log: DIEN's ablation, every model, and evolving interest."""
-    from penchant_train.dataset import Sources
+    from penchant_train.data.dataset import Sources
     from penchant_train.evaluation.holdout import load_holdout
-    from penchant_train.pipeline import torch_device
-    from penchant_train.recipe import read_choices, recipe_for
-    from penchant_train.study.conduct import conduct
+    from penchant_train.models.recipe import read_choices, recipe_for
+    from penchant_train.study.run_study import conduct
+    from penchant_train.training.pipeline import torch_device
 
     choices = (read_choices(config) if config else {}) | ({} if epochs is None else {"epochs": epochs})
     recipe_for("dien", **choices)  # refuse a bad setting before the long work

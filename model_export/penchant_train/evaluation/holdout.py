@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from penchant import logs
+from penchant import datafiles
 from penchant.errors import UserError
 from penchant.vocabulary import RESERVED, Vocabulary
-from penchant_train.dataset import Dataset, Sources, load_dataset
-from penchant_train.embedding import Column, Entities
+from penchant_train.data.dataset import Dataset, Sources, load_dataset
+from penchant_train.data.entities import Column, Entities
 
 NEWEST_SHARE = 0.2  # of an impression log
 
@@ -54,9 +54,9 @@ def load_holdout(
     return Holdout(_part(log, ~held), _part(log, held), description)
 
 
-def read_pairs(path: Path, layout: logs.Layout) -> Pairs:
-    with logs.connect() as db:
-        table = logs.read_users(db, path, layout)
+def read_pairs(path: Path, layout: datafiles.Layout) -> Pairs:
+    with datafiles.connect() as db:
+        table = datafiles.read_users(db, path, layout)
         if not {"positive", "negative"} <= set(table.extras):
             raise UserError(f"{path} needs the columns user_id, positive and negative")
         rows = db.execute(f"SELECT user_id, positive, negative FROM {table.name} ORDER BY 1").fetchall()

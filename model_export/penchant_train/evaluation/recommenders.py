@@ -10,7 +10,7 @@ from scipy import sparse
 from penchant.model import Model
 from penchant.query import Query
 from penchant.vocabulary import RESERVED
-from penchant_train.dataset import Dataset
+from penchant_train.data.dataset import Dataset
 from penchant_train.evaluation.trials import Moment, Trial
 
 RECENT = 20  # events that a collaborative filter starts from

@@ -9,7 +9,7 @@ import numpy as np
 from penchant.errors import UserError
 from penchant.history import Attributes, Event
 from penchant.vocabulary import RESERVED
-from penchant_train.dataset import Dataset
+from penchant_train.data.dataset import Dataset
 from penchant_train.evaluation.holdout import Holdout
 
 IMPRESSIONS = "impressions"

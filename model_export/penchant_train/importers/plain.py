@@ -13,14 +13,14 @@ from penchant.bundle import Card
 from penchant.errors import UserError
 from penchant.history import HistoryRule
 from penchant.vocabulary import Vocabulary
-from penchant_train.embedding import Entities
-from penchant_train.export import export
-from penchant_train.importers import transplant
+from penchant_train.data.entities import Entities
+from penchant_train.export.publishing import export
+from penchant_train.importers import copy_weights
+from penchant_train.importers.copy_weights import Dense, Perceptron
 from penchant_train.importers.ids import check_ids, read_ids
 from penchant_train.importers.plain_model import PlainDien
-from penchant_train.importers.transplant import Dense, Perceptron
-from penchant_train.recipe import recipe_for
-from penchant_train.scorer import Scorer, load_tensors
+from penchant_train.models.recipe import recipe_for
+from penchant_train.models.scorer import Scorer, load_tensors
 
 ITEMS, USERS = "item_embedding.weight", "user_embedding.weight"
 WRAPPERS = ("state_dict", "model_state_dict", "model")
@@ -79,24 +79,24 @@ def scorer_from_plain(
         "width": items.shape[1],
         "state_width": cell["hidden"].weight.shape[1],
     }
-    shape = transplant.architecture(attention, head) | widths
+    shape = copy_weights.architecture(attention, head) | widths
     scorer = Scorer(
         recipe_for("dien", history_length=history_length, evolution="augru", **shape),
         Card(kind="dien", history=HistoryRule(history_length), labels="imported"),
         Entities(Vocabulary(_item_ids(item_ids, len(items)))),
         Entities(Vocabulary(_user_ids(user_ids, len(users)))),
     )
-    scorer.history.ids.weight.copy_(transplant.with_reserved_rows(items))
-    scorer.user.ids.weight.copy_(transplant.with_reserved_rows(users))
+    scorer.history.ids.weight.copy_(copy_weights.with_reserved_rows(items))
+    scorer.user.ids.weight.copy_(copy_weights.with_reserved_rows(users))
 
     network: Any = scorer.network
     for name, parameter in network.extractor.named_parameters():
         parameter.copy_(weights[f"extractor.cell.{name.removesuffix('_l0')}"])
-    transplant.fill_attention(network.stages.attend, attention, query_first=False)
-    transplant.fill_linear(network.stages.evolve.input, cell["input"])
-    transplant.fill_linear(network.stages.evolve.hidden, cell["hidden"])
+    copy_weights.fill_attention(network.stages.attend, attention, query_first=False)
+    copy_weights.fill_linear(network.stages.evolve.input, cell["input"])
+    copy_weights.fill_linear(network.stages.evolve.hidden, cell["hidden"])
     user, candidate, interest = head.layers[0].weight.split(list(widths.values()), 1)
-    transplant.fill_head(network, head, candidate, interest, user)
+    copy_weights.fill_head(network, head, candidate, interest, user)
     return scorer.eval()
 
 
@@ -178,7 +178,7 @@ def _dense(weights: Weights, name: str) -> Dense:
 def _perceptron(weights: Weights, name: str) -> Perceptron:
     return Perceptron(
         [_dense(weights, f"{name}.{at}") for at in (0, 2, 4)],
-        [transplant.prelu(weights[f"{name}.{at}.weight"]) for at in (1, 3)],
+        [copy_weights.prelu(weights[f"{name}.{at}.weight"]) for at in (1, 3)],
     )
 
 

@@ -1,12 +1,12 @@
-"""The networks, by kind. They see vectors only: `penchant_train.scorer` turns ids into those."""
+"""The networks, by kind. They see vectors only: `penchant_train.models.scorer` turns ids into those."""
 
 from collections.abc import Callable
 
 from penchant_train.models.dien import Dien, Din
 from penchant_train.models.network import Network
+from penchant_train.models.recipe import Recipe
 from penchant_train.models.rtcn import Rtcn
 from penchant_train.models.shallow import Shallow
-from penchant_train.recipe import Recipe
 
 
 def build_network(recipe: Recipe, profile_width: int) -> Network:

@@ -7,7 +7,7 @@ from penchant_train.models.attention import BilinearAttention, MlpAttention, Poo
 from penchant_train.models.evolution import Evolution
 from penchant_train.models.heads import InterestHead, ProfileBias
 from penchant_train.models.network import Network, Values, ages, fading_sum, newest, valid_steps
-from penchant_train.recipe import Recipe
+from penchant_train.models.recipe import Recipe
 
 
 class Taste(nn.Module):

@@ -7,7 +7,7 @@ from torch.nn.utils.parametrizations import weight_norm
 
 from penchant_train.models.heads import InnerProductHead, ProfileBias
 from penchant_train.models.network import Network, Values, ages, newest
-from penchant_train.recipe import Recipe
+from penchant_train.models.recipe import Recipe
 
 KERNEL = 3
 VERTICAL_SUMS = 4

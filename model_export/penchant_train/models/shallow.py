@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from penchant_train.models.heads import InnerProductHead, Tower
 from penchant_train.models.network import Network, Values, ages, mean
-from penchant_train.recipe import Recipe
+from penchant_train.models.recipe import Recipe
 
 
 class DeepHead(InnerProductHead):

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from sklearn.decomposition import PCA
 
+from penchant.reporting.report import Plot, Row, Section, Table
 from penchant_train.evaluation.trials import Moment
 from penchant_train.models.evolution import Evolution
-from penchant_train.report import Plot, Row, Section, Table
-from penchant_train.scorer import Scorer
+from penchant_train.models.scorer import Scorer
 from penchant_train.study.runs import Runs
 
 TITLE = "One user's evolving interest"

@@ -1,7 +1,7 @@
 """DIEN built up one idea at a time, as in its paper's ablation."""
 
-from penchant_train.recipe import Recipe, recipe_for
-from penchant_train.report import Plot, Row, Section, Table
+from penchant.reporting.report import Plot, Row, Section, Table
+from penchant_train.models.recipe import Recipe, recipe_for
 from penchant_train.study import seeds
 from penchant_train.study.runs import Runs
 

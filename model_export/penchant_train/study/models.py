@@ -6,13 +6,13 @@ from statistics import mean
 import numpy as np
 
 from penchant.query import Query
+from penchant.reporting.report import Plot, Row, Section, Table
+from penchant.reporting.timing import interleave
 from penchant_train.evaluation.metrics import CUTOFFS as USUAL_CUTOFFS
 from penchant_train.evaluation.recommenders import BASELINES
-from penchant_train.recipe import Recipe
-from penchant_train.report import Plot, Row, Section, Table
+from penchant_train.models.recipe import Recipe
 from penchant_train.study import seeds
 from penchant_train.study.runs import CUTOFFS, Contender, Runs
-from penchant_train.timing import interleave
 
 KINDS = {
     "DIEN": "dien",

@@ -12,18 +12,18 @@ import numpy as np
 import orjson
 from filelock import FileLock
 
-from penchant.catalogue import Table
+from penchant.catalogue import LiveTable
 from penchant.model import Model
-from penchant_train.dataset import Dataset
+from penchant_train.data.dataset import Dataset
+from penchant_train.evaluation.evaluate import mark_clicks, mark_lists
 from penchant_train.evaluation.holdout import Holdout, Pairs
-from penchant_train.evaluation.marking import mark_clicks, mark_lists
 from penchant_train.evaluation.metrics import Figures
 from penchant_train.evaluation.recommenders import BASELINES, Recommender, Served
 from penchant_train.evaluation.trials import BY_POPULARITY, GIVEN, IMPRESSIONS, Trials
-from penchant_train.export import export
-from penchant_train.recipe import Recipe, recipe_for_log
-from penchant_train.scorer import Scorer
-from penchant_train.trainer import Observer, fit
+from penchant_train.export.publishing import export
+from penchant_train.models.recipe import Recipe, recipe_for_log
+from penchant_train.models.scorer import Scorer
+from penchant_train.training.trainer import Observer, fit
 
 FORMAT = 1  # part of every name in the folder, so that another release's results are never taken up
 CUTOFFS = (1, 2, 3, 5, 10, 20, 50)
@@ -108,7 +108,7 @@ class Runs:
             return BASELINES[contender](self.holdout.past)
         model = self.model(contender)
         if not prior:
-            model.catalogue.prior = Table(np.zeros_like(model.catalogue.prior.base))
+            model.catalogue.prior = LiveTable(np.zeros_like(model.catalogue.prior.base))
         return Served(model)
 
     def _marks(self, contender: Contender, task: str, users: int, mark: Callable[[], Figures]) -> Figures:

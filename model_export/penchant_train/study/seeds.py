@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from penchant.reporting.report import Row
 from penchant_train.evaluation.metrics import Figures
-from penchant_train.report import Row
 
 NOTE = "Means over the seeds; sd is the standard deviation between them."
 

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from penchant.api.settings import Settings
 from penchant.cli.serving import with_settings
+from penchant.serving.settings import Settings
 
 app = typer.Typer()
 
@@ -39,9 +39,9 @@ def demo(
     import asyncio
 
     from penchant import demo as shop
-    from penchant.api import server
-    from penchant.api.access import Guard
-    from penchant.api.console import DemoSettings
+    from penchant.http.auth import Guard
+    from penchant.http.console import DemoSettings
+    from penchant.process import server
 
     _unwind_on_signals()
     with tempfile.TemporaryDirectory(prefix="penchant-demo-") as folder:

@@ -7,7 +7,7 @@ import typer
 from penchant.errors import UserError
 
 if TYPE_CHECKING:
-    from penchant.logs import Layout
+    from penchant.datafiles import Layout
 
 FormatOption = Annotated[
     str | None,
@@ -36,7 +36,7 @@ DateOrderOption = Annotated[
 def layout(
     format: str | None, columns: list[str] | None, encoding: str | None, date_order: str | None
 ) -> "Layout":
-    from penchant.logs import Layout, column_name
+    from penchant.datafiles import Layout, column_name
 
     names: dict[str, str] = {}
     for pair in columns or ():

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from penchant.api.settings import Settings
+from penchant.serving.settings import Settings
 
 app = typer.Typer()
 
@@ -62,7 +62,7 @@ def serve(**settings: Any) -> None:
     PENCHANT_SCORING_KEYS, or from files.
     """
     checked = Settings(**settings)
-    from penchant.api import server
+    from penchant.process import server
 
     server.serve(checked)
 
@@ -75,6 +75,6 @@ def score(
 ) -> None:
     """Read one /v1/score body a line, and print one reply a line."""
     checked = Settings(**settings, queue_timeout=3600)  # nobody else is waiting
-    from penchant.api.batch import score_lines
+    from penchant.cli.batch import score_lines
 
     score_lines(checked, requests)

@@ -12,9 +12,9 @@ from duckdb import DuckDBPyConnection, IOException
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from penchant.datafiles import Layout, LoadedTable, connect, quoted, read_events, read_items, write_events
 from penchant.errors import StoreUnavailable, UserError
 from penchant.history import Event, Item
-from penchant.logs import Layout, Table, connect, quoted, read_events, read_items, write_events
 from penchant.stores import Store, check_timestamp
 
 ITEMS_PER_BATCH = 2000
@@ -43,7 +43,7 @@ async def ingest_files(store: Store, events: Path | None, items: Path | None, la
                 raise StoreUnavailable(f"{error}. {again}") from None
 
 
-def _checked_events(db: DuckDBPyConnection, path: Path, layout: Layout) -> Table:
+def _checked_events(db: DuckDBPyConnection, path: Path, layout: Layout) -> LoadedTable:
     table = read_events(db, path, layout)
     [(newest,)] = db.execute(f"SELECT max(timestamp) FROM {table.name} WHERE label = 1").fetchall()
     try:
@@ -53,7 +53,7 @@ def _checked_events(db: DuckDBPyConnection, path: Path, layout: Layout) -> Table
     return table
 
 
-async def _load_events(store: Store, db: DuckDBPyConnection, table: Table) -> None:
+async def _load_events(store: Store, db: DuckDBPyConnection, table: LoadedTable) -> None:
     clicks = f"SELECT {', '.join(Event._fields)} FROM {table.name} WHERE label = 1"
     [(total,)] = db.execute(f"SELECT count(*) FROM ({clicks})").fetchall()
     if total < table.rows:
@@ -67,7 +67,7 @@ async def _load_events(store: Store, db: DuckDBPyConnection, table: Table) -> No
     print(f"ingested {_count(total, 'event')} into {_place(store)}")
 
 
-async def _load_items(store: Store, db: DuckDBPyConnection, table: Table) -> None:
+async def _load_items(store: Store, db: DuckDBPyConnection, table: LoadedTable) -> None:
     rows = db.execute(f"SELECT item_id, {', '.join(map(quoted, table.extras))} FROM {table.name}")
     with _progress() as progress:
         task = progress.add_task("items", total=table.rows)

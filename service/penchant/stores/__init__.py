@@ -16,11 +16,11 @@ def open_store(url: str | None, options: StoreOptions = DEFAULT_OPTIONS) -> Stor
     """Open `url`, else `PENCHANT_STORE`, else `penchant.db`. Redis is not contacted until it is needed."""
     url = url or os.environ.get("PENCHANT_STORE") or DEFAULT_URL
     if url.startswith("redis"):
-        from penchant.stores.redis import RedisStore
+        from penchant.stores.redis.store import RedisStore
 
         return RedisStore(url, options)
     if url.startswith("sqlite:///"):
-        from penchant.stores.sqlite import SqliteStore
+        from penchant.stores.sqlite.store import SqliteStore
 
         return SqliteStore(Path(url.removeprefix("sqlite:///")), options)
     raise UserError(

@@ -15,13 +15,13 @@ import torch
 from penchant.bundle import Card
 from penchant.errors import UserError
 from penchant.history import HistoryRule
-from penchant_train.export import export
+from penchant_train.export.publishing import export
+from penchant_train.importers.deepctr.column_roles import Owners, find_owners
 from penchant_train.importers.deepctr.columns import Codes, read_columns
 from penchant_train.importers.deepctr.embeddings import fill_embeddings
 from penchant_train.importers.deepctr.network import Source
-from penchant_train.importers.deepctr.owners import Owners, find_owners
 from penchant_train.importers.deepctr.probes import compare
-from penchant_train.scorer import Scorer
+from penchant_train.models.scorer import Scorer
 
 FilePath = str | PathLike[str]
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from penchant.vocabulary import RESERVED, UNKNOWN
-from penchant_train.embedding import EntityEmbedding
+from penchant_train.importers.copy_weights import fill, with_reserved_rows
+from penchant_train.importers.deepctr.column_roles import Owner, Owners
 from penchant_train.importers.deepctr.columns import Columns, Field
-from penchant_train.importers.deepctr.owners import Owner, Owners
-from penchant_train.importers.transplant import fill, with_reserved_rows
-from penchant_train.scorer import Scorer
+from penchant_train.models.embedding import EntityEmbedding
+from penchant_train.models.scorer import Scorer
 
 Places = dict[Field, tuple[int, Tensor]]  # each field's first column in our vector, and its table
 

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from penchant.errors import UserError
-from penchant_train.importers import transplant
+from penchant_train.importers import copy_weights
+from penchant_train.importers.copy_weights import Dense, Perceptron
+from penchant_train.importers.deepctr.column_roles import Owners
 from penchant_train.importers.deepctr.columns import Columns, Field
-from penchant_train.importers.deepctr.owners import Owners
-from penchant_train.importers.transplant import Dense, Perceptron
 from penchant_train.models.dien import Din
 from penchant_train.models.network import Values
-from penchant_train.recipe import Recipe, recipe_for
-from penchant_train.scorer import Scorer
+from penchant_train.models.recipe import Recipe, recipe_for
+from penchant_train.models.scorer import Scorer
 
 ELEMENTWISE = (nn.Sigmoid, nn.Tanh, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU)
 
@@ -60,7 +60,7 @@ class Source:
             state_width=_width(columns.query),
             user_width=_width(owners.users.fields),
             context_width=_width(owners.context) or 1,
-            **transplant.architecture(self.attention, self.head),
+            **copy_weights.architecture(self.attention, self.head),
         )
 
     def fill_network(self, scorer: Scorer, columns: Columns, owners: Owners) -> None:
@@ -68,12 +68,12 @@ class Source:
             scorer.network = Pooling(scorer.recipe, scorer.profile_width, grus=2 if self._gru_type else 0)
         network: Any = scorer.network
         network.stages.attend.softmax = self._softmax
-        transplant.fill_attention(network.stages.attend, self.attention, query_first=True)
+        copy_weights.fill_attention(network.stages.attend, self.attention, query_first=True)
         candidate, profile = (
             torch.cat([columns.interest[:, :0], *(field.head for field in fields)], 1)
             for fields in (owners.items.fields, owners.users.fields + owners.context)
         )
-        transplant.fill_head(network, self.head, candidate, columns.interest, profile)
+        copy_weights.fill_head(network, self.head, candidate, columns.interest, profile)
         if self._gru_type:
             self._fill_recurrences(network)
         elif self._softmax:  # a softmax over no steps spreads evenly over the padding
@@ -92,7 +92,7 @@ class Source:
                 tensors = (_flip_update(getattr(second, f"{name}_{side}_l0")) for name in Dense._fields)
             else:
                 tensors = (getattr(second.rnn, f"{name}_{side}") for name in Dense._fields)
-            transplant.fill_linear(linear, Dense(*tensors))
+            copy_weights.fill_linear(linear, Dense(*tensors))
 
 
 class Pooling(Din):
@@ -139,7 +139,7 @@ def _activation(layer: Any, option: str) -> nn.Module:
     if name in ("ReLU", "Identity"):
         return nn.LeakyReLU(0.0 if name == "ReLU" else 1.0)
     if name == "PReLU":
-        return transplant.prelu(layer.weight.cpu())
+        return copy_weights.prelu(layer.weight.cpu())
     if name == "Dice":
         return Dice(layer)
     if type(layer) in ELEMENTWISE:
@@ -160,7 +160,7 @@ def _dense(linear: nn.Linear) -> Dense:
 
 def _fill_gru(own: nn.GRU, source: nn.GRU) -> None:
     for name, parameter in own.named_parameters():
-        transplant.fill(parameter.unflatten(0, (3, -1)), getattr(source, name).unflatten(0, (3, -1)))
+        copy_weights.fill(parameter.unflatten(0, (3, -1)), getattr(source, name).unflatten(0, (3, -1)))
 
 
 def _flip_update(gates: Tensor) -> Tensor:

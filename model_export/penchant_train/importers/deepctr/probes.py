@@ -10,8 +10,8 @@ from penchant.errors import UserError
 from penchant.features import SEPARATOR, parts, spelling
 from penchant.model import Model
 from penchant.vocabulary import RESERVED
+from penchant_train.importers.deepctr.column_roles import Owner, Owners
 from penchant_train.importers.deepctr.columns import Columns, Field
-from penchant_train.importers.deepctr.owners import Owner, Owners
 
 TOLERANCE = 1e-5
 REQUESTS, CANDIDATES = 24, 8

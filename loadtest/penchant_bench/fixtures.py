@@ -1,0 +1,171 @@
+"""What the suites share: sizes, cores, made-up models, filled stores and servers. Each is made once."""
+
+import asyncio
+import sys
+import tempfile
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, ExitStack
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import orjson
+import torch
+from redis import Redis
+from threadpoolctl import threadpool_limits
+
+from penchant.history import Event
+from penchant.reporting.timing import pinned, usable_cores
+from penchant.stores import StoreOptions, open_store
+from penchant_bench.peers.graphs import hand_split
+from penchant_bench.peers.server import KEY_PREFIX
+from penchant_bench.processes import PENCHANT, Server, http_server, redis_server
+from penchant_bench.workloads import USERS, Request, Shape, draw_requests
+from penchant_train.export.publishing import export
+from penchant_train.importers.plain import scorer_from_plain
+from penchant_train.importers.plain_model import PlainDien
+from penchant_train.models.random_weights import REFERENCE, REFERENCE_ITEMS, random_scorer
+
+Size = TypeVar("Size")
+
+FIRST_TIMESTAMP = 1_700_000_000_000
+QUICK_SHARE = 0.02  # of each measurement's time
+
+
+class Fixtures(ExitStack):
+    """Inside `with`, this process runs on `timed_core`. Leaving ends every program and removes every file."""
+
+    def __init__(
+        self,
+        quick: bool = False,
+        time_factor: float = 1,
+        models: Path | None = None,
+        events: Path | None = None,
+    ) -> None:
+        super().__init__()
+        self.own_models, self.own_events = models, events
+        self._quick, self._time_factor = quick, time_factor
+        self.cores = usable_cores()
+        self.timed_core, self.other_core = self.cores[-1:], self.cores[:1]
+        self.items = [f"i{item}" for item in range(self.size(REFERENCE_ITEMS, quick=500))]
+        self.reference, self.small = self.size((Shape(100, 500), Shape(20, 10)), (Shape(6, 40), Shape(3, 10)))
+        self.workloads = {
+            "reference": draw_requests(self.items, self.reference),
+            "small": draw_requests(self.items, self.small, first_user=USERS),
+        }
+        self.users = [request.user_id for request in self._requests()]
+        self.plain = cache(self._plain)
+        self.plain_bundle = cache(self._plain_bundle)
+        self.random_bundle = cache(self._random_bundle)
+
+    def __enter__(self) -> "Fixtures":
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="penchant-bench-")))
+        self.enter_context(pinned(self.timed_core))
+        self.enter_context(threadpool_limits(1))  # threads that share one core would slow NumPy, a peer
+        return self
+
+    def size(self, full: Size, quick: Size) -> Size:
+        return quick if self._quick else full
+
+    def seconds(self, usual: float) -> float:
+        return usual * self._time_factor * self.size(1, QUICK_SHARE)
+
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.folder))
+
+    def as_client(self) -> AbstractContextManager[None]:
+        """Leave the timed core to the servers."""
+        return pinned(self.other_core)
+
+    @property
+    def placement(self) -> str:
+        if self.timed_core == self.other_core:
+            return "Only one core was allowed, so the load generator and Redis took time from the server."
+        return "Each server has one core. The load generator and Redis share another."
+
+    def _plain(self, width: int) -> PlainDien:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(width)
+            return PlainDien(len(self.users), len(self.items), width).eval()
+
+    def _plain_bundle(self, width: int, history_length: int) -> Path:
+        scorer = scorer_from_plain(self.plain(width).state_dict(), self.items, self.users, history_length)
+        return export(scorer, self.new_folder(), "reference")
+
+    def _random_bundle(self, name: str, kind: str, **choices: Any) -> Path:
+        scorer = random_scorer(kind, items=len(self.items), users=len(self.users), **choices)
+        return export(scorer, self.new_folder(), name)
+
+    @property
+    def reference_bundle(self) -> Path:
+        return self.plain_bundle(REFERENCE["width"], self.reference.steps)
+
+    def default_bundle(self, kind: str) -> Path:
+        """The kind's default recipe, reading the whole reference history."""
+        return self.random_bundle(kind, kind, history_length=self.reference.steps)
+
+    def shelf(self, *bundles: Path) -> Path:
+        """A folder of models for `--models`."""
+        folder = self.new_folder()
+        for bundle in bundles:
+            (folder / bundle.parent.name).symlink_to(bundle.parent)
+        return folder
+
+    @cached_property
+    def redis(self) -> str:
+        """The URL of a Redis with every workload's histories, in Penchant's form and in the peer's."""
+        url = self.enter_context(redis_server(self.other_core))
+        with Redis.from_url(url) as client:
+            for request in self._requests():
+                client.rpush(KEY_PREFIX + request.user_id, *request.history)
+        return fill(url, self._requests())
+
+    @cached_property
+    def sqlite(self) -> str:
+        return fill(f"sqlite:///{self.folder / 'penchant.db'}", self._requests())
+
+    def _requests(self) -> list[Request]:
+        return [request for requests in self.workloads.values() for request in requests]
+
+    def serve(
+        self,
+        *bundles: Path,
+        cores: Collection[int] = (),
+        variables: Mapping[str, str] | None = None,
+        **settings: object,
+    ) -> AbstractContextManager[Server]:
+        """`penchant serve` on the CPU, on Redis unless `store` is among the settings."""
+        usual = {"models": self.shelf(*bundles), "port": 0, "shutdown_delay": 0, "device": "cpu"}
+        settings = usual | {"store": settings.get("store") or self.redis} | settings
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+        return http_server([*PENCHANT, "serve", *flags], cores or self.timed_core, variables)
+
+    def serve_peer(self, with_model: bool) -> AbstractContextManager[Server]:
+        command: list[object] = [sys.executable, "-m", "penchant_bench.peers.server", self.redis]
+        if with_model:
+            command.append(folder := self.new_folder())
+            (folder / "ids.json").write_bytes(orjson.dumps({"items": self.items, "users": self.users}))
+            for steps, _ in (self.reference, self.small):
+                (folder / f"{steps}.onnx").write_bytes(hand_split(self.plain(REFERENCE["width"]), steps))
+        return http_server(command, self.timed_core)
+
+
+def fill(store_url: str, requests: Collection[Request]) -> str:
+    """Store each request's history, an event a minute."""
+    events = [
+        Event(request.user_id, FIRST_TIMESTAMP + 60_000 * step, item)
+        for request in requests
+        for step, item in enumerate(request.history)
+    ]
+
+    async def add() -> None:
+        async with open_store(store_url, StoreOptions(timeout=60)) as store:
+            await store.add(events)
+
+    asyncio.run(add())
+    return store_url
+
+
+def scoring(scorer: Any) -> Callable[[Request], Any]:
+    """A contender that asks a `Model` or a `Peer`."""
+    return lambda request: scorer.score(request.user_id, request.candidates, history=request.history)

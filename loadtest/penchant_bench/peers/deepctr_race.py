@@ -1,0 +1,202 @@
+"""How much CPU time Penchant's DIEN needs to pass the best AUC of a tuned DeepCTR-Torch DIEN.
+
+    python -m penchant_bench.peers.deepctr_race --events events.csv --items items.csv --pairs test_pairs.csv
+
+Both train in this process, on one thread, and are marked on the same pairs by the same code. Neither is
+charged for reading the files or for scoring the pairs. DeepCTR-Torch is not charged for building its samples,
+nor for the epochs after its best. Penchant is charged for all of `fit`, validation and calibration included.
+"""
+
+import io
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from itertools import count
+from pathlib import Path
+from time import process_time
+from types import SimpleNamespace
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import sklearn.linear_model  # noqa: F401  # now, or the first timed `fit` would import it
+import torch
+import typer
+from threadpoolctl import threadpool_limits
+
+from penchant.errors import UserError
+from penchant.model import Model
+from penchant.reporting.report import Row, Table
+from penchant.vocabulary import PADDING
+from penchant_train.data.dataset import Dataset, Sources
+from penchant_train.data.negatives import Negatives
+from penchant_train.evaluation.evaluate import mark_clicks
+from penchant_train.evaluation.holdout import load_holdout
+from penchant_train.evaluation.metrics import ClickMetrics
+from penchant_train.evaluation.recommenders import Served
+from penchant_train.evaluation.trials import GIVEN, Trial, draw_trials
+from penchant_train.export.publishing import export
+from penchant_train.models.recipe import recipe_for_log
+from penchant_train.training.trainer import fit
+
+STEPS, WIDTH, INITIAL_SPREAD, LEARNING_RATE, BATCH = 20, 16, 0.05, 4e-3, 512
+PATIENCE = 2
+
+
+class Lap(NamedTuple):
+    epochs: int
+    auc: float
+    cpu_seconds: float
+
+
+class Peer:
+    """DeepCTR-Torch's DIEN with the AUGRU and the auxiliary loss, over item ids and categories."""
+
+    def __init__(self, past: Dataset, seed: int, alpha: float) -> None:
+        # Importing the library would ask the network for its newest version, through this module.
+        sys.modules["deepctr_torch.utils"] = SimpleNamespace(check_version=lambda version: None)  # type: ignore[assignment]
+        from deepctr_torch.inputs import SparseFeat, VarLenSparseFeat
+        from deepctr_torch.models import DIEN
+
+        self._past, self._random = past, np.random.default_rng(seed)
+        self._codes = {"item": np.arange(past.items.vocabulary.size, dtype=np.int32)}
+        if "category" in past.items.attributes:
+            self._codes["category"] = past.items.attributes["category"].codes
+        self._negatives = Negatives(past, np.bincount(past.history, minlength=past.items.vocabulary.size))
+        columns = []
+        for name, codes in self._codes.items():
+            size = int(codes.max()) + 1
+            columns.append(SparseFeat(name, size, WIDTH))
+            for prefix in ("hist", "neg_hist"):
+                steps = SparseFeat(f"{prefix}_{name}", size, WIDTH, embedding_name=name)
+                columns.append(VarLenSparseFeat(steps, STEPS, length_name="length"))
+        self._model = DIEN(
+            columns, list(self._codes), "AUGRU", True, alpha, init_std=INITIAL_SPREAD, seed=seed
+        )
+        self._model.compile(torch.optim.Adam(self._model.parameters(), LEARNING_RATE), "binary_crossentropy")
+
+    def epoch(self) -> float:
+        """Every event that has a history, against a fresh negative drawn by popularity -> CPU seconds"""
+        past = self._past
+        targets = np.flatnonzero(past.end > past.start)
+        first = np.maximum(past.start[targets], past.end[targets] - STEPS)
+        live = np.arange(STEPS) < (past.end[targets] - first)[:, None]
+        history = np.where(live, past.history.take(first[:, None] + np.arange(STEPS), mode="clip"), PADDING)
+        drawn, _ = self._negatives.for_each(targets, 1 + STEPS, self._random)
+        inputs = self._inputs(past.item[targets], drawn[:, 0], history, drawn[:, 1:] * live)
+        labels = np.repeat(np.array([1, 0], np.float32), len(targets))
+        started = process_time()
+        with redirect_stdout(io.StringIO()):
+            self._model.fit(inputs, labels, BATCH, verbose=0)
+        return process_time() - started
+
+    def auc(self, trials: list[Trial]) -> float:
+        rows, history = self._past.items.vocabulary.rows, np.full((len(trials), STEPS), PADDING)
+        questions = [trial.questions[0] for trial in trials]
+        for steps, question in zip(history, questions, strict=True):
+            recent = rows(question.moment.history(STEPS))
+            steps[: len(recent)] = recent
+        positives = rows([question.item_id for question in questions])
+        negatives = rows([question.negatives[GIVEN] for question in questions])
+        scores = self._model.predict(self._inputs(positives, negatives, history, history), 4096).ravel()
+        user, clicked = np.tile(np.arange(len(trials)), 2), np.repeat([True, False], len(trials))
+        return ClickMetrics(user, clicked, scores, True)(np.ones(len(trials)))["AUC"]
+
+    def _inputs(
+        self, positives: np.ndarray, negatives: np.ndarray, history: np.ndarray, not_clicked: np.ndarray
+    ) -> dict[str, Any]:
+        """Rows: [N], [N], [N, T], [N, T] -> the library's columns for 2N samples, the positives first"""
+        history, not_clicked = np.tile(history, (2, 1)), np.tile(not_clicked, (2, 1))
+        parts = {"": np.r_[positives, negatives], "hist_": history, "neg_hist_": not_clicked}
+        inputs = {
+            prefix + name: codes[rows]
+            for name, codes in self._codes.items()
+            for prefix, rows in parts.items()
+        }
+        return inputs | {"length": (history != PADDING).sum(1, dtype=np.int32)}
+
+
+def peer_laps(past: Dataset, trials: list[Trial], most_epochs: int, seed: int, alpha: float) -> Iterator[Lap]:
+    """One training, until it stops improving. Its seconds add up."""
+    peer, seconds, best = Peer(past, seed, alpha), 0.0, Lap(0, 0, 0)
+    for epoch in range(1, most_epochs + 1):
+        seconds += peer.epoch()
+        lap = Lap(epoch, peer.auc(trials), seconds)
+        yield lap
+        best = lap if lap.auc > best.auc else best
+        if epoch - best.epochs >= PATIENCE:
+            return
+
+
+def penchant_laps(past: Dataset, trials: list[Trial], seed: int) -> Iterator[Lap]:
+    """Each a training from scratch, because the learning rate's schedule spans the epochs."""
+    for epochs in count(1):
+        recipe = recipe_for_log("dien", past, popularity_prior=False, epochs=epochs, seed=seed)
+        started = process_time()
+        scorer = fit(past, recipe)
+        seconds = process_time() - started
+        with tempfile.TemporaryDirectory(prefix="penchant-") as models:
+            served = Served(Model.load(export(scorer, Path(models)), device="cpu", threads=1))
+            auc = mark_clicks(served, trials)[GIVEN](np.ones(len(trials)))["AUC"]
+        yield Lap(epochs, auc, seconds)
+
+
+def verdict(theirs: list[Lap], ours: list[Lap]) -> str:
+    best, last = max(theirs, key=lambda lap: lap.auc), ours[-1]
+    lines = [f"DeepCTR-Torch's best AUC was {best.auc:.4f}, after {best.cpu_seconds:.1f} CPU seconds."]
+    if theirs[-1].epochs - best.epochs < PATIENCE:
+        lines.append("It may still have been improving when --peer-epochs stopped it.")
+    if last.auc <= best.auc:
+        return "\n".join([*lines, f"Penchant did not pass it in {last.epochs} epochs."])
+    spent = sum(lap.cpu_seconds for lap in ours)
+    lines += [
+        f"Penchant passed it with {last.auc:.4f}, in a training of {last.cpu_seconds:.1f} CPU seconds.",
+        f"Ratio: {best.cpu_seconds / last.cpu_seconds:.1f}. "
+        f"With Penchant's shorter trainings counted too: {best.cpu_seconds / spent:.1f}.",
+    ]
+    return "\n".join(lines)
+
+
+def race(
+    events: Annotated[Path, typer.Option(help="The log to train on, without labels.")],
+    pairs: Annotated[Path, typer.Option(help="user_id, positive, negative.")],
+    items: Annotated[Path | None, typer.Option(help="item_id and category.")] = None,
+    peer_epochs: Annotated[int, typer.Option(min=1, help="At most, for DeepCTR-Torch.")] = 12,
+    peer_alpha: Annotated[float, typer.Option(min=0, help="The weight of its auxiliary loss.")] = 1.0,
+    epochs: Annotated[int, typer.Option(min=1, help="At most, for Penchant.")] = 8,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+) -> None:
+    """Race Penchant's default DIEN to the best AUC of DeepCTR-Torch's."""
+    holdout = load_holdout(Sources(events, items), pairs=pairs)
+    if holdout.past.has_impressions:
+        raise UserError(f"the race samples its own negatives. Remove the rows with label 0 from {events}")
+    past, trials = holdout.past, draw_trials(holdout).asked
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
+    theirs: list[Lap] = []
+    ours: list[Lap] = []
+    with threadpool_limits(1):
+        for lap in peer_laps(past, trials, peer_epochs, seed, peer_alpha):
+            print(f"DeepCTR-Torch: {lap}", file=sys.stderr)
+            theirs.append(lap)
+        for lap in penchant_laps(past, trials, seed):
+            print(f"Penchant: {lap}", file=sys.stderr)
+            ours.append(lap)
+            if lap.auc > max(rival.auc for rival in theirs) or lap.epochs == epochs:
+                break
+    rows: list[Row] = [
+        {"library": name, "epochs": lap.epochs, "AUC": lap.auc, "CPU seconds": lap.cpu_seconds}
+        for name, laps in (("DeepCTR-Torch", theirs), ("Penchant", ours))
+        for lap in laps
+    ]
+    print(
+        Table(f"DIEN on {len(trials):,} pairs, on one thread", rows, verdict(theirs, ours), digits=4).text()
+    )
+
+
+if __name__ == "__main__":
+    try:
+        typer.run(race)
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

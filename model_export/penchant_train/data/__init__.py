@@ -1,0 +1,1 @@
+"""A log as arrays, and the batches that are cut from it."""

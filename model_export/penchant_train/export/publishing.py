@@ -1,0 +1,110 @@
+"""Publishing a torch model as a bundle."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import orjson
+import torch
+from safetensors.numpy import save
+
+from penchant.bundle import Manifest, Probe, graph_file, model_folder, publish
+from penchant.errors import UserError
+from penchant.features import Feature
+from penchant.model import Model
+from penchant_train.export.graphs import cost_of, export_graphs, for_serving, kernel_weights
+from penchant_train.models.embedding import EntityEmbedding, FeatureEmbedding
+from penchant_train.models.scorer import Scorer
+
+ROWS_AT_A_TIME = 65_536
+
+
+def export(
+    scorer: Scorer, models: Path, name: str | None = None, check: Callable[[Model], None] = lambda model: None
+) -> Path:
+    """Publish the next version of `models/name`, if it reproduces torch's scores and passes `check`."""
+    scorer = scorer.cpu().eval()
+    if not all(weight.isfinite().all() for weight in scorer.state_dict().values()):
+        raise UserError("some of the model's weights are not finite, so nothing was published")
+    return publish(
+        model_folder(models, name or scorer.card.kind),
+        write=lambda folder: _write(scorer, folder),
+        check=lambda folder: check(Model(folder, engine="onnx", device="cpu", threads=1)),
+    )
+
+
+@torch.no_grad()
+def _write(scorer: Scorer, folder: Path) -> Manifest:
+    card, recipe = scorer.card, scorer.recipe
+    feature_tables = _feature_tables("context", card.context_features, scorer.context)
+    for name, embedding in (("history", scorer.history), ("candidate", scorer.candidate)):
+        if embedding is not None:
+            _write_table(folder / f"{name}.npy", embedding)
+            feature_tables |= _feature_tables(name, card.item_features, embedding.features)
+    _write_table(folder / "user.npy", scorer.user)
+    np.save(folder / "prior.npy", scorer.prior.numpy())
+    (folder / "features.safetensors").write_bytes(save(feature_tables))
+    (folder / "items.json").write_bytes(orjson.dumps(scorer.items.vocabulary.ids))
+    (folder / "users.json").write_bytes(orjson.dumps(scorer.users.vocabulary.ids))
+    unavailable = []
+    with (folder / "item_attributes.jsonl").open("wb") as lines:
+        for row in range(scorer.items.vocabulary.size):
+            attributes = scorer.items.attributes_at(row)
+            lines.write(orjson.dumps(attributes, option=orjson.OPT_APPEND_NEWLINE))
+            if attributes.get("available") == "false":
+                unavailable.append(scorer.items.vocabulary.id_at(row))
+    (folder / "unavailable.json").write_bytes(orjson.dumps(unavailable))
+
+    network = for_serving(scorer.network)
+    candidate_width = (scorer.candidate or scorer.history).ids.embedding_dim
+    graphs = export_graphs(network, recipe.width, candidate_width, scorer.profile_width)
+    for stage, graph in graphs.items():
+        (folder / graph_file(stage)).write_bytes(graph)
+    kernel, weights = kernel_weights(network)
+    if kernel:
+        (folder / "kernel.safetensors").write_bytes(save(weights))
+    cost = cost_of(network, candidate_width)
+    return Manifest(**dict(card), stages=tuple(graphs), cost=cost, kernel=kernel, probes=_probes(scorer))
+
+
+def _write_table(path: Path, embedding: EntityEmbedding) -> None:
+    size, width = embedding.ids.weight.shape
+    table = np.empty((size, width), np.float32)
+    for start in range(0, size, ROWS_AT_A_TIME):
+        rows = np.arange(start, min(start + ROWS_AT_A_TIME, size))
+        table[rows] = embedding(rows)[0].numpy()
+    np.save(path, table)
+
+
+def _feature_tables(
+    prefix: str, features: tuple[Feature, ...], embedding: FeatureEmbedding
+) -> dict[str, np.ndarray]:
+    tables = (weight.detach().numpy() for weight in embedding.parameters())
+    return {f"{prefix}.{feature.name}": table for feature, table in zip(features, tables, strict=True)}
+
+
+def _probes(scorer: Scorer) -> list[Probe]:
+    """At the lengths where exporters and engines go wrong, with known and unknown ids."""
+    random = np.random.default_rng(0)
+    unknown = "\N{EMPTY SET}"
+
+    def draw(ids: list[str], count: int) -> list[str]:
+        return [ids[at] if at < len(ids) else unknown for at in random.integers(len(ids) + 1, size=count)]
+
+    steps, items = scorer.recipe.history_length, scorer.items.vocabulary.ids
+    probes = []
+    for length in sorted({0, 1, 2, steps - 1, steps + 1}):
+        [user_id] = draw(scorer.users.vocabulary.ids, 1)
+        history, candidates = draw(items, length), [*draw(items, 4), unknown]
+        context = {
+            feature.name: draw(list(feature.values), 1)[0]
+            if feature.values
+            else str(np.mean(feature.knots or 1))
+            for feature in scorer.card.context_features
+            if length
+        }
+        scores = scorer.score(user_id, candidates, history, context).tolist()
+        probes.append(
+            Probe(user_id=user_id, history=history, candidates=candidates, context=context, scores=scores)
+        )
+    return probes

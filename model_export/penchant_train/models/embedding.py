@@ -1,0 +1,92 @@
+"""Items, users and contexts as vectors: the sum of an id's row and its features' rows."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from penchant.features import BLANK, UNSEEN, Feature
+from penchant.vocabulary import PADDING, UNKNOWN
+from penchant_train.data.entities import Column
+
+INITIAL_SPREAD = 0.05
+
+
+class Bags:
+    """A column's weighted rows, worked out once for each distinct value."""
+
+    def __init__(self, feature: Feature, column: Column) -> None:
+        bags = [feature.bag(value) for value in column.values]
+        self._codes = column.codes
+        self._rows = np.zeros((len(bags), max(map(len, bags))), np.int64)
+        self._weights = np.zeros(self._rows.shape, np.float32)
+        for code, bag in enumerate(bags):
+            self._rows[code, : len(bag)], self._weights[code, : len(bag)] = zip(*bag, strict=True)
+
+    def at(self, index: np.ndarray) -> tuple[Tensor, Tensor]:
+        """index: [N] -> rows and weights, each [N, K]"""
+        codes = self._codes[index]
+        return torch.from_numpy(self._rows[codes]), torch.from_numpy(self._weights[codes])
+
+
+def bags_of(features: Sequence[Feature], columns: Mapping[str, Column]) -> list[Bags]:
+    return [Bags(feature, columns[feature.name]) for feature in features]
+
+
+class FeatureEmbedding(nn.ModuleList):
+    """One table a feature. In training, a share of the values is passed off as blank or unseen."""
+
+    def __init__(self, features: Sequence[Feature], width: int, hidden: float) -> None:
+        super().__init__(table(feature.size, width) for feature in features)
+        self.hidden = hidden
+
+    def forward(self, bags: Sequence[Bags], index: np.ndarray) -> list[Tensor]:
+        """index: [N] -> a vector [N, D] for each feature"""
+        vectors = []
+        for embedding, feature_bags in zip(self, bags, strict=True):
+            rows, weights = feature_bags.at(index)
+            if self.training:
+                draw = torch.rand(len(rows), 1)
+                rows = torch.where(
+                    draw < self.hidden, torch.where(draw < self.hidden / 2, BLANK, UNSEEN), rows
+                )
+            device = next(embedding.parameters()).device
+            vectors.append((embedding(rows.to(device)) * weights.to(device).unsqueeze(2)).sum(1))
+        return vectors
+
+
+class EntityEmbedding(nn.Module):
+    trained: Tensor  # [rows] bool: an id without training events has no row of its own worth using
+
+    def __init__(
+        self, size: int, features: Sequence[Feature], bags: Sequence[Bags], width: int, hidden: float
+    ):
+        super().__init__()
+        self.ids = table(size, width)
+        self.features = FeatureEmbedding(features, width, hidden)
+        self.register_buffer("trained", torch.ones(size, dtype=torch.bool))
+        self._bags = bags
+
+    def forward(self, *row_sets: np.ndarray) -> list[Tensor]:
+        """Each [...] -> [..., D]. An id is embedded once, so that it is hidden everywhere or nowhere."""
+        distinct, places = np.unique(np.concatenate([rows.ravel() for rows in row_sets]), return_inverse=True)
+        device = self.trained.device
+        ids = torch.from_numpy(distinct).long().to(device)
+        known = self.trained[ids]
+        if self.training:
+            known = known & (torch.rand(len(ids)) >= self.features.hidden).to(device)
+        vectors = sum(self.features(self._bags, distinct), self.ids(torch.where(known, ids, UNKNOWN)))
+        vectors = vectors * (ids != PADDING).unsqueeze(1)
+        spread = vectors.index_select(0, torch.from_numpy(places).to(device))
+        parts = spread.split([rows.size for rows in row_sets])
+        return [
+            part.reshape(*rows.shape, vectors.shape[1]) for part, rows in zip(parts, row_sets, strict=True)
+        ]
+
+
+def table(size: int, width: int) -> nn.Embedding:
+    """With sparse gradients, so that a step's cost does not grow with the catalogue."""
+    return nn.Embedding.from_pretrained(
+        torch.randn(size, width).mul_(INITIAL_SPREAD), freeze=False, sparse=True
+    )

@@ -1,0 +1,180 @@
+"""A whole model in torch, from ids to probabilities, and its checkpoint."""
+
+import os
+import pickle
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+import torch
+from torch import Tensor, nn
+
+from penchant.bundle import Card
+from penchant.errors import UserError
+from penchant.features import spelling
+from penchant.vocabulary import PADDING, Vocabulary
+from penchant_train.data.entities import Column, Entities
+from penchant_train.models import build_network
+from penchant_train.models.embedding import Bags, EntityEmbedding, FeatureEmbedding, bags_of
+from penchant_train.models.network import Values
+from penchant_train.models.recipe import Recipe
+
+CHECKPOINT_FORMAT = 1
+
+
+class Scorer(nn.Module):
+    prior: Tensor  # [item rows], added to the logit
+
+    def __init__(self, recipe: Recipe, card: Card, items: Entities, users: Entities) -> None:
+        super().__init__()
+        self.recipe, self.card, self.items, self.users = recipe, card, items, users
+        self.epochs: list[dict[str, float]] = []  # what training measured
+        hidden = recipe.hidden_ids
+        item_bags = bags_of(card.item_features, items.attributes)
+
+        def item_embedding(width: int) -> EntityEmbedding:
+            return EntityEmbedding(items.vocabulary.size, card.item_features, item_bags, width, hidden)
+
+        self.history = item_embedding(recipe.width)
+        self.candidate = (
+            item_embedding(recipe.width + recipe.user_width + 1) if recipe.kind == "rtcn" else None
+        )
+        user_bags = bags_of(card.user_features, users.attributes)
+        self.user = EntityEmbedding(
+            users.vocabulary.size, card.user_features, user_bags, recipe.user_width, hidden
+        )
+        self.context = FeatureEmbedding(card.context_features, recipe.context_width, hidden)
+        self.profile_width = recipe.user_width + (recipe.context_width if self.context else 0)
+        self.network = build_network(recipe, self.profile_width)
+        self.register_buffer("prior", torch.zeros(items.vocabulary.size))
+
+    def encode(
+        self,
+        users: np.ndarray,
+        history: np.ndarray,
+        length: np.ndarray,
+        contexts: tuple[Sequence[Bags], np.ndarray],
+        *candidates: np.ndarray,
+    ) -> tuple[Values, list[Tensor]]:
+        """The network's state, and a vector for each row in each set of `candidates`.
+
+        users: [B] and history: [B, T], as rows; length: [B, P]; contexts: their bags, and places [B, P].
+        """
+        if self.candidate is None:
+            steps, *vectors = self.history(history, *candidates)
+        else:
+            [steps], vectors = self.history(history), self.candidate(*candidates)
+        profile = self.user(users)[0].unsqueeze(1).expand(*length.shape, -1)
+        if self.training:
+            steps, profile = (nn.functional.dropout(part, self.recipe.dropout) for part in (steps, profile))
+        if self.context:
+            bags, places = contexts
+            context = torch.stack(self.context(bags, places.ravel())).sum(0)
+            profile = torch.cat([profile, context.unflatten(0, length.shape)], 2)
+        return self.network.encode(steps, torch.from_numpy(length).long().to(steps.device), profile), vectors
+
+    @torch.no_grad()
+    def trace(
+        self,
+        user_id: str,
+        candidates: Sequence[str],
+        history: Sequence[str],
+        context: Mapping[str, Any] | None = None,
+    ) -> Values:
+        """Every value of the network for one request, and its `scores`, [1, C]."""
+        rows = self.items.vocabulary.rows(history[max(0, len(history) - self.recipe.history_length) :])
+        features = self.card.context_features
+        columns = {
+            feature.name: Column.of([spelling((context or {}).get(feature.name))]) for feature in features
+        }
+        wanted = self.items.vocabulary.rows(candidates)
+        state, [vectors] = self.eval().encode(
+            self.users.vocabulary.rows([user_id]),
+            rows[None] if len(rows) else np.array([[PADDING]]),
+            np.array([[len(rows)]]),
+            (bags_of(features, columns), np.zeros((1, 1), int)),
+            wanted[None],
+        )
+        values = self.network.trace(state, vectors)
+        logits = self.card.scale * (values["logits"] + self.prior[wanted]) + self.card.shift
+        return values | {"scores": logits.sigmoid()}
+
+    def score(
+        self,
+        user_id: str,
+        candidates: Sequence[str],
+        history: Sequence[str],
+        context: Mapping[str, Any] | None = None,
+    ) -> np.ndarray:
+        """What `penchant.Model.score` must give."""
+        return self.trace(user_id, candidates, history, context)["scores"][0].cpu().numpy()
+
+    def save(self, path: Path) -> None:
+        description = {
+            "recipe": self.recipe.model_dump(),
+            "card": self.card.model_dump(),
+            "epochs": self.epochs,
+            "items": {"ids": self.items.vocabulary.ids, "attributes": self.items.attributes},
+            "users": {"ids": self.users.vocabulary.ids, "attributes": self.users.attributes},
+        }
+        text = orjson.dumps(description, option=orjson.OPT_SERIALIZE_NUMPY).decode()
+        weights = {name: tensor.cpu() for name, tensor in self.state_dict().items()}
+        save_tensors(
+            {"penchant_checkpoint": CHECKPOINT_FORMAT, "description": text, "weights": weights}, path
+        )
+
+    @classmethod
+    def load(cls, path: Path) -> "Scorer":
+        saved = load_tensors(path)
+        if "penchant_checkpoint" not in saved:
+            raise UserError(f"{path} is not a Penchant checkpoint. For a plain DIEN, use `penchant import`")
+        if saved["penchant_checkpoint"] > CHECKPOINT_FORMAT:
+            raise UserError(f"{path} was written by a newer Penchant. Upgrade this one to read it")
+        try:
+            described = orjson.loads(saved["description"])
+            recipe, card = Recipe(**described["recipe"]), Card(**described["card"])
+            scorer = cls(recipe, card, _entities(**described["items"]), _entities(**described["users"]))
+            scorer.load_state_dict(saved["weights"])
+            scorer.epochs = described["epochs"]
+        except (LookupError, ValueError, TypeError, RuntimeError) as error:
+            raise UserError(f"the checkpoint {path} is damaged. Copy it again, or train anew") from error
+        return scorer.eval()
+
+
+def save_tensors(content: dict[str, Any], path: Path) -> None:
+    """By rename, so that an interruption leaves the earlier file or none."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        torch.save(content, draft)
+        draft.replace(path)
+    except RuntimeError as error:
+        raise UserError(f"cannot write {path}. Free some space, or choose another --out") from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def load_tensors(path: Path) -> dict[str, Any]:
+    """A torch file of tensors and plain values. Code in it is refused, never run."""
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror or error}") from error
+    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError) as error:
+        raise UserError(
+            f"{path} is damaged, or holds more than tensors, and code is never unpickled. "
+            "Save it with torch.save(model.state_dict(), path)"
+        ) from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} holds a {type(content).__name__}, and a checkpoint is a dictionary")
+    return content
+
+
+def _entities(ids: list[str], attributes: dict[str, Any]) -> Entities:
+    columns = {
+        name: Column(saved["values"], np.array(saved["codes"], np.int32))
+        for name, saved in attributes.items()
+    }
+    return Entities(Vocabulary(ids), columns)

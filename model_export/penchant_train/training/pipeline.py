@@ -1,0 +1,75 @@
+"""`penchant train` from end to end: read, train, save a checkpoint, publish."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+
+from penchant.bundle import model_folder
+from penchant.cpus import available_cpus
+from penchant.errors import UserError
+from penchant_train.data.dataset import Dataset, Sources, load_dataset
+from penchant_train.export.publishing import export
+from penchant_train.models.recipe import recipe_for, recipe_for_log
+from penchant_train.training.trainer import Observer, fit
+
+EVENTS_WORTH_THREADS = 2_000_000  # smaller logs train in batches too small to share between cores
+MEANING = {
+    True: "Scores are click rates, calibrated on the newest impressions.",
+    False: "The log has no non-clicks, so negatives were drawn: scores rank items, and are not click rates.",
+}
+
+
+def train(
+    sources: Sources, kind: str, models: Path, name: str | None = None, device: str = "auto", **choices: Any
+) -> dict[str, Any]:
+    """`choices` are fields of `Recipe`. Returns where things went, and the validation metrics."""
+    recipe_for(kind, **choices)  # refuse a bad setting before the long work
+    device = torch_device(device)
+    folder = model_folder(models, name or kind)
+    checkpoints = folder / "checkpoints"
+    with progress_on_stderr(f"Training {kind}") as observer:
+        dataset = load_dataset(sources, observer.say)
+        configure_torch(dataset)
+        scorer = fit(dataset, recipe_for_log(kind, dataset, **choices), device, observer, checkpoints)
+        observer.say(MEANING[dataset.has_impressions])
+    checkpoint = checkpoints / f"unpublished-{secrets.token_hex(4)}.pt"
+    scorer.save(checkpoint)  # first, so that a failed export does not cost the training
+    try:
+        bundle = export(scorer, models, folder.name)
+    except (OSError, UserError) as error:
+        raise UserError(f"cannot publish: {error}. `penchant export {checkpoint}` tries again") from error
+    checkpoint = checkpoint.rename(checkpoint.with_stem(bundle.name))
+    return {"bundle": str(bundle), "checkpoint": str(checkpoint), "validation": scorer.card.metrics}
+
+
+def torch_device(device: str) -> str:
+    if device == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cuda" and not torch.cuda.is_available():
+        cause = (
+            "torch finds no NVIDIA GPU or driver"
+            if torch.version.cuda
+            else "this torch was built without CUDA"
+        )
+        raise UserError(
+            f"--device cuda: {cause}. Install a CUDA build on a machine with a GPU, or use --device cpu"
+        )
+    return device
+
+
+def configure_torch(dataset: Dataset) -> None:
+    torch.set_num_threads(min(available_cpus(), 8) if len(dataset.item) > EVENTS_WORTH_THREADS else 1)
+
+
+@contextmanager
+def progress_on_stderr(title: str) -> Iterator[Observer]:
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task(title, total=1)
+        yield Observer(say=console.print, advance=lambda share: progress.update(task, completed=share))

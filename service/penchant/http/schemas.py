@@ -1,0 +1,200 @@
+"""The bodies of requests and replies."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo
+
+from penchant.bundle import Labels
+from penchant.http.errors import Refusal, check_count
+from penchant.http.values import MOST_ATTRIBUTES, Attribute, Behavior, Context, Id, Ids, Timestamp
+from penchant.serving.settings import Settings
+
+MOST_FAULTS_READ = 1000
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", strict=True, cache_strings="keys", use_attribute_docstrings=True
+    )
+
+
+def _counted(values: Any, info: ValidationInfo) -> Any:
+    """Too much is refused before it is validated, which would hold up the event loop."""
+    if info.context and type(values) is list:
+        check_count(str(info.field_name), len(values), info.context.max_events, "--max-events")
+        for position, value in enumerate(values):
+            if type(value) is dict and len(value) > MOST_ATTRIBUTES + 2:
+                message = f"{info.field_name}[{position}]: there may be {MOST_ATTRIBUTES} attributes at most"
+                raise Refusal("too_large", message)
+    return values
+
+
+class Question(Body):
+    """What scoring and ranking have in common."""
+
+    user_id: Id
+    model: str | None = None
+    """Without it the server chooses, by its A/B split or its default."""
+    history: Ids | None = None
+    """Item ids, oldest first, used instead of the store."""
+    context: Context | None = None
+    explain: bool = False
+    """Add the history used, and the attention over it."""
+
+
+class ScoreRequest(Question):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"user_id": "u1", "candidates": ["a", "b"]}]})
+
+    candidates: Ids
+
+
+class RankRequest(Question):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"user_id": "u1", "k": 10}]})
+
+    k: int = Field(10, ge=1)
+    candidates: Ids | None = None
+    """Without them, the whole catalogue."""
+    exclude: Ids | None = None
+    exclude_seen: bool | None = None
+    """Leave out the items of all the user's events. The default is true without candidates."""
+
+
+class NewEvent(Body):
+    user_id: Id
+    item_id: Id
+    timestamp: Timestamp = None
+    """ISO 8601, or epoch seconds or milliseconds. The default is now; send one to make retries safe."""
+    behavior: Behavior = ""
+
+
+class EventsRequest(Body):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"events": [{"user_id": "u1", "item_id": "a"}]}]}
+    )
+
+    events: Annotated[list[NewEvent], Field(fail_fast=True), BeforeValidator(_counted)]
+
+
+class ItemChange(Body):
+    """Every further field is an attribute. Those left out keep their values."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, Attribute]
+
+    item_id: Id
+    available: bool | None = None
+
+
+class ItemsRequest(Body):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"items": [{"item_id": "a", "category": "shoes"}]}]}
+    )
+
+    items: Annotated[list[ItemChange], Field(fail_fast=True), BeforeValidator(_counted)]
+
+
+# Replies are written straight from dictionaries. These classes document them; tests check the match.
+
+
+class ScoreReply(Body):
+    request_id: str
+    model: str
+    version: int
+    scores: list[float]
+    history_length: int
+    """The number of events used."""
+    unknown_items: list[str]
+    degraded: bool = False
+    """Present when the store was down, so that no history was used."""
+    history: list[str] = []
+    """With `explain`: the items used, oldest first."""
+    attention: list[list[float]] | None = None
+    """With `explain`: a row for each score, a column for each history item. Null if the model has none."""
+
+
+class RankReply(ScoreReply):
+    items: list[str]
+    """Best first."""
+
+
+class Accepted(Body):
+    accepted: int
+
+
+class Deleted(Body):
+    deleted: str
+
+
+class StoredEvent(Body):
+    item_id: str
+    timestamp: datetime
+    behavior: str = ""
+
+
+class HistoryReply(Body):
+    user_id: str
+    events: list[StoredEvent]
+    """Oldest first."""
+
+
+class ModelInfo(Body):
+    name: str
+    version: int
+    kind: str
+    engine: str
+    device: str
+    default: bool
+    traffic_share: float
+    """Of the requests that name no model."""
+    shadow: bool
+    pinned: bool
+    scores: Literal["click_rate", "rank_only"]
+    labels: Labels
+    history_length: int
+    behaviors: list[str] | None
+    context: list[str]
+    items: int
+    metrics: dict[str, float | None]
+
+
+class ModelsReply(Body):
+    models: list[ModelInfo]
+
+
+class Health(Body):
+    status: str
+    store: Literal["up", "down"]
+
+
+class ErrorReply(Body):
+    error: str
+
+
+Parsed = TypeVar("Parsed", bound=BaseModel)
+
+
+def parse(schema: type[Parsed], body: bytes, settings: Settings | None = None) -> Parsed:
+    try:
+        return schema.model_validate_json(body, context=settings)
+    except ValidationError as error:
+        raise refusal_for(error) from None
+
+
+def refusal_for(error: ValidationError) -> Refusal:
+    """Names the fields, and never echoes a value: it may be huge, private, or no valid text."""
+    if error.error_count() > MOST_FAULTS_READ:
+        return Refusal("invalid", f"the body has {error.error_count():,} wrong fields. /docs shows its form")
+    faults = error.errors(include_url=False, include_input=False, include_context=False)
+    if faults[0]["type"] == "json_invalid":
+        return Refusal("malformed", f"the body cannot be read as JSON in UTF-8. {faults[0]['msg']}")
+    return Refusal("invalid", "; ".join(map(_describe, faults[:5])))
+
+
+def _describe(fault: Any) -> str:
+    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:64]}" for part in fault["loc"])
+    message = {
+        "extra_forbidden": "there is no such field. Check its spelling",
+        "missing": "this field is required",
+    }.get(fault["type"], fault["msg"].removeprefix("Value error, "))
+    return f"{path.removeprefix('.') or 'the body'}: {message}"

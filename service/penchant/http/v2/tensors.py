@@ -1,0 +1,190 @@
+"""An inference request, from its bytes to lists of ids."""
+
+import math
+import struct
+import zlib
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field
+
+from penchant.history import MAX_ID_BYTES
+from penchant.http.auth import Headers
+from penchant.http.errors import Refusal, check_count
+from penchant.http.schemas import Body, parse
+from penchant.http.values import Named, check_ids
+from penchant.serving.settings import Settings
+
+HEADER_LENGTH = "inference-header-content-length"
+# Tritonclient sends no type. A foreign page can do the same, but its browser then sends an Origin, which
+# the guard refuses. The types of HTML forms are refused as well, as they are under /v1.
+CONTENT_TYPES = (b"", b"application/json", b"application/octet-stream")
+ANY_ZLIB_HEADER = 32 + zlib.MAX_WBITS
+LENGTH = struct.Struct("<I")
+FEW_IDS = 40  # up to here a loop beats the fixed cost of NumPy
+
+Size = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class InputParameters(Body):
+    binary_data_size: Size | None = None
+    content_type: str | None = None  # a hint from MLServer's clients, which the datatype makes needless
+
+
+class Input(Body):
+    name: Literal["user_id", "item_ids", "history"]
+    shape: list[Size] = Field(max_length=2, fail_fast=True)
+    datatype: Literal["BYTES", "INT64"]
+    parameters: InputParameters | None = None
+    data: Any = None
+
+
+class OutputParameters(Body):
+    binary_data: bool | None = None
+
+
+class Output(Body):
+    name: Literal["scores"]
+    parameters: OutputParameters | None = None
+
+
+class InferRequest(Body):
+    id: str | None = Field(None, max_length=1024)
+    model_name: str | None = None  # KServe's client repeats the path's
+    parameters: Named | None = None
+    inputs: list[Input] = Field(max_length=3, fail_fast=True)
+    outputs: list[Output] | None = Field(None, max_length=1, fail_fast=True)
+
+    def wants_binary(self) -> bool:
+        own = self.outputs[0].parameters if self.outputs else None
+        if own and own.binary_data is not None:
+            return own.binary_data
+        return bool(self.parameters and self.parameters.get("binary_data_output"))
+
+
+def read_request(
+    body: bytes, headers: Headers, settings: Settings
+) -> tuple[InferRequest, dict[str, list[str]]]:
+    """The request, and the ids in each of its inputs."""
+    if headers.get(b"content-type", b"").partition(b";")[0].strip().lower() not in CONTENT_TYPES:
+        raise Refusal("content_type", "send the header `Content-Type: application/json`")
+    if headers.get(b"content-encoding", b"identity") != b"identity":
+        body = _inflate(body, settings.max_body_bytes)
+    position = _json_length(headers, len(body))
+    request = parse(InferRequest, body[:position])
+    inputs: dict[str, list[str]] = {}
+    for tensor in request.inputs:
+        if tensor.name in inputs:
+            raise Refusal("invalid", f"inputs: {tensor.name} is there twice. Send it once")
+        raw = None
+        if tensor.parameters and (size := tensor.parameters.binary_data_size) is not None:
+            raw, position = body[position : position + size], position + size
+        try:
+            inputs[tensor.name] = _ids(tensor, raw, settings)
+        except ValueError as error:
+            raise Refusal("invalid", f"{tensor.name}: {error}") from None
+    if position != len(body):
+        raise Refusal("malformed", "the inputs' binary_data_size must add up to the bytes after the JSON")
+    if "user_id" not in inputs or "item_ids" not in inputs:
+        raise Refusal("invalid", "inputs: both user_id and item_ids are required")
+    return request, inputs
+
+
+def _inflate(body: bytes, most: int) -> bytes:
+    stream = zlib.decompressobj(ANY_ZLIB_HEADER)
+    try:
+        body = stream.decompress(body, most + 1)
+    except zlib.error:
+        body = b""
+    if len(body) > most:
+        raise Refusal(
+            "too_large", f"the body unpacks to over {most:,} bytes. Split it, or raise --max-body-bytes"
+        )
+    if not stream.eof:
+        raise Refusal("malformed", "Content-Encoding: the body must be whole, and in gzip or deflate")
+    return body
+
+
+def _json_length(headers: Headers, whole: int) -> int:
+    given = headers.get(HEADER_LENGTH.encode())
+    if given is None:
+        return whole
+    if not given.isdigit() or len(given) > 18 or int(given) > whole:
+        raise Refusal("malformed", "Inference-Header-Content-Length must count the bytes of the body's JSON")
+    return int(given)
+
+
+def _ids(tensor: Input, raw: bytes | None, settings: Settings) -> list[str]:
+    count = math.prod(tensor.shape)
+    if tensor.name == "item_ids":
+        check_count("item_ids", count, settings.max_candidates, "--max-candidates")
+    elif tensor.name == "history":
+        check_count("history", count, settings.look_back, "--look-back")
+    elif count != 1:
+        raise ValueError("its shape must be [1]. Send a request for each user")
+    if len(tensor.shape) == 2 and 1 not in tensor.shape:
+        raise ValueError("its shape must be [N] or [1, N]. Send a request for each user")
+    if (raw is None) == (tensor.data is None):
+        raise ValueError("send either data or parameters.binary_data_size")
+    if raw is None:
+        return _from_json(tensor, count)
+    if tensor.datatype == "BYTES":
+        return _from_prefixed(raw, count)
+    if len(raw) != 8 * count:
+        raise ValueError(f"its shape needs {8 * count:,} bytes, but {len(raw):,} came")
+    return list(map(str, np.frombuffer(raw, "<i8").tolist()))
+
+
+def _from_json(tensor: Input, count: int) -> list[str]:
+    data = tensor.data
+    if type(data) is not list:
+        raise ValueError("its data must be a list")
+    if len(tensor.shape) == 2 and len(data) == tensor.shape[0] and all(type(row) is list for row in data):
+        data = [value for row in data for value in row]
+    if len(data) != count:
+        raise ValueError(f"its shape needs {count:,} values, but {len(data):,} came")
+    if tensor.datatype == "BYTES":
+        return check_ids(data)
+    if data and (set(map(type, data)) != {int} or min(data) < -(2**63) or max(data) >= 2**63):
+        raise ValueError("INT64 data must be integers of 64 bits. Send other ids as BYTES")
+    return list(map(str, data))
+
+
+def _from_prefixed(raw: bytes, count: int) -> list[str]:
+    """Each element follows its length, a little-endian uint32."""
+    if count > FEW_IDS and (sound := _split_at_once(raw, count)):
+        return sound
+    ids, end = [], 0
+    try:
+        for _ in range(count):
+            start = end + LENGTH.size
+            end = start + LENGTH.unpack_from(raw, end)[0]
+            ids.append(raw[start:end].decode())
+    except struct.error:
+        end = -1
+    except UnicodeDecodeError:
+        raise ValueError(f"at position {len(ids)}, an id must be UTF-8") from None
+    if end != len(raw):
+        raise ValueError(f"its bytes must be {count:,} ids, each after its length as a little-endian uint32")
+    return check_ids(ids)
+
+
+def _split_at_once(raw: bytes, count: int) -> list[str] | None:
+    """The ids without a Python loop, or None unless all are sound.
+
+    An id is short and holds no NUL, so the only zeros are the three high bytes of each length.
+    """
+    data = np.frombuffer(raw, np.uint8).copy()
+    if len(data) - np.count_nonzero(data) != 3 * count:
+        return None
+    starts = (data == 0).nonzero()[0][::3] - 1
+    lengths = data[starts]
+    ends = starts + lengths + LENGTH.size
+    if starts[0] or ends[-1] != len(raw) or (ends[:-1] != starts[1:]).any() or lengths.max() > MAX_ID_BYTES:
+        return None
+    data[starts] = 0
+    try:
+        ids = data.tobytes().decode().split("\0" * LENGTH.size)[1:]
+    except UnicodeDecodeError:
+        return None
+    return ids if len(ids) == count else None

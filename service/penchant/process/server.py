@@ -1,0 +1,60 @@
+"""Start a server from its settings."""
+
+import logging
+import socket
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from penchant.errors import UserError
+from penchant.http import console, health, v1, v2
+from penchant.http.auth import Guard
+from penchant.http.routing import Router
+from penchant.process.log_format import configure_logging
+from penchant.process.supervisor import supervise
+from penchant.process.worker import run_worker
+from penchant.serving.settings import Settings
+from penchant.serving.traffic_split import with_default_model
+
+log = logging.getLogger(__name__)
+
+ROUTERS = [v1.router, v2.router, health.router, console.router]
+
+
+def serve(
+    settings: Settings, on_ready: Callable[[str], None] | None = None, routers: Sequence[Router] = ()
+) -> None:
+    """Serve until SIGTERM or Ctrl-C. `on_ready` gets the server's URL; `routers` go before the usual ones."""
+    configure_logging(settings.log_format, settings.log_level)
+    Guard(settings)  # refuses unsafe settings before any port is open
+    with _bind(settings) as listener:
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        announce = partial(_announce, f"http://{host}:{listener.getsockname()[1]}", on_ready)
+        run = run_worker if settings.workers == 1 else supervise
+        run(with_default_model(settings), partial(_with_usual, routers), listener, announce)
+
+
+def _with_usual(routers: Sequence[Router]) -> list[Router]:
+    return [*routers, *ROUTERS]
+
+
+def _bind(settings: Settings) -> socket.socket:
+    """Bound now, so that a taken port is reported at once, but listening only when models are ready."""
+    listener = socket.socket(
+        socket.AF_INET6 if ":" in settings.host else socket.AF_INET, proto=socket.IPPROTO_TCP
+    )
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((settings.host, settings.port))
+    except OSError as error:
+        listener.close()
+        raise UserError(
+            f"cannot listen on {settings.host} port {settings.port}: {error.strerror}. "
+            "Choose another --port or --host"
+        ) from None
+    return listener
+
+
+def _announce(url: str, on_ready: Callable[[str], None] | None) -> None:
+    log.info("listening on %s", url)
+    if on_ready:
+        on_ready(url)

@@ -1,0 +1,1 @@
+"""Tables, plots and timings, for every command that writes a report."""

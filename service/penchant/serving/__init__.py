@@ -1,0 +1,1 @@
+"""Serving policy: which model answers, and whether there is room. It knows nothing of HTTP."""

@@ -1,0 +1,109 @@
+"""The Prometheus metrics. No label takes a caller's text."""
+
+import os
+from functools import cache
+from typing import NamedTuple
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
+from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client.registry import Collector
+
+from penchant.http.errors import STATUS
+
+SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
+NO_MODEL = "none"  # the request needed no model, or was refused before one was chosen
+UNKNOWN = "unknown"  # shared by all wrong model names, and by all wrong paths
+STAGES = ("queue", "history", "encode", "score")
+
+SECONDS = (
+    *(0.000025, 0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0015, 0.0025, 0.005, 0.0075),
+    *(0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10),
+)
+TENTHS = tuple(tenth / 10 for tenth in range(1, 11))
+PROBABILITIES = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, *TENTHS)
+
+disable_created_metrics()
+_registry = CollectorRegistry()
+ProcessCollector(registry=_registry)
+
+
+def _counter(name: str, meaning: str, *labels: str) -> Counter:
+    return Counter(name, meaning, labels, registry=_registry)
+
+
+def _histogram(name: str, meaning: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
+    return Histogram(name, meaning, labels, buckets=buckets, registry=_registry)
+
+
+REQUESTS = _counter("penchant_requests_total", "Requests answered", "route", "model", "status")
+REQUEST_SECONDS = _histogram("penchant_request_seconds", "From arrival to reply", SECONDS, "route", "model")
+STAGE_SECONDS = _histogram("penchant_stage_seconds", "Time in each stage", SECONDS, "model", "stage")
+REFUSALS = _counter("penchant_refusals_total", "Requests turned down", "reason")
+CANDIDATES = _counter("penchant_candidates_total", "Candidates that callers sent", "model")
+UNKNOWN_ITEMS = _counter("penchant_unknown_items_total", "Candidates that the model lacks", "model")
+COLD_USERS = _counter("penchant_cold_users_total", "Replies for a user with no history", "model")
+DEGRADED = _counter("penchant_degraded_total", "Replies made while the history could not be read", "model")
+SCORES = _histogram("penchant_score", "One score drawn at random from each reply", PROBABILITIES, "model")
+EVENTS = _counter("penchant_events_total", "Events accepted")
+MODEL_SWAPS = _counter("penchant_model_swaps_total", "Changes of the version served", "model")
+MODEL_REJECTIONS = _counter("penchant_model_rejections_total", "Versions that failed their checks", "model")
+SHADOW_REQUESTS = _counter(
+    "penchant_shadow_requests_total", "Shadow runs: compared, skipped or failed", "model", "shadow", "outcome"
+)
+SHADOW_SECONDS = _histogram(
+    "penchant_shadow_seconds", "Each side's time on the same request", SECONDS, "model", "shadow", "side"
+)
+SHADOW_AGREEMENT = _histogram(
+    "penchant_shadow_agreement", "Share of the best items that both sides pick", TENTHS, "model", "shadow"
+)
+SHADOW_SCORE_GAP = _histogram(
+    "penchant_shadow_score_gap", "Mean distance between their scores", PROBABILITIES, "model", "shadow"
+)
+
+# A series that first appears at 1 shows no increase, so an alert would miss its first event.
+for _reason in STATUS:
+    REFUSALS.labels(_reason)
+
+
+class ModelSeries(NamedTuple):
+    stages: tuple[Histogram, ...]
+    candidates: Counter
+    unknown_items: Counter
+    cold_users: Counter
+    degraded: Counter
+    scores: Histogram
+    swaps: Counter
+    rejections: Counter
+
+
+@cache
+def of_model(name: str) -> ModelSeries:
+    """Looked up once: `labels` costs more than the observation itself."""
+    return ModelSeries(
+        stages=tuple(STAGE_SECONDS.labels(name, stage) for stage in STAGES),
+        candidates=CANDIDATES.labels(name),
+        unknown_items=UNKNOWN_ITEMS.labels(name),
+        cold_users=COLD_USERS.labels(name),
+        degraded=DEGRADED.labels(name),
+        scores=SCORES.labels(name),
+        swaps=MODEL_SWAPS.labels(name),
+        rejections=MODEL_REJECTIONS.labels(name),
+    )
+
+
+@cache
+def of_request(route: str, model: str, status: int) -> tuple[Counter, Histogram]:
+    return REQUESTS.labels(route, model, status), REQUEST_SECONDS.labels(route, model)
+
+
+def exposition(gauges: Collector) -> bytes:
+    """Totals over all workers, then the gauges of the one that answers."""
+    totals = MultiProcessCollector(None) if SHARED_FOLDER in os.environ else _registry
+    return generate_latest(totals) + generate_latest(gauges)

@@ -1,0 +1,174 @@
+"""The models that a process serves, kept in step with their folders and with the store's catalogue."""
+
+import asyncio
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from penchant.bundle import model_names, versions
+from penchant.errors import BundleError, UserError
+from penchant.model import Model
+from penchant.names import column_name
+from penchant.query import Query
+from penchant.serving import metrics
+from penchant.serving.settings import Settings
+from penchant.stores import Cursor, Store
+
+log = logging.getLogger(__name__)
+
+PIN_FILE = "pin"
+WARM_UP_CANDIDATES = 256
+
+Fingerprint = list[tuple[str, int, int, int]]
+
+
+@dataclass
+class Loaded:
+    model: Model
+    fingerprint: Fingerprint
+    cursor: Cursor | None = None  # how far it has followed the catalogue; None until the store first answers
+
+
+class ModelRegistry:
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self.serving: dict[str, Loaded] = {}
+        self.pinned: set[str] = set()
+        self.rejected: dict[str, dict[int, Fingerprint | None]] = {}  # of the versions wanted now
+        self.context_names: set[str] = set()  # of every model ever served, so a rollback breaks no caller
+        self._settings = settings
+        self._store = store
+        self._pins = settings.pinned_versions()
+        self._successors: dict[str, Loaded] = {}  # sound, but yet to catch up with the catalogue
+        self._faults: list[Exception] = []
+        self._loader = ThreadPoolExecutor(1, "penchant-loader")  # one thread, so one malloc arena
+        self._open()
+
+    def _open(self) -> None:
+        folder = self._settings.models
+        names = model_names(folder)
+        if not names:
+            remedy = "`penchant train --out` publishes one"
+            if versions(folder):
+                remedy = f"That is one model's own folder: pass --models {folder.absolute().parent}"
+            raise UserError(f"there are no models in {folder}. {remedy}")
+        for name in names:
+            if loaded := self._successor(name, starting=True):
+                self._install(name, loaded)
+        if not self.serving:
+            raise self._faults[0]
+        if missing := sorted(self._pins.keys() - self.serving.keys()):
+            raise UserError(f"--pin: {folder / missing[0]} has no sound version {self._pins[missing[0]]}")
+
+    async def follow_folders(self) -> None:
+        """Swap in the versions that should serve now. A request keeps the one that it began with."""
+        await asyncio.get_running_loop().run_in_executor(self._loader, self._find_successors)
+        for name, successor in list(self._successors.items()):
+            await self._catch_up(successor)
+            self._install(name, self._successors.pop(name))
+            metrics.of_model(name).swaps.inc()
+
+    async def follow_catalogue(self) -> None:
+        for loaded in list(self.serving.values()):
+            await self._catch_up(loaded)
+
+    async def _catch_up(self, loaded: Loaded) -> None:
+        cursor = loaded.cursor
+        while True:
+            items, cursor = await self._store.changed_items(cursor)
+            if not items:
+                loaded.cursor = cursor
+                return
+            await asyncio.to_thread(loaded.model.update_items, items)
+
+    def _install(self, name: str, loaded: Loaded) -> None:
+        model = loaded.model
+        self.serving[name] = loaded
+        self.context_names |= set(map(column_name, model.context_names))
+        metrics.of_model(name)
+        log.info(
+            "serving %s version %d on the %s engine (%s)",
+            *(name, model.version, model.engine.name, model.engine.device),
+            extra={"model": name, "version": model.version},
+        )
+
+    def _find_successors(self) -> None:
+        found = {name: self._successor(name) for name in model_names(self._settings.models)}
+        self._successors = {name: loaded for name, loaded in found.items() if loaded}
+
+    def _successor(self, name: str, starting: bool = False) -> Loaded | None:
+        """The best sound version, unless it serves already."""
+        before, rejected, chosen = self.rejected.get(name, {}), {}, None
+        current = self.serving.get(name)
+        for version in self._wanted(name):
+            path = self._settings.models / name / str(version)
+            fingerprint = _fingerprint(path)
+            for known in (current, self._successors.get(name)):
+                if known and (known.model.version, known.fingerprint) == (version, fingerprint):
+                    chosen = known
+            if not chosen and (version not in before or before[version] != fingerprint):
+                chosen = self._load(name, version, path, fingerprint, starting)
+            if chosen:
+                break
+            rejected[version] = fingerprint
+        self.rejected = self.rejected | {name: rejected}  # a new dictionary: another thread reads it
+        return None if chosen is current else chosen
+
+    def _wanted(self, name: str) -> list[int]:
+        folder = self._settings.models / name
+        pin = self._pins[name] if name in self._pins else _pin_in(folder)
+        if pin is None:
+            self.pinned.discard(name)
+            return versions(folder)
+        self.pinned.add(name)
+        return [pin]
+
+    def _load(
+        self, name: str, version: int, path: Path, fingerprint: Fingerprint | None, starting: bool
+    ) -> Loaded | None:
+        settings = self._settings
+        try:
+            if fingerprint is None:
+                cause = (
+                    f"{path} is not there" if version else f"{path.parent / PIN_FILE} holds no version number"
+                )
+                raise BundleError(f"{cause}. Pin a version that exists, or remove the pin")
+            model = Model(path, settings.engine, settings.device, settings.worker_threads())
+            items = model.catalogue.vocabulary.ids
+            model.answer(Query("", items[:WARM_UP_CANDIDATES], items[: model.rule.length]))
+            return Loaded(model, fingerprint)
+        except Exception as fault:  # whatever a damaged file makes a library raise, the old version serves on
+            if starting:
+                if isinstance(fault, UserError) and not isinstance(fault, BundleError):
+                    raise  # the engine or the device, which no other version would mend
+                self._faults.append(BundleError(str(fault)))
+            elif _fingerprint(path) != fingerprint:
+                return None  # it is being copied or removed at this moment
+            log.error(
+                "rejected %s version %d: %s",
+                name,
+                version,
+                str(fault),
+                extra={"model": name, "version": version},
+            )
+            metrics.of_model(name).rejections.inc()
+            return None
+
+
+def _pin_in(folder: Path) -> int | None:
+    """A pin that cannot be read is version 0, which never exists: it must not unpin the model."""
+    try:
+        return max(0, int((folder / PIN_FILE).read_text(encoding="utf-8-sig")))
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError):
+        return 0
+
+
+def _fingerprint(folder: Path) -> Fingerprint | None:
+    """Changes whenever a file is added, replaced, written to or made readable."""
+    try:
+        stats = [(file.name, file.stat()) for file in sorted(folder.iterdir())]
+    except OSError:
+        return None
+    return [(name, stat.st_ino, stat.st_size, stat.st_ctime_ns) for name, stat in stats]

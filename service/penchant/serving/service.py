@@ -1,0 +1,106 @@
+"""What one worker holds, and the chores that it does between requests."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Awaitable, Callable, Iterator
+
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from penchant.errors import StoreUnavailable
+from penchant.serving.model_registry import ModelRegistry
+from penchant.serving.scoring import Scorer
+from penchant.serving.settings import Settings
+from penchant.serving.timestamps import Timestamps
+from penchant.stores import open_store
+
+log = logging.getLogger(__name__)
+
+EXPIRY_INTERVAL = 60.0
+
+
+class Service(Collector):
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.store = open_store(settings.store, settings.store_options())
+        self.registry = ModelRegistry(settings, self.store)
+        self.scorer = Scorer(settings, self.store, self.registry)
+        self.stamps = Timestamps()
+        self.store_up: bool | None = None  # None until it has been asked
+        self.draining = False
+
+    @property
+    def caught_up(self) -> bool:
+        return all(loaded.cursor is not None for loaded in self.registry.serving.values())
+
+    async def open(self) -> None:
+        log.info("using the store %s, namespace %s", self.store.description, self.settings.namespace)
+        await self._follow_catalogue()
+        try:
+            if self.store_up and not await self.store.sample_users(1):
+                log.warning("the store is empty, so no user has a history. `penchant ingest` loads a log")
+        except StoreUnavailable as error:
+            log.warning("%s", error)
+
+    def start_chores(self) -> None:
+        expiry_interval = min(EXPIRY_INTERVAL, (self.store.options.expire_idle_seconds or math.inf) / 2)
+        self._chores = [
+            asyncio.create_task(_repeat(self._follow_catalogue, self.settings.poll_interval)),
+            asyncio.create_task(_repeat(self.registry.follow_folders, self.settings.poll_interval)),
+            asyncio.create_task(_repeat(self.store.expire, expiry_interval)),
+        ]
+
+    async def close(self) -> None:
+        for chore in self._chores:
+            chore.cancel()
+        await asyncio.wait(self._chores)
+        await self.store.close()
+
+    async def _follow_catalogue(self) -> None:
+        """The poll doubles as the watch on the store, which is logged only when it changes."""
+        try:
+            await self.registry.follow_catalogue()
+        except StoreUnavailable as error:
+            if self.scorer.admission.reads.loop_is_behind:
+                return  # then a timeout says nothing of the store
+            if self.store_up is not False:
+                log.error("%s", error)
+            self.store_up = False
+        else:
+            if self.store_up is False:
+                log.info("the store answers again")
+            self.store_up = True
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        yield GaugeMetricFamily(
+            "penchant_store_up", "1 if the store answered its last poll", bool(self.store_up)
+        )
+        info = GaugeMetricFamily(
+            "penchant_model_info", "What serves now", labels=["model", "version", "kind", "engine", "device"]
+        )
+        for name, loaded in self.registry.serving.items():
+            model, engine = loaded.model, loaded.model.engine
+            info.add_metric([name, str(model.version), model.manifest.kind, engine.name, engine.device], 1)
+        yield info
+        rejected = GaugeMetricFamily(
+            "penchant_model_rejected",
+            "Versions that should serve now but fail their checks",
+            labels=["model"],
+        )
+        for name, versions in self.registry.rejected.items():
+            rejected.add_metric([name], len(versions))
+        yield rejected
+        wait = max(lane.wait for lane in self.scorer.admission.lanes.values())
+        yield GaugeMetricFamily("penchant_queue_wait_seconds", "What a request can expect to wait now", wait)
+
+
+async def _repeat(chore: Callable[[], Awaitable[None]], seconds: float) -> None:
+    while True:
+        await asyncio.sleep(seconds)
+        try:
+            await chore()
+        except StoreUnavailable as error:
+            log.debug("%s must wait: %s", chore.__name__, error)
+        except Exception:
+            log.exception("%s failed, and will be tried again", chore.__name__)

@@ -1,0 +1,153 @@
+"""Histories in an SQLite file. The primary key is the history order, so a read is one short range scan."""
+
+import sqlite3
+import time
+from collections.abc import AsyncIterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+import orjson
+
+from penchant.history import Event, HistoryRule, Item
+from penchant.stores.base import ITEMS_PER_PAGE, Cursor, Store, StoreOptions
+from penchant.stores.sqlite.file import SqliteFile
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+# Small enough that a server's writes find a gap between the transactions of an ingest or an expiry.
+EVENTS_PER_BATCH = 20_000
+IDLE_USERS_PER_BATCH = 200
+IDLE_BATCHES_PER_CALL = 500
+
+USER = "namespace = ?1 AND user_id = ?2"
+NEWEST = f"""
+    SELECT timestamp, item_id, behavior FROM events WHERE {USER}
+    ORDER BY timestamp DESC, item_id DESC, behavior DESC LIMIT ?3"""
+# One JSON row, because Python gives up the interpreter lock, and must win it back, for every row.
+HISTORY = f"SELECT json_group_array(item_id) FROM ({NEWEST})"
+FILTERED_HISTORY = f"""
+    SELECT json_group_array(item_id) FROM (
+        SELECT item_id FROM ({NEWEST})
+        WHERE behavior = '' OR behavior IN (SELECT value FROM json_each(?4)) LIMIT ?5)"""
+EVENTS = f"SELECT json_group_array(json_array(timestamp, item_id, behavior)) FROM ({NEWEST})"
+TRIM = f"""
+    DELETE FROM events WHERE {USER} AND (timestamp, item_id, behavior) <= (
+        {NEWEST.replace("LIMIT ?3", "LIMIT 1 OFFSET ?3")})"""
+IDLE = f"SELECT user_id FROM users WHERE namespace = ? AND written_at < ? LIMIT {IDLE_USERS_PER_BATCH}"
+EVENTS_AFTER = f"""
+    SELECT user_id, timestamp, item_id, behavior FROM events
+    WHERE namespace = ? AND (user_id, timestamp, item_id, behavior) > (?, ?, ?, ?)
+    ORDER BY user_id, timestamp, item_id, behavior LIMIT {EVENTS_PER_BATCH}"""
+CHANGED_ITEMS = f"""
+    SELECT item_id, attributes, available, revision FROM items
+    WHERE namespace = ? AND revision > ? ORDER BY revision LIMIT {ITEMS_PER_PAGE}"""
+
+
+class SqliteStore(Store):
+    def __init__(self, path: Path, options: StoreOptions) -> None:
+        path = path.absolute()
+        self.description = f"sqlite:///{path}"
+        self.options = options
+        self._namespace = options.namespace
+        self._file = SqliteFile(path)
+
+    async def history(self, user_id: str, rule: HistoryRule) -> list[str]:
+        look_back = self.options.look_back
+        if rule.behaviors is None:
+            rows = self._file.read(HISTORY, (self._namespace, user_id, min(rule.length, look_back)))
+        else:
+            kept = orjson.dumps(rule.behaviors).decode()
+            rows = self._file.read(FILTERED_HISTORY, (self._namespace, user_id, look_back, kept, rule.length))
+        return orjson.loads(rows[0][0])[::-1]
+
+    async def events(self, user_id: str, limit: int | None = None) -> list[Event]:
+        count = self.options.look_back if limit is None else max(limit, 0)
+        [(newest,)] = self._file.read(EVENTS, (self._namespace, user_id, count))
+        return [Event(user_id, *row) for row in reversed(orjson.loads(newest))]
+
+    async def add(self, events: Sequence[Event]) -> None:
+        await self._file.write(partial(self._insert, events))
+
+    def _insert(self, events: Sequence[Event], db: sqlite3.Connection) -> None:
+        namespace, now = self._namespace, time.time()
+        users = sorted({event[0] for event in events})
+        db.executemany(
+            "INSERT OR IGNORE INTO events VALUES (?, ?, ?, ?, ?)", [(namespace, *event) for event in events]
+        )
+        db.executemany("REPLACE INTO users VALUES (?, ?, ?)", [(namespace, user, now) for user in users])
+        if keep := self.options.keep_events:
+            db.executemany(TRIM, [(namespace, user, keep) for user in users])
+
+    async def delete_user(self, user_id: str) -> None:
+        await self._file.write(partial(self._delete, [user_id]))
+
+    def _delete(self, users: list[str], db: sqlite3.Connection) -> None:
+        for table in ("events", "users"):
+            db.executemany(f"DELETE FROM {table} WHERE {USER}", [(self._namespace, user) for user in users])
+
+    async def put_items(self, items: Sequence[Item]) -> None:
+        await self._file.write(partial(self._merge, items))
+
+    def _merge(self, items: Sequence[Item], db: sqlite3.Connection) -> None:
+        namespace = self._namespace
+        [newest] = db.execute("SELECT max(revision) FROM items WHERE namespace = ?", (namespace,)).fetchone()
+        first_revision = max(newest or 0, time.time_ns() // 1000) + 1
+        for revision, item in enumerate(items, first_revision):
+            key = (namespace, item.item_id)
+            stored = db.execute(
+                "SELECT attributes, available FROM items WHERE namespace = ? AND item_id = ?", key
+            ).fetchone()
+            attributes, available = stored or ("{}", True)
+            merged = (
+                orjson.dumps({**orjson.loads(attributes), **item.attributes}).decode(),
+                available if item.available is None else item.available,
+            )
+            if merged != stored:
+                db.execute("REPLACE INTO items VALUES (?, ?, ?, ?, ?)", (*key, *merged, revision))
+
+    async def changed_items(self, cursor: Cursor | None) -> tuple[list[Item], Cursor]:
+        still_stored = "SELECT 1 FROM items WHERE namespace = ? AND revision >= ? AND item_id = ?"
+        if cursor is None or not self._file.read(still_stored, (self._namespace, *cursor)):
+            cursor = Cursor()
+        items = []
+        for item_id, attributes, available, revision in self._file.read(
+            CHANGED_ITEMS, (self._namespace, cursor.revision)
+        ):
+            items.append(Item(item_id, orjson.loads(attributes), bool(available)))
+            cursor = Cursor(revision, item_id)
+        return items, cursor
+
+    async def sample_users(self, limit: int) -> list[str]:
+        query = "SELECT user_id FROM users WHERE namespace = ? ORDER BY user_id LIMIT ?"
+        return [user for (user,) in self._file.read(query, (self._namespace, limit))]
+
+    async def ping(self) -> None:
+        await self.sample_users(1)
+
+    async def expire(self) -> None:
+        if self.options.expire_idle_seconds is None:
+            return
+        idle = (self._namespace, time.time() - self.options.expire_idle_seconds)
+        for _ in range(IDLE_BATCHES_PER_CALL):
+            if not self._file.read(IDLE, idle):
+                return
+            # Chosen again under the write lock, in case one of them has just come back.
+            await self._file.write(lambda db: self._delete([user for (user,) in db.execute(IDLE, idle)], db))
+
+    async def load(self, db: "DuckDBPyConnection", query: str) -> AsyncIterator[int]:
+        # In key order each page of the file is written once.
+        rows = db.execute(f"FROM ({query}) ORDER BY user_id, timestamp")
+        while batch := rows.fetchmany(EVENTS_PER_BATCH):
+            await self.add(cast(list[Event], batch))
+            yield len(batch)
+
+    async def all_events(self) -> AsyncIterator[list[Event]]:
+        last = Event("", -(2**63), "")
+        while batch := [Event(*row) for row in self._file.read(EVENTS_AFTER, (self._namespace, *last))]:
+            last = batch[-1]
+            yield batch
+
+    async def close(self) -> None:
+        await self._file.close()

@@ -1,0 +1,139 @@
+"""Every suite at its --quick size. They assert on what is measured and compared, never on a time."""
+
+import json
+import os
+import subprocess
+from importlib import import_module
+from pathlib import Path
+
+import psutil
+import pytest
+from typer.testing import CliRunner
+
+from penchant.errors import Unavailable, UserError
+from penchant_bench import cli
+from penchant_bench.fixtures import Fixtures
+from penchant_bench.peers import scoring
+from penchant_bench.processes import Process
+from penchant_bench.suites import SUITES
+from support.programs import find_program
+from support.servers import PENCHANT, environment, eventually
+
+# The first column of each table, in order.
+EXPECTED = {
+    "shapes": [{18}],
+    "corners": [{"DIEN", "DIN", "GRU", "R-TCN"}] * 2,
+    "http": [{"reference", "small"}, {6, 3}],
+    "kinds": [{"reference", "small"}],
+    "interfaces": [{"reference", "small"}] * 3 + [{1, 100}],
+    "catalogue": [{"NumPy product and argpartition", "Model.rank", "/v1/rank"}],
+    "latency": [{"reference", "small"}],
+    "overload": [1, {"200", "503"}],
+    "cores": [3, {40, 800}],
+    "startup": [{"penchant --help", "Python alone"}, {"first", "later"}],
+    "ingest": [4, 8],
+    "training": [{"rtcn"}],
+}
+QUICK = ("shapes", "corners", "http")
+
+
+def bench(*arguments):
+    return CliRunner().invoke(cli.app, ["bench", "--quick", *map(str, arguments)], catch_exceptions=False)
+
+
+@pytest.fixture(autouse=True)
+def own_signals(monkeypatch):
+    monkeypatch.setattr(cli, "_stop_cleanly_on_signals", lambda: None)
+
+
+@pytest.fixture
+def fixtures(monkeypatch):
+    """Afterwards no program that it started may be left."""
+    folder = str(Path(find_program("redis-server", "redis-server")).parent)
+    monkeypatch.setenv("PATH", folder, prepend=os.pathsep)
+    monkeypatch.setenv("PENCHANT_STORE", "the user's own, which no benchmark may open")
+    before = set(psutil.Process().children())
+    with Fixtures(quick=True) as fixtures:
+        yield fixtures
+    assert set(psutil.Process().children()) <= before
+    assert not fixtures.folder.exists()
+
+
+def test_every_suite_is_tested():
+    assert SUITES.keys() == {"engines", *EXPECTED}
+
+
+@pytest.mark.parametrize(
+    "suite", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in EXPECTED]
+)
+def test_a_suite_fills_its_tables(fixtures, suite):
+    section = import_module(f"penchant_bench.suites.{suite}").run(fixtures)
+    tables = [part for part in section.parts if hasattr(part, "rows")]
+    for table, expected in zip(tables, EXPECTED[suite], strict=True):
+        firsts = {row[table.columns[0]] for row in table.rows}
+        if suite == "overload" and isinstance(expected, set):
+            assert "200" in firsts <= expected
+        else:
+            assert (len(firsts) if isinstance(expected, int) else firsts) == expected
+        timed = [value for row in table.rows for name, value in row.items() if name.endswith("ms")]
+        assert all(value is None or value > 0 for value in timed)
+    assert all(part.series for part in section.parts if part not in tables)
+
+
+def test_the_command_prints_tables_and_writes_a_report(models, tmp_path):
+    result = bench("engines", "--models", models, "--out", tmp_path)
+    assert result.exit_code == 0
+    assert "x hand-split" in result.stdout
+    assert "running" not in result.stdout
+    own, engines = json.loads((tmp_path / "report.json").read_text())["sections"]
+    swept = {(row["model"], row["engine"]) for row in own["parts"][-1]["rows"]}
+    assert swept == {("dien", "fused"), ("dien", "onnx"), ("rtcn", "onnx")}
+    fused, _, hand_split, _ = engines["parts"][0]["rows"][:4]
+    assert fused["x hand-split"] == hand_split["ms"] / fused["ms"]
+    assert (tmp_path / "report.html").read_text().count("<svg") == len(list(tmp_path.glob("*.svg"))) == 5
+
+
+def test_a_peer_with_other_scores_fails_the_run_and_keeps_the_last_report(tmp_path, monkeypatch):
+    score = scoring.Peer.score
+    monkeypatch.setattr(scoring.Peer, "score", lambda *given, **named: score(*given, **named) + 1e-4)
+    (tmp_path / "report.json").write_text("earlier")
+    with pytest.raises(Unavailable, match="hand-split and fused differ"):
+        bench("engines", "--out", tmp_path)
+    assert (tmp_path / "report.json").read_text() == "earlier"
+
+
+def test_mistakes_are_named_before_the_long_work(tmp_path, monkeypatch):
+    with pytest.raises(UserError, match="no suite 'engine'"):
+        bench("engine")
+    with pytest.raises(UserError, match="there is no model at"):
+        bench("--models", tmp_path, "--out", tmp_path)
+    (tmp_path / "file").touch()
+    with pytest.raises(UserError, match="another --out"):
+        bench("--out", tmp_path / "file")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(UserError, match="Install Redis"):
+        bench("http")
+
+
+@pytest.mark.slow
+def test_a_stopped_run_leaves_no_server_and_no_file(tmp_path):
+    redis_folder = Path(find_program("redis-server", "redis-server")).parent
+    variables = environment(TMPDIR=str(tmp_path), PATH=f"{redis_folder}{os.pathsep}{os.environ['PATH']}")
+    command = [*PENCHANT, "bench", "overload", "--quick", "--time-factor=10", f"--out={tmp_path / 'out'}"]
+    with subprocess.Popen(command, env=variables) as run:
+        children = psutil.Process(run.pid).children
+        eventually(
+            lambda: any("serve" in child.cmdline() and child.cpu_times().user > 0.2 for child in children()),
+            180,
+        )
+        servers = children()
+        run.terminate()
+    assert run.returncode == 130
+    assert not any(server.is_running() for server in servers)
+    assert not list(tmp_path.glob("penchant-*"))
+
+
+def test_a_program_that_does_not_start_shows_its_output():
+    command = ["sh", "-c", "echo no such $0 >&2", "flag"]
+    with Process(command, ()) as process, pytest.raises(Unavailable, match="no such flag"):
+        process.await_output("ready")

@@ -1,0 +1,117 @@
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from pytest import approx
+from typer.testing import CliRunner
+
+from penchant.cli import build_app
+from penchant.simulation import Shop, write
+from penchant_bench.peers import deepctr_race
+from penchant_bench.peers.deepctr_race import Lap, race, verdict
+from penchant_train.data.dataset import Sources
+from penchant_train.evaluation.evaluate import mark_clicks
+from penchant_train.evaluation.holdout import load_holdout
+from penchant_train.evaluation.recommenders import Served
+from penchant_train.evaluation.trials import draw_trials
+from penchant_train.study import interest, ladder, models
+from penchant_train.study.runs import Runs, Unfinished
+
+SHOP = Shop(users=100, items=48)
+SMALL = {"epochs": 1, "history_length": 4, "batch_size": 128}
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("study")
+    write(folder / "events.parquet", SHOP.events(1500))
+    write(folder / "items.parquet", SHOP.catalogue())
+    (folder / "small.toml").write_text("\n".join(f"{name} = {value}" for name, value in SMALL.items()))
+    return folder
+
+
+@pytest.fixture
+def runs(files):
+    holdout = load_holdout(Sources(files / "events.parquet", files / "items.parquet"))
+    return Runs(files / "runs", holdout, draw_trials(holdout), SMALL, 2, "cpu", print)
+
+
+def study(files, out, *flags):
+    named = {"--events": "events.parquet", "--items": "items.parquet", "--config": "small.toml"}
+    inputs = [part for flag, name in named.items() for part in (flag, str(files / name))]
+    command = ["study", *inputs, "--out", str(out), "--device", "cpu", "--seeds", "1", *flags]
+    result = CliRunner().invoke(build_app(), command, catch_exceptions=False)
+    sections = json.loads((out / "report.json").read_text())["sections"]
+    return {section["title"]: section["parts"] for section in sections}, re.findall(
+        "Training (.*):", result.stderr
+    )
+
+
+def test_a_study_grows_part_by_part_and_trains_nothing_twice(files, tmp_path):
+    first, trained_first = study(files, tmp_path, "--only", "ladder")
+    whole, trained_later = study(files, tmp_path, "--only", "models")
+
+    assert "Every model" not in first
+    assert whole["The ablation ladder"] == first["The ablation ladder"]
+    trained = trained_first + trained_later
+    assert len(set(trained)) == len(trained) == len(ladder.RUNGS) + len(models.KINDS) - 1  # DIEN is in both
+    assert len({row["AUC"] for row in whole["The ablation ladder"][0]["rows"]}) > 4
+    clicks, lists, _, recall, cost, _ = whole["Every model"]
+    assert len(clicks["rows"]) == len(lists["rows"]) == len(models.KINDS) + 3
+    assert all(points[-1] == [50, 1] for points in recall["series"].values())  # there are only 48 items
+    assert cost["rows"][-1]["model"] == "LR" and cost["rows"][-1]["times LR's"] == 1
+    starts = [path[0] for path in whole[interest.TITLE][0]["series"].values()]
+    assert starts == [approx(starts[0], abs=1e-6)] * 3
+    assert (tmp_path / "report.html").read_text().count("<svg") == 5
+
+
+def test_two_workers_share_one_training_and_other_data_does_not(runs, files, capsys):
+    recipe = runs.recipes("lr")[1]
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(runs.training, [recipe, recipe])
+    assert first == second
+    assert capsys.readouterr().out.count("Training lr") == 1
+    assert len(runs.holdout.past.item) == 1500 - runs.trials.population
+
+    without_items = load_holdout(Sources(files / "events.parquet"))
+    other = Runs(runs.folder, without_items, runs.trials, SMALL, 2, "cpu", print, may_work=False)
+    with pytest.raises(Unfinished):
+        other.training(recipe)
+
+
+def test_click_figures_are_those_of_a_model_trained_without_the_prior(runs):
+    without = Served(runs.model(runs.recipes("fm", popularity_prior=False)[0]))
+    expected = mark_clicks(without, runs.trials.asked)[runs.protocol](np.ones(len(runs.trials.asked)))
+    assert runs.clicks(runs.recipes("fm")[0])["AUC"] == approx(expected["AUC"], abs=1e-3)
+
+
+def test_the_pictures_paths_end_at_the_interest_that_is_scored(runs):
+    scorer, moment = runs.scorer(runs.recipes("dien")[0]), runs.trials.asked[0].start
+    history = moment.history(4)
+    attention, states = interest.evolving_states(scorer, moment, history, ["1", "2"])
+    assert attention[:, 0] == approx(1 / len(history))
+    assert states[1:, -1] == approx(scorer.trace(moment.user_id, ["1", "2"], history)["interest"][0].numpy())
+
+
+def test_the_race_trains_both_libraries(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(deepctr_race, "STEPS", 3)
+    monkeypatch.setattr(deepctr_race, "BATCH", 128)  # or so small a log gives too few steps to learn from
+    log = Shop(users=300, items=48).events(3000)
+    last = np.diff(log["user_id"], append=-1) != 0
+    events = write(tmp_path / "events.csv", {name: column[~last] for name, column in log.items()})
+    positive = log["item_id"][last]
+    pairs = {"user_id": log["user_id"][last], "positive": positive, "negative": np.roll(positive, 1)}
+    items = write(tmp_path / "items.csv", SHOP.catalogue())
+    race(events, write(tmp_path / "pairs.csv", pairs), items, peer_epochs=3, epochs=1)
+    aucs = dict(re.findall(r"^(\S+) +\d +(0\.\d+)", capsys.readouterr().out, re.MULTILINE))
+    assert float(aucs["DeepCTR-Torch"]) > 0.6 and float(aucs["Penchant"]) > 0.6
+
+
+def test_the_race_charges_the_peer_only_up_to_its_best_epoch():
+    theirs = [Lap(1, 0.7, 50), Lap(2, 0.8, 100), Lap(3, 0.79, 150), Lap(4, 0.78, 200)]
+    won = verdict(theirs, [Lap(1, 0.75, 5), Lap(2, 0.81, 20)])
+    assert "Ratio: 5.0" in won and "too: 4.0" in won and "still" not in won
+    lost = verdict(theirs[:2], [Lap(1, 0.8, 5)])
+    assert "did not pass" in lost and "still have been improving" in lost
