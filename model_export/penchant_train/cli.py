@@ -2,12 +2,15 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from penchant.cli import options
 from penchant_train.evaluation import cli as quality
+
+if TYPE_CHECKING:
+    from penchant.datafiles import Layout
 
 app = typer.Typer()
 app.add_typer(quality.app)
@@ -28,17 +31,15 @@ FEATURE = "COLUMN[:KIND]"
 
 
 @app.command()
+@options.reads_files
 def train(
+    layout: "Layout",
     events: Events,
     model: Annotated[Kind, typer.Option(help="The kind of model.")],
     out: Out,
     items: Items = None,
     users: Annotated[Path | None, typer.Option(metavar="FILE", help="user_id and attributes.")] = None,
     name: Name = None,
-    format: options.FormatOption = None,
-    column: options.ColumnOption = None,
-    encoding: options.EncodingOption = None,
-    date_order: options.DateOrderOption = None,
     behaviors: Annotated[
         str | None, typer.Option(metavar="A,B", help="Keep only these. Default: all.")
     ] = None,
@@ -88,7 +89,7 @@ def train(
         events,
         items,
         users,
-        options.layout(format, column, encoding, date_order),
+        layout,
         tuple(behavior.strip() for behavior in behaviors.split(",")) if behaviors else None,
         context or (),
         item_feature or (),

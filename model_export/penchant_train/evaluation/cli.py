@@ -3,11 +3,14 @@
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from penchant.cli import options
+
+if TYPE_CHECKING:
+    from penchant.datafiles import Layout
 
 app = typer.Typer()
 
@@ -48,16 +51,14 @@ class Part(StrEnum):
 
 
 @app.command()
+@options.reads_files
 def evaluate(
+    layout: "Layout",
     model: Annotated[Path, typer.Argument(help="MODELS/name, or MODELS/name/version.")],
     events: Events,
     test: Test = None,
     pairs: Pairs = None,
     items: Items = None,
-    format: options.FormatOption = None,
-    column: options.ColumnOption = None,
-    encoding: options.EncodingOption = None,
-    date_order: options.DateOrderOption = None,
     users: Users = None,
     ranked_users: RankedUsers = None,
     seed: Annotated[int, typer.Option(min=0, help="For the sample, the negatives and the intervals.")] = 0,
@@ -70,14 +71,16 @@ def evaluate(
     from penchant_train.data.dataset import Sources
     from penchant_train.evaluation import results
 
-    sources = Sources(events, items, layout=options.layout(format, column, encoding, date_order))
+    sources = Sources(events, items, layout=layout)
     served = Model.load(model, engine=engine, device=device)
     found = results.evaluate(served, sources, test, pairs, users, ranked_users, seed, say)
     print(found.json() if json else found.text())
 
 
 @app.command()
+@options.reads_files
 def study(
+    layout: "Layout",
     events: Events,
     out: Annotated[
         Path,
@@ -86,10 +89,6 @@ def study(
     items: Items = None,
     test: Test = None,
     pairs: Pairs = None,
-    format: options.FormatOption = None,
-    column: options.ColumnOption = None,
-    encoding: options.EncodingOption = None,
-    date_order: options.DateOrderOption = None,
     behaviors: Annotated[str | None, typer.Option(metavar="A,B", help="As in `train`.")] = None,
     context: Features = None,
     item_feature: Features = None,
@@ -118,7 +117,7 @@ def study(
     sources = Sources(
         events,
         items,
-        layout=options.layout(format, column, encoding, date_order),
+        layout=layout,
         behaviors=tuple(map(str.strip, behaviors.split(","))) if behaviors else None,
         context=context or (),
         item_features=item_feature or (),

@@ -1,12 +1,15 @@
 """`penchant ingest` and `penchant dump`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from penchant.cli.options import ColumnOption, DateOrderOption, EncodingOption, FormatOption, layout
+from penchant.cli.options import reads_files
 from penchant.errors import UserError
+
+if TYPE_CHECKING:
+    from penchant.datafiles import Layout
 
 app = typer.Typer()
 
@@ -27,7 +30,9 @@ NamespaceOption = Annotated[
 
 
 @app.command()
+@reads_files
 def ingest(
+    layout: "Layout",
     file: Annotated[
         Path | None, typer.Argument(metavar="FILE", help="Events: CSV, TSV, JSON Lines or Parquet.")
     ] = None,
@@ -50,10 +55,6 @@ def ingest(
             help="Drop a user who gets no new event for this long.",
         ),
     ] = None,
-    format: FormatOption = None,
-    column: ColumnOption = None,
-    encoding: EncodingOption = None,
-    date_order: DateOrderOption = None,
 ) -> None:
     """Load events or items into a store. Loading a file twice changes nothing."""
     import asyncio
@@ -63,10 +64,9 @@ def ingest(
 
     if file is None and items is None:
         raise UserError("there is nothing to ingest: name a file of events, or one of items with --items")
-    files = layout(format, column, encoding, date_order)
     idle = expire_idle_days and expire_idle_days * 86400
     options = StoreOptions(namespace, PATIENCE_SECONDS, keep_events=keep_events, expire_idle_seconds=idle)
-    asyncio.run(ingest_files(open_store(store, options), file, items, files))
+    asyncio.run(ingest_files(open_store(store, options), file, items, layout))
 
 
 @app.command()
