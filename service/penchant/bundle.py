@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import mmap
-import os
 import re
 import tempfile
 from collections.abc import Callable, Iterable
@@ -16,6 +15,7 @@ import orjson
 from pydantic import BaseModel, Field, ValidationError
 from safetensors.numpy import load_file
 
+from penchant.atomic import commit, draft_in
 from penchant.errors import BundleError, UserError
 from penchant.features import Feature
 from penchant.history import RULE_VERSION, HistoryRule
@@ -137,18 +137,17 @@ def model_folder(models: Path, name: str) -> Path:
 
 def publish(folder: Path, write: Callable[[Path], Manifest], check: Callable[[Path], object]) -> Path:
     """Have `write` fill a hidden folder and `check` accept it, then rename it to the next version."""
-    with tempfile.TemporaryDirectory(prefix=".draft-", dir=folder) as scratch:
-        draft = Path(scratch, "draft")
+    with draft_in(folder) as draft:
         draft.mkdir()
         manifest = write(draft)
         manifest.checksums = {file.name: _checksum(file) for file in sorted(draft.iterdir())}
         (draft / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
         check(draft)
         for file in draft.iterdir():
-            with file.open("rb") as written:
-                os.fsync(written.fileno())
             file.chmod(0o444)  # a server has these mapped: a write would change its scores
-        return draft.rename(folder / str(_claim_version(folder)))
+        version = folder / str(_claim_version(folder))
+        commit(draft, version)
+        return version
 
 
 def _claim_version(folder: Path) -> int:

@@ -5,10 +5,8 @@ import sys
 
 import pytest
 
-from penchant.cli import main
+from penchant.cli import main, transfer
 from penchant.history import Event, Item
-from penchant.stores.redis import store as redis
-from penchant.stores.sqlite import store as sqlite
 from support.redis_groups import cluster
 from support.stores import BlockingStore
 
@@ -63,8 +61,7 @@ def test_only_clicks_are_stored_and_a_second_run_changes_nothing(penchant, store
 
 
 def test_users_that_span_batches_are_whole_and_trimmed(penchant, store, tmp_path, monkeypatch):
-    monkeypatch.setattr(redis, "EVENTS_PER_LOAD", 1300)
-    monkeypatch.setattr(sqlite, "EVENTS_PER_BATCH", 1300)
+    monkeypatch.setattr(transfer, "EVENTS_PER_BATCH", 1300)
     events = [Event(f"u{n % 3}", (NOON + n * 7 % 4500) * SECOND, f"i{n}") for n in range(4500)]
     rows = (f"{user},{item},{time}" for user, time, item, _ in events)
     log = write(tmp_path / "log.csv", "user_id,item_id,timestamp", *rows)

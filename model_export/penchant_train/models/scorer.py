@@ -1,6 +1,5 @@
 """A whole model in torch, from ids to probabilities, and its checkpoint."""
 
-import os
 import pickle
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ import orjson
 import torch
 from torch import Tensor, nn
 
+from penchant.atomic import atomic_write
 from penchant.bundle import Card
 from penchant.errors import UserError
 from penchant.features import spelling
@@ -144,16 +144,12 @@ class Scorer(nn.Module):
 
 
 def save_tensors(content: dict[str, Any], path: Path) -> None:
-    """By rename, so that an interruption leaves the earlier file or none."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        torch.save(content, draft)
-        draft.replace(path)
+        with atomic_write(path) as draft:
+            torch.save(content, draft)
     except RuntimeError as error:
         raise UserError(f"cannot write {path}. Free some space, or choose another --out") from error
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def load_tensors(path: Path) -> dict[str, Any]:

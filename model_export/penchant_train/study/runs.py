@@ -12,6 +12,7 @@ import numpy as np
 import orjson
 from filelock import FileLock
 
+from penchant.atomic import atomic_write
 from penchant.catalogue import LiveTable
 from penchant.model import Model
 from penchant_train.data.dataset import Dataset
@@ -123,9 +124,9 @@ class Runs:
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(path.with_suffix(".lock")):
                 if not path.exists():
-                    draft = path.with_suffix(".draft")
-                    draft.write_bytes(orjson.dumps(work(), option=orjson.OPT_INDENT_2))
-                    draft.replace(path)
+                    result = orjson.dumps(work(), option=orjson.OPT_INDENT_2)
+                    with atomic_write(path) as draft:
+                        draft.write_bytes(result)
         return orjson.loads(path.read_bytes())
 
     def _folder_of(self, contender: Contender) -> Path:

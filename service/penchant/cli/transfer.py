@@ -2,21 +2,22 @@
 
 import asyncio
 import itertools
-import os
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import cast
 
 import orjson
 from duckdb import DuckDBPyConnection, IOException
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from penchant.atomic import atomic_write
 from penchant.datafiles import Layout, LoadedTable, connect, quoted, read_events, read_items, write_events
 from penchant.errors import StoreUnavailable, UserError
 from penchant.history import Event, Item
 from penchant.stores import Store, check_timestamp
 
+EVENTS_PER_BATCH = 20_000  # few enough that a server's writes find gaps between the batches
 ITEMS_PER_BATCH = 2000
 
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -62,8 +63,11 @@ async def _load_events(store: Store, db: DuckDBPyConnection, table: LoadedTable)
         )
     with _progress() as progress:
         task = progress.add_task("events", total=total)
-        async for size in store.load(db, clicks):
-            progress.advance(task, size)
+        # Newest first, because Redis looks for a member's place from the oldest end of a small set.
+        rows = db.execute(f"{clicks} ORDER BY user_id, timestamp DESC")
+        while batch := rows.fetchmany(EVENTS_PER_BATCH):
+            await store.add(cast(list[Event], batch))
+            progress.advance(task, len(batch))
     print(f"ingested {_count(total, 'event')} into {_place(store)}")
 
 
@@ -130,16 +134,11 @@ def _items(store: Store, runner: asyncio.Runner) -> Iterator[Item]:
 def _write_items(path: Path, items: Iterator[Item]) -> int:
     count = 0
     try:
-        with tempfile.TemporaryDirectory(prefix=".penchant-", dir=path.parent) as folder:
-            draft = Path(folder, "draft")
-            with draft.open("wb") as file:
-                for item_id, attributes, available in items:
-                    record = {**attributes, "item_id": item_id, "available": available}
-                    file.write(orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE))
-                    count += 1
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
+        with atomic_write(path) as draft, draft.open("wb") as file:
+            for item_id, attributes, available in items:
+                record = {**attributes, "item_id": item_id, "available": available}
+                file.write(orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE))
+                count += 1
     except OSError as error:
         raise UserError(f"{path} cannot be written: {error.strerror}. Check the folder") from None
     return count

@@ -1,15 +1,14 @@
 """Write events to a file that reads back exactly."""
 
 import glob
-import os
 import re
-import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import duckdb
 import orjson
 
+from penchant.atomic import atomic_write
 from penchant.datafiles.database import connect, literal
 from penchant.errors import UserError
 from penchant.history import Event
@@ -38,8 +37,8 @@ def write_events(path: str | Path, batches: Iterable[Sequence[Event]]) -> int:
     time = "make_timestamp_ms(timestamp)"
     time = f"{time}::TIMESTAMPTZ" if "parquet" in options else f"strftime({time}, '%Y-%m-%dT%H:%M:%S.%gZ')"
     try:
-        with tempfile.TemporaryDirectory(prefix=".penchant-", dir=path.absolute().parent) as folder:
-            spool, draft = Path(folder, "spool"), Path(folder, "draft")
+        with atomic_write(path.absolute()) as draft:
+            spool = draft.with_name("spool")
             count = _spool(spool, batches)
             with connect() as db:
                 db.execute(f"""COPY (
@@ -47,9 +46,6 @@ def write_events(path: str | Path, batches: Iterable[Sequence[Event]]) -> int:
                     FROM read_json({literal(glob.escape(str(spool)))}, format = 'newline_delimited',
                         hive_partitioning = false, columns = {SPOOLED})
                 ) TO {literal(str(draft))} ({options})""")
-            with draft.open("r+b") as written:
-                os.fsync(written.fileno())
-            draft.replace(path)
     except (OSError, duckdb.IOException) as error:
         cause = getattr(error, "strerror", None) or error
         raise UserError(f"{path} cannot be written: {cause}. Check the folder and its free space.") from None

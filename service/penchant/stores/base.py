@@ -5,13 +5,10 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from penchant.errors import UserError
 from penchant.history import Event, HistoryRule, Item
-
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
 
 # A local time mistaken for UTC is at most 14 hours ahead.
 FUTURE_ALLOWANCE_MS = 24 * 3600 * 1000
@@ -98,10 +95,6 @@ class Store(ABC):
     @abstractmethod
     async def expire(self) -> None:
         """Do a bounded share of the work of dropping idle users. Call it every minute or so."""
-
-    @abstractmethod
-    def load(self, db: "DuckDBPyConnection", query: str) -> AsyncIterator[int]:
-        """Add the rows of `query`, whose columns are those of `Event`. Yields the size of each batch."""
 
     @abstractmethod
     def all_events(self) -> AsyncIterator[list[Event]]:

@@ -7,7 +7,6 @@ by their members' bytes, and NUL sorts before any byte of an id, so the set is i
 import math
 from collections import defaultdict
 from collections.abc import AsyncIterator, Hashable, Sequence
-from typing import TYPE_CHECKING
 
 from penchant.errors import StoreUnavailable
 from penchant.history import Event, HistoryRule, Item
@@ -17,37 +16,15 @@ from penchant.stores.redis.client import RedisClient, pack
 from penchant.stores.redis.reads import SharedReads
 from penchant.stores.redis.url import parse_url
 
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
-
 FORMAT_VERSION = 1
 USERS_PER_EXCHANGE = 500
 LONGEST_SHARED_READ = 256  # events. A longer one would hold up those that go with it
 KEYS_PER_SCAN = 1000
 SCANS_PER_CALL = 50
-EVENTS_PER_LOAD = 50_000
 MALFORMED = (
     "a history in Redis holds a member that is not ITEM NUL BEHAVIOR NUL MILLISECONDS: "
     "mend the program that wrote it, and remove the member or delete the user"
 )
-
-# DuckDB writes the wire protocol, so that Python never touches a single event. A user with a long
-# history gets several commands, since Redis serves nobody else while it runs one.
-ZADDS = """
-WITH texts AS (
-    SELECT user_id, rowid // 1000 AS part, timestamp::VARCHAR AS score,
-        item_id || chr(0) || behavior || chr(0) || score AS member
-    FROM by_user WHERE rowid >= {start} AND rowid < {stop}
-), users AS (
-    SELECT '{prefix}' || user_id AS key, count(*) AS events, string_agg(
-        concat('$', strlen(score), '\r\n', score, '\r\n$', strlen(member), '\r\n', member, '\r\n'), ''
-    ) AS pairs
-    FROM texts GROUP BY user_id, part
-)
-SELECT key, encode(
-    concat('*', 2 + 2 * events, '\r\n$4\r\nZADD\r\n$', strlen(key), '\r\n', key, '\r\n', pairs)
-) FROM users
-"""
 
 
 class RedisStore(Store):
@@ -153,19 +130,6 @@ class RedisStore(Store):
             if keys:
                 await self._client.pipeline(keys, [pack("PEXPIRE", key, self._idle_ms, "NX") for key in keys])
         self._sweep = sweep
-
-    async def load(self, db: "DuckDBPyConnection", query: str) -> AsyncIterator[int]:
-        # Newest first, because Redis looks for a member's place from the oldest end of a small set.
-        db.execute(f"CREATE OR REPLACE TEMP TABLE by_user AS FROM ({query}) ORDER BY user_id, timestamp DESC")
-        [(total,)] = db.execute("SELECT count(*) FROM by_user").fetchall()
-        [(first,)] = db.execute("SELECT coalesce(min(rowid), 0) FROM by_user").fetchall()
-        for start in range(0, total, EVENTS_PER_LOAD):
-            size = min(EVENTS_PER_LOAD, total - start)
-            sql = ZADDS.format(prefix=self._users, start=first + start, stop=first + start + size)
-            keys, commands = zip(*db.execute(sql).fetchall(), strict=True)
-            await self._write(keys, [*commands])
-            yield size
-        db.execute("DROP TABLE by_user")
 
     async def all_events(self) -> AsyncIterator[list[Event]]:
         async for page in self._user_keys():

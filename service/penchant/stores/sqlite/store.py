@@ -5,16 +5,12 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
 
 import orjson
 
 from penchant.history import Event, HistoryRule, Item
 from penchant.stores.base import ITEMS_PER_PAGE, Cursor, Store, StoreOptions
 from penchant.stores.sqlite.file import SqliteFile
-
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
 
 # Small enough that a server's writes find a gap between the transactions of an ingest or an expiry.
 EVENTS_PER_BATCH = 20_000
@@ -73,9 +69,8 @@ class SqliteStore(Store):
     def _insert(self, events: Sequence[Event], db: sqlite3.Connection) -> None:
         namespace, now = self._namespace, time.time()
         users = sorted({event[0] for event in events})
-        db.executemany(
-            "INSERT OR IGNORE INTO events VALUES (?, ?, ?, ?, ?)", [(namespace, *event) for event in events]
-        )
+        rows = [(namespace, *event) for event in sorted(events)]  # in key order, each page is written once
+        db.executemany("INSERT OR IGNORE INTO events VALUES (?, ?, ?, ?, ?)", rows)
         db.executemany("REPLACE INTO users VALUES (?, ?, ?)", [(namespace, user, now) for user in users])
         if keep := self.options.keep_events:
             db.executemany(TRIM, [(namespace, user, keep) for user in users])
@@ -135,13 +130,6 @@ class SqliteStore(Store):
                 return
             # Chosen again under the write lock, in case one of them has just come back.
             await self._file.write(lambda db: self._delete([user for (user,) in db.execute(IDLE, idle)], db))
-
-    async def load(self, db: "DuckDBPyConnection", query: str) -> AsyncIterator[int]:
-        # In key order each page of the file is written once.
-        rows = db.execute(f"FROM ({query}) ORDER BY user_id, timestamp")
-        while batch := rows.fetchmany(EVENTS_PER_BATCH):
-            await self.add(cast(list[Event], batch))
-            yield len(batch)
 
     async def all_events(self) -> AsyncIterator[list[Event]]:
         last = Event("", -(2**63), "")
