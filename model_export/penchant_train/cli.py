@@ -59,8 +59,8 @@ def train(
         int | None, typer.Option(metavar="T", help="The newest events to read.")
     ] = None,
     evolution: Annotated[
-        Literal["augru", "agru", "aigru", "gru"] | None,
-        typer.Option(help="DIEN's second GRU. Default: augru."),
+        Literal["augru", "scan", "agru", "aigru", "gru"] | None,
+        typer.Option(help="DIEN's second GRU. Default: augru. scan is much faster to serve."),
     ] = None,
     popularity_prior: Annotated[
         bool | None,

@@ -20,7 +20,7 @@ from penchant.errors import BundleError, UserError
 from penchant.features import Feature
 from penchant.history import RULE_VERSION, HistoryRule
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 VERSION = re.compile(r"[1-9][0-9]*")
@@ -62,13 +62,25 @@ class Probe(BaseModel):
     scores: list[float] = []
 
 
+class Stage(BaseModel):
+    """One ONNX graph of a model. An engine may run a stage of a type that it knows in a faster way."""
+
+    name: str
+    type: str = "graph"
+    kernel: dict[str, Any] | None = None  # its settings, if a fused kernel can take it over
+
+
 class Manifest(Card):
     format: int = FORMAT
-    stages: tuple[str, ...]  # the ONNX graphs, in the order in which they run
+    stages: tuple[Stage, ...]  # the encoder, then the parts of `score` in the order in which they run
     cost: Cost
-    kernel: dict[str, Any] = {}  # settings of the stages that a fused kernel can take over
     probes: list[Probe] = Field(min_length=1)
     checksums: dict[str, str] = Field({}, min_length=1)  # filled in by `publish`
+
+    @property
+    def kernel(self) -> dict[str, dict[str, Any]]:
+        """The settings of the stages that a fused kernel can take over, by name."""
+        return {stage.name: stage.kernel for stage in self.stages if stage.kernel is not None}
 
 
 class Bundle:
@@ -171,11 +183,25 @@ def _read_manifest(path: Path) -> Manifest:
         fields = orjson.loads((path / MANIFEST).read_bytes())
         if fields["format"] > FORMAT or fields["history"]["version"] > RULE_VERSION:
             raise BundleError(f"{path} was written by a newer Penchant. Upgrade this one to serve it")
+        if fields["format"] == 1:
+            fields["stages"] = [_stage_of_format_1(name, fields["kernel"]) for name in fields["stages"]]
         return Manifest.model_validate(fields)
     except OSError as error:
         raise _damaged(path, f"{MANIFEST} cannot be read ({error.strerror})") from error
-    except (orjson.JSONDecodeError, ValidationError, KeyError, TypeError) as error:
+    except (orjson.JSONDecodeError, ValidationError, KeyError, TypeError, AttributeError) as error:
         raise _damaged(path, f"{MANIFEST} is not a manifest") from error
+
+
+def _stage_of_format_1(name: str, kernels: dict[str, Any]) -> Stage:
+    """Format 1 declared no types, but they follow from a stage's name and settings."""
+    kernel = kernels.get(name)
+    types = {
+        "attend": "bilinear_attention" if kernel and "slopes" not in kernel else "mlp_attention",
+        "evolve": "recurrence",
+        "pool": "pool",
+        "head": "interest_head" if kernel else "graph",
+    }
+    return Stage(name=name, type=types.get(name, "graph"), kernel=kernel)
 
 
 def _checksum(file: Path) -> str:

@@ -27,7 +27,7 @@ from support.subjects import enlarged_scorer
 
 WITH_ATTENTION = [name for name in MODELS if name.startswith(("dien", "din")) and "-gru" not in name]
 WIDE = ["dien-default", "dien-augru-wide-state"]  # slow to simulate
-NARROW = [name for name in WITH_ATTENTION if name not in WIDE]
+NARROW = [name for name in WITH_ATTENTION if name not in WIDE and "scan" not in name]
 ENGINES = [*((name, "onnx") for name in MODELS), *((name, "fused") for name in WITH_ATTENTION)]
 COUNTS = (5, 70, 1, 17, 130, 33)
 FEW = (2, 3, 1)  # candidates that the simulator can afford
@@ -132,6 +132,8 @@ def test_torch_follows_the_formulas(subject_of, name):
         attention_weights(bundle), values["keys"], values.get("offsets"), values["candidates"]
     )
     np.testing.assert_allclose(values["attention"], attention, rtol=1e-5, atol=1e-5)
-    if "drive" in values:
+    if "scan" in name:
+        np.testing.assert_allclose(values["interest"], formulas.scan(values["drive"], attention), atol=1e-5)
+    elif "drive" in values:
         interest = formulas.evolution(evolution_weights(bundle), values["drive"], attention)
         np.testing.assert_allclose(values["interest"], interest, atol=1e-5)

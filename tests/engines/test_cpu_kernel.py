@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import penchant
-from penchant.engines.cpu_kernel import Attention, Evolution, blocks
+from penchant.engines.cpu_kernel import Attention, Evolution, Scan, blocks
 from penchant.engines.cpu_kernel.compiler import LANES
 from penchant.engines.weights import AttentionWeights, EvolutionWeights, Layer
 from support import formulas
@@ -95,6 +95,14 @@ def test_evolution_follows_the_formulas(variant, rng, steps, count, width):
     interest = Evolution(weights)(*arguments)
     assert interest.flags.c_contiguous
     assert_close(interest, formulas.evolution(weights, *arguments))
+
+
+@quick
+@given(rng=seeds, steps=st.integers(0, 20), count=st.integers(1, 100), width=st.integers(1, 70))
+def test_the_scan_follows_the_formulas(rng, steps, count, width):
+    drive = formulas.scan_drive(matrix(rng, 2 * width, 4), 0, normal(rng, steps, 4)).astype(np.float32)
+    attention = rng.random((steps, count), np.float32)
+    assert_close(Scan()(drive, attention), formulas.scan(drive, attention))
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

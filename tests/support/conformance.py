@@ -35,6 +35,8 @@ MODELS = {
         | MLP
         | {"evolution": "aigru", "attention_layers": (11, 17, 3), "head_layers": (6, 10, 4)},
         "dien-augru-wide-state": ODD | {"state_width": 36, "head_layers": (5,)},
+        "dien-scan": {"evolution": "scan"},
+        "dien-scan-mlp-odd": ODD | MLP | {"evolution": "scan", "products": False, "state_width": 37},
         "dien-gru": ODD | {"evolution": "gru"},
         "dien-gru-plain": EVEN | {"evolution": "gru", "products": False},
         "din-mlp": ODD | MLP | {"context": True},

@@ -42,3 +42,18 @@ def evolution(weights, drive, attention):
         gate = {"augru": a * u, "agru": a, "aigru": u}[weights.variant]
         state = state + gate * (n - state)
     return state
+
+
+def scan_drive(weight, bias, steps):
+    """u and u * n, [T, 2H], from the scan's input layer and steps [T, D]."""
+    into_u, into_n = np.split(steps.astype(np.float64) @ weight.T + bias, 2, axis=-1)
+    return np.hstack([_sigmoid(into_u), _sigmoid(into_u) * np.tanh(into_n)])
+
+
+def scan(drive, attention):
+    """The last state [C, H], from drive [T, 2H] and attention [T, C]."""
+    state = np.zeros((attention.shape[1], drive.shape[1] // 2))
+    for term, a in zip(drive.astype(np.float64), attention.astype(np.float64)[..., None], strict=True):
+        u, u_times_n = np.split(term, 2)
+        state = state + a * (u_times_n - u * state)
+    return state

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from penchant.bundle import Cost
-from penchant_train.models.attention import BilinearAttention, MlpAttention
-from penchant_train.models.evolution import Evolution
+from penchant.bundle import Cost, Stage
+from penchant_train.models.attention import BilinearAttention, MlpAttention, Pool
+from penchant_train.models.evolution import Evolution, Scan
 from penchant_train.models.heads import InterestHead, Tower
 from penchant_train.models.network import AXES, STAGE_OUTPUTS, Network, Values, inputs_of
 
@@ -108,6 +108,8 @@ def cost_of(network: Network, candidate_width: int) -> Cost:
             per_pair -= _size(module.step) + _size(module.query)
         elif isinstance(module, Evolution):
             per_pair -= _size(module.input)
+        elif isinstance(module, Scan):  # it has no weights for a pair, but two multiply-adds a unit
+            per_pair += module.input.out_features - _size(module.input)
     return Cost(
         per_step=_size(network) - head - per_pair, per_candidate=head + candidate_width, per_pair=per_pair
     )
@@ -117,26 +119,39 @@ def _size(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def kernel_weights(network: Network) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """Settings by stage, and weights by `stage.name`, for the stages that a fused kernel can take over."""
-    settings: dict[str, Any] = {}
-    for name, stage in network.stages.items():
-        if isinstance(stage, Evolution):
-            settings[name] = {"variant": stage.variant}
-        elif isinstance(stage, BilinearAttention):
-            settings[name] = {"softmax": stage.softmax}
-        elif isinstance(stage, MlpAttention) and (slopes := _slopes(stage.tower)):
-            settings[name] = {"softmax": stage.softmax, "slopes": slopes}
-        elif isinstance(stage, InterestHead) and settings and (slopes := _slopes(stage.tower)):
-            settings[name] = {"slopes": slopes}
-    weights = network.stages.state_dict()
-    return settings, {
-        name: weight.numpy() for name, weight in weights.items() if name.split(".")[0] in settings
+def stages_of(network: Network) -> tuple[tuple[Stage, ...], dict[str, np.ndarray]]:
+    """The manifest's stages, and by `stage.name` the weights of those that a fused kernel can take over."""
+    stages = [_describe(name, module) for name, module in network.stages.items()]
+    if not any(stage.kernel for stage in stages[:-1]):  # the kernels' head needs an interest per candidate
+        stages[-1].kernel = None
+    weights = {
+        f"{stage.name}.{name}": weight.numpy()
+        for stage in stages
+        if stage.kernel
+        for name, weight in network.stages[stage.name].state_dict().items()
     }
+    return (Stage(name="encode"), *stages), weights
 
 
-def _slopes(tower: Tower) -> list[float]:
-    """Empty if any activation is of a kind that the kernels lack."""
+def _describe(name: str, module: nn.Module) -> Stage:
+    match module:
+        case BilinearAttention():
+            return Stage(name=name, type="bilinear_attention", kernel={"softmax": module.softmax})
+        case MlpAttention():
+            return Stage(name=name, type="mlp_attention", kernel=_tower(module.tower, softmax=module.softmax))
+        case Evolution():
+            return Stage(name=name, type="recurrence", kernel={"variant": module.variant})
+        case Scan():
+            return Stage(name=name, type="scan", kernel={"variant": "scan"})
+        case Pool():
+            return Stage(name=name, type="pool")
+        case InterestHead():
+            return Stage(name=name, type="interest_head", kernel=_tower(module.tower))
+    return Stage(name=name)
+
+
+def _tower(tower: Tower, **settings: Any) -> dict[str, Any] | None:
+    """None if any activation is of a kind that the kernels lack."""
     activations = list(tower)[::2]
     slopes = [layer.negative_slope for layer in activations if isinstance(layer, nn.LeakyReLU)]
-    return slopes if len(slopes) == len(activations) else []
+    return settings | {"slopes": slopes} if len(slopes) == len(activations) else None

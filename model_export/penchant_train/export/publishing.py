@@ -12,7 +12,7 @@ from penchant.bundle import Manifest, Probe, graph_file, model_folder, publish
 from penchant.errors import UserError
 from penchant.features import Feature
 from penchant.model import Model
-from penchant_train.export.graphs import cost_of, export_graphs, for_serving, kernel_weights
+from penchant_train.export.graphs import cost_of, export_graphs, for_serving, stages_of
 from penchant_train.models.embedding import EntityEmbedding, FeatureEmbedding
 from penchant_train.models.scorer import Scorer
 
@@ -60,11 +60,11 @@ def _write(scorer: Scorer, folder: Path) -> Manifest:
     graphs = export_graphs(network, recipe.width, candidate_width, scorer.profile_width)
     for stage, graph in graphs.items():
         (folder / graph_file(stage)).write_bytes(graph)
-    kernel, weights = kernel_weights(network)
-    if kernel:
+    stages, weights = stages_of(network)
+    if weights:
         (folder / "kernel.safetensors").write_bytes(save(weights))
     cost = cost_of(network, candidate_width)
-    return Manifest(**dict(card), stages=tuple(graphs), cost=cost, kernel=kernel, probes=_probes(scorer))
+    return Manifest(**dict(card), stages=stages, cost=cost, probes=_probes(scorer))
 
 
 def _write_table(path: Path, embedding: EntityEmbedding) -> None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from penchant_train.models.attention import BilinearAttention, MlpAttention, Pool
-from penchant_train.models.evolution import Evolution
+from penchant_train.models.evolution import Evolution, Scan
 from penchant_train.models.heads import InterestHead, ProfileBias
 from penchant_train.models.network import Network, Values, ages, fading_sum, newest, valid_steps
 from penchant_train.models.recipe import Recipe
@@ -13,7 +13,7 @@ from penchant_train.models.recipe import Recipe
 class Taste(nn.Module):
     """What the user likes, whatever the candidate: their items, fading with age, and the newest step.
 
-    The items go in as they are. Any matrix in their way learns the training set by heart.
+    The items go in as they are. A matrix applied to them overfits.
     """
 
     def __init__(self, width: int, step_width: int) -> None:
@@ -54,7 +54,7 @@ class InterestNetwork(Network):
             "taste": self.taste(history, steps, age) if self.taste else newest(steps, age),
         }
         for stage in self.stages.values():
-            if isinstance(stage, BilinearAttention | MlpAttention | Evolution):
+            if isinstance(stage, BilinearAttention | MlpAttention | Evolution | Scan):
                 state |= stage.prepare(steps)
         return state
 
@@ -69,7 +69,10 @@ class Dien(InterestNetwork):
         stages: dict[str, nn.Module] = {}
         if recipe.evolution != "gru":
             stages["attend"] = attention_for(recipe, step_width, softmax=True)
-            stages["evolve"] = Evolution(step_width, recipe.state_width, recipe.evolution)
+            widths = step_width, recipe.state_width
+            stages["evolve"] = (
+                Scan(*widths) if recipe.evolution == "scan" else Evolution(*widths, recipe.evolution)
+            )
         super().__init__(recipe, profile_width, step_width, recipe.state_width, stages)
         self.extractor = nn.GRU(recipe.width, step_width, batch_first=True)
         # Without attention the second GRU is the same for every candidate, so it runs in `encode`.

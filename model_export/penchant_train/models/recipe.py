@@ -43,7 +43,7 @@ class Recipe(BaseModel):
     context_width: Width = 16
     attention: Literal["bilinear", "mlp"] = "bilinear"
     attention_layers: tuple[Width, ...] = Field((80, 40), min_length=1)
-    evolution: Literal["augru", "agru", "aigru", "gru"] = "augru"
+    evolution: Literal["augru", "scan", "agru", "aigru", "gru"] = "augru"
     head_layers: tuple[Width, ...] = Field((64, 32), min_length=1)
     products: bool = True
 

@@ -21,7 +21,7 @@ from penchant_train.models.embedding import Bags, EntityEmbedding, FeatureEmbedd
 from penchant_train.models.network import Values
 from penchant_train.models.recipe import Recipe
 
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
 
 
 class Scorer(nn.Module):

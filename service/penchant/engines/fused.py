@@ -1,25 +1,27 @@
-"""The fused CPU engine: the ONNX engine, with kernels in place of the stages that visit every pair."""
+"""The fused CPU engine: the ONNX engine, with a kernel in place of each stage that has one."""
+
+from collections.abc import Callable
 
 import numpy as np
 
-from penchant.bundle import Bundle
-from penchant.engines.cpu_kernel import Attention, Evolution
-from penchant.engines.onnx import OnnxEngine, Stage, Values
+from penchant.bundle import Bundle, Stage
+from penchant.engines.cpu_kernel import Attention, Evolution, Scan
+from penchant.engines.onnx import OnnxEngine, Runner, Values
 from penchant.engines.stage_weights import attention_weights, evolution_weights
 
 
 class FusedEngine(OnnxEngine):
     name = "fused"
 
-    def _stage(self, bundle: Bundle, name: str) -> Stage:
-        if name == "attend" and name in bundle.manifest.kernel:
-            return _attend(Attention(attention_weights(bundle)))
-        if name == "evolve" and name in bundle.manifest.kernel:
-            return _evolve(Evolution(evolution_weights(bundle)))
-        return super()._stage(bundle, name)
+    def _runner(self, bundle: Bundle, stage: Stage) -> Runner:
+        if stage.kernel is not None and stage.type in KERNELS:
+            return KERNELS[stage.type](bundle)
+        return super()._runner(bundle, stage)
 
 
-def _attend(kernel: Attention) -> Stage:
+def _attention(bundle: Bundle) -> Runner:
+    kernel = Attention(attention_weights(bundle))
+
     def attend(values: Values) -> Values:
         candidates, offsets = values["candidates"][0], values.get("offsets")
         if not values["valid"][0, 0, 0]:  # the one step that stands in for an empty history
@@ -31,9 +33,17 @@ def _attend(kernel: Attention) -> Stage:
     return attend
 
 
-def _evolve(kernel: Evolution) -> Stage:
+def _evolution(kernel: Evolution | Scan) -> Runner:
     def evolve(values: Values) -> Values:
         steps = None if values["valid"][0, 0, 0] else 0
         return {"interest": kernel(values["drive"][0, :steps], values["attention"][0, :steps])[None]}
 
     return evolve
+
+
+KERNELS: dict[str, Callable[[Bundle], Runner]] = {
+    "bilinear_attention": _attention,
+    "mlp_attention": _attention,
+    "recurrence": lambda bundle: _evolution(Evolution(evolution_weights(bundle))),
+    "scan": lambda bundle: _evolution(Scan()),
+}

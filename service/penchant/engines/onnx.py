@@ -1,16 +1,17 @@
 """The ONNX Runtime engine for the CPU: each stage is one graph, fed by the stages before it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from penchant.bundle import Bundle
+from penchant.bundle import Bundle, Stage
 from penchant.engines.base import Engine, Scored
 from penchant.engines.graphs import Graph
 
 Values = dict[str, np.ndarray]
-Stage = Callable[[Values], Values]
+Runner = Callable[[Values], Values]
 
 TILE_PAIRS = 128 * 1024  # of a history step and a candidate
 TILE_MULTIPLY_ADDS = 16_000_000  # of the head
@@ -28,8 +29,7 @@ class OnnxEngine(Engine):
 
     def __init__(self, bundle: Bundle) -> None:
         self._cost = bundle.manifest.cost
-        self._encode = Graph(bundle.graph("encode"))
-        self._stages = [self._stage(bundle, name) for name in bundle.manifest.stages[1:]]
+        self._encode, *self._stages = (self._runner(bundle, stage) for stage in bundle.manifest.stages)
 
     def encode(self, history: np.ndarray, profile: np.ndarray) -> State:
         steps = len(history)
@@ -50,18 +50,15 @@ class OnnxEngine(Engine):
         attention = values.get("attention")
         return Scored(values["logits"][0], None if attention is None else attention[0, : state.steps].T)
 
-    def _stage(self, bundle: Bundle, name: str) -> Stage:
-        graph = Graph(bundle.graph(name))
-        if name == "evolve":
-            return lambda values: _evolve(graph, values)
-        if name == "attend" and "offsets" in graph.shapes:
-            return lambda values: _attend_in_pieces(graph, values)
-        return graph
+    def _runner(self, bundle: Bundle, stage: Stage) -> Runner:
+        graph = Graph(bundle.graph(stage.name))
+        return partial(RUNNERS[stage.type], graph) if stage.type in RUNNERS else graph
 
 
-def _attend_in_pieces(graph: Graph, values: Values) -> Values:
+def _in_pieces(graph: Graph, values: Values) -> Values:
+    """Call an attention network on a few candidates at a time."""
     candidates = values["candidates"]
-    size = max(16, ATTENTION_PAIRS // values["keys"].shape[1])
+    size = max(16, ATTENTION_PAIRS // values["valid"].shape[1])
     pieces = [
         graph({**values, "candidates": candidates[:, start : start + size]})["attention"]
         for start in range(0, candidates.shape[1], size)
@@ -69,12 +66,12 @@ def _attend_in_pieces(graph: Graph, values: Values) -> Values:
     return {"attention": np.concatenate(pieces, axis=2)}
 
 
-def _evolve(block: Graph, values: Values) -> Values:
+def _in_blocks(block: Graph, values: Values) -> Values:
     """Call one unrolled block again and again, so that cost follows the real history's length."""
-    _, size, gates = block.shapes["drive"]
     timed = {name: values[name] for name in block.shapes if name != "previous"}  # each [1, T, ...]
-    interest = np.zeros((1, values["candidates"].shape[1], gates // 3), np.float32)
-    for start in range(0, values["drive"].shape[1], size):
+    size = block.shapes["attention"][1]
+    interest = np.zeros((1, values["candidates"].shape[1], block.shapes["previous"][2]), np.float32)
+    for start in range(0, values["attention"].shape[1], size):
         steps = {name: _padded(array[:, start : start + size], size) for name, array in timed.items()}
         interest = block({**steps, "previous": interest})["interest"]
     return {"interest": interest}
@@ -87,3 +84,7 @@ def _padded(steps: np.ndarray, size: int) -> np.ndarray:
     padded = np.zeros((1, size, steps.shape[2]), np.float32)
     padded[:, : steps.shape[1]] = steps
     return padded
+
+
+# The types of stage whose graph is called more than once.
+RUNNERS = {"mlp_attention": _in_pieces, "recurrence": _in_blocks, "scan": _in_blocks}

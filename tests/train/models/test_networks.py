@@ -7,16 +7,17 @@ import pytest
 import torch
 
 from penchant_train.data.batches import training_batches
-from penchant_train.models.evolution import Evolution
+from penchant_train.models.evolution import Evolution, Scan
 from penchant_train.models.network import select_readers
 from penchant_train.models.random_weights import random_scorer
 from penchant_train.models.rtcn import blocks_to_cover
 from penchant_train.training.losses import EarlierItemTerm
 from penchant_train.training.optimiser import RowOptimiser
+from support import formulas
 from support.datasets import SMALL, dataset_of, objective_for
 
 VARIANTS = {
-    **{name: ("dien", {"evolution": name}) for name in ("augru", "agru", "aigru", "gru")},
+    **{name: ("dien", {"evolution": name}) for name in ("augru", "scan", "agru", "aigru", "gru")},
     "mlp": ("dien", {"attention": "mlp"}),
     **{kind: (kind, {}) for kind in ("din", "rtcn", "lr", "fm", "widedeep", "deepfm")},
 }
@@ -78,6 +79,15 @@ def test_zero_attention_leaves_the_augru_state_exactly_as_it_was():
     attention = torch.tensor([[[0.0, 0.5]]])
     after = cell(attention, torch.ones(1, 1, 1), torch.randn(1, 1, 9), before)
     assert torch.equal(after[0, 0], before[0, 0]) and not torch.equal(after[0, 1], before[0, 1])
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3, 7, 8, 21])
+def test_the_parallel_scan_equals_the_loop(steps):
+    torch.manual_seed(0)
+    cell, history, attention = Scan(4, 3).requires_grad_(False), torch.randn(steps, 4), torch.rand(steps, 5)
+    drive = formulas.scan_drive(cell.input.weight.numpy(), cell.input.bias.numpy(), history.numpy())
+    found = cell(attention[None], **cell.prepare(history[None]))[0]
+    np.testing.assert_allclose(found, formulas.scan(drive, attention.numpy()), atol=1e-6)
 
 
 def test_rtcn_uses_the_fewest_blocks_that_reach_the_oldest_step():

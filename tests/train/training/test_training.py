@@ -43,7 +43,7 @@ def in_category(category, count=10):
 @pytest.mark.parametrize(
     ("kind", "choices"),
     [
-        *(("dien", {"evolution": evolution}) for evolution in ("augru", "agru", "aigru", "gru")),
+        *(("dien", {"evolution": evolution}) for evolution in ("augru", "scan", "agru", "aigru", "gru")),
         ("dien", {"attention": "mlp", "products": False, "width": 16, "epochs": 12}),
         ("dien", {"auxiliary_loss": "inner_product"}),
         ("widedeep", {"epochs": 12}),  # with no inner product, a network takes longer

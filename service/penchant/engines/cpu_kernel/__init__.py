@@ -2,5 +2,6 @@
 
 from penchant.engines.cpu_kernel.attention import Attention
 from penchant.engines.cpu_kernel.evolution import Evolution
+from penchant.engines.cpu_kernel.scan import Scan
 
-__all__ = ["Attention", "Evolution"]
+__all__ = ["Attention", "Evolution", "Scan"]

@@ -1,7 +1,6 @@
 """LLVM instructions on one vector register. Blocks and the product are emitted from these."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import numba
@@ -30,32 +29,34 @@ def multiply_add(builder: ir.IRBuilder, *operands: ir.Value) -> ir.Value:
 
 
 class Memory:
-    """Reads and writes along the last axis of a float32 array, checked under NUMBA_BOUNDSCHECK."""
+    """Reads and writes an array of 32-bit numbers, checked under NUMBA_BOUNDSCHECK."""
 
     def __init__(self, context: Any, builder: ir.IRBuilder, kind: types.Array, array: ir.Value) -> None:
-        assert kind.layout == "C" and kind.dtype == types.float32
+        assert kind.dtype.bitwidth == 32
         self._context, self._builder, self._kind = context, builder, kind
         self._array = context.make_array(kind)(context, builder, array)
         self.shape = cgutils.unpack_tuple(builder, self._array.shape)
 
     def read(self, start: list[ir.Value], count: int) -> list[ir.Value]:
-        """`count` vectors, from the index `start` on."""
-        return [self._builder.load(pointer, align=4) for pointer in self._pointers(start, count, FLOATS)]
+        """`count` vectors along the last axis, from the index `start` on."""
+        return [self._builder.load(pointer, align=4) for pointer in self._vectors(start, count)]
 
     def write(self, start: list[ir.Value], vectors: list[ir.Value]) -> None:
-        for pointer, vector in zip(self._pointers(start, len(vectors), FLOATS), vectors, strict=True):
+        for pointer, vector in zip(self._vectors(start, len(vectors)), vectors, strict=True):
             self._builder.store(vector, pointer, align=4)
 
     def splats(self, start: list[ir.Value], count: int) -> Iterator[ir.Value]:
-        """`count` floats, each across a vector. Each is read only when asked for, to spare registers."""
-        for pointer in self._pointers(start, count, FLOATS.element):
-            yield splat(self._builder, self._builder.load(pointer))
+        """`count` numbers, each across a vector. Each is read only when asked for, to spare registers."""
+        for offset in range(count):
+            yield splat(self._builder, self._builder.load(self._locate(start, offset, FLOATS.element)))
 
-    def _pointers(self, start: list[ir.Value], count: int, item: ir.Type) -> list[ir.Value]:
+    def _vectors(self, start: list[ir.Value], count: int) -> list[ir.Value]:
+        assert self._kind.layout == "C"
+        self._locate(start, count * LANES - 1, FLOATS)  # for its check
+        return [self._locate(start, index * LANES, FLOATS) for index in range(count)]
+
+    def _locate(self, start: list[ir.Value], offset: int, item: ir.Type) -> ir.Value:
         builder, check = self._builder, bool(numba.config.BOUNDSCHECK)
-        locate = partial(cgutils.get_item_pointer, self._context, builder, self._kind, self._array)
-        if check:
-            length = count * (LANES if item is FLOATS else 1)
-            locate([*start[:-1], builder.add(start[-1], cgutils.intp_t(length - 1))], boundscheck=True)
-        first = builder.bitcast(locate(start, boundscheck=check), item.as_pointer())
-        return [builder.gep(first, [cgutils.intp_t(index)]) for index in range(count)]
+        index = [*start[:-1], builder.add(start[-1], cgutils.intp_t(offset))]
+        found = cgutils.get_item_pointer(self._context, builder, self._kind, self._array, index, False, check)
+        return builder.bitcast(found, item.as_pointer())

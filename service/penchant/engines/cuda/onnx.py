@@ -32,7 +32,8 @@ class BucketedEngine(Engine):
 
     def __init__(self, bundle: Bundle, device: str = "cuda", candidates: Sequence[int] = CANDIDATES) -> None:
         self.device = device
-        longest, stages = bundle.manifest.history.length, bundle.manifest.stages[1:]
+        longest = bundle.manifest.history.length
+        stages = [stage.name for stage in bundle.manifest.stages[1:]]
         self._reads_history = "attend" in stages
         self._buckets = Buckets(longest if self._reads_history else 0, candidates)
         # Not captured: the encoder has a GRU or works out its masks from shapes, partly on the host.

@@ -70,12 +70,15 @@ ENTRY = len(Entry._fields)
 def plan_for(bundle: Bundle) -> tuple[Plan, Floats]:
     """The plan and the weights. A model that the kernels cannot hold is declined."""
     manifest, packer = bundle.manifest, _Packer()
-    if foreign := [stage for stage in manifest.stages[1:] if stage not in (*manifest.kernel, "pool")]:
+    types = {stage.type for stage in manifest.stages}
+    if "scan" in types:
+        raise UserError("the GPU kernel lacks the scan. Use --engine onnx")
+    if foreign := [stage.name for stage in manifest.stages[1:] if not stage.kernel and stage.type != "pool"]:
         raise UserError(f"the GPU kernel lacks an activation of the stage {foreign[0]!r}. Use --engine onnx")
     attention, head = attention_weights(bundle), head_weights(bundle)
     width, state_width = head.candidate.shape[1], head.interest.shape[1]
     variant, hidden, input_bias, fold = "pool", Dense(), 0, 0
-    if "evolve" in manifest.stages:
+    if "recurrence" in types:
         evolution = evolution_weights(bundle)
         variant = evolution.variant
         hidden = packer.dense(Layer(evolution.hidden_weight, evolution.hidden_bias, 1))
