@@ -22,6 +22,7 @@ from penchant.history import RULE_VERSION, HistoryRule
 
 FORMAT = 2
 MANIFEST = "manifest.json"
+PIN_FILE = "pin"
 MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 VERSION = re.compile(r"[1-9][0-9]*")
 
@@ -127,6 +128,29 @@ def graph_file(stage: str) -> str:
 def versions(model_folder: Path) -> list[int]:
     """Newest first."""
     return _numbered(entry for entry in model_folder.glob("*") if entry.is_dir())
+
+
+def pinned_version(model_folder: Path) -> int | None:
+    """A pin that cannot be read is version 0, which never exists: it must not unpin the model."""
+    try:
+        return max(0, int((model_folder / PIN_FILE).read_text(encoding="utf-8-sig")))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError):
+        return 0
+
+
+def wanted_versions(model_folder: Path, pin: int | None) -> list[int]:
+    """The versions to try, in order. The first sound one is the model."""
+    return versions(model_folder) if pin is None else [pin]
+
+
+def version_folder(model_folder: Path, version: int) -> Path:
+    path = model_folder / str(version)
+    if not path.is_dir():
+        cause = f"{path} is not there" if version else f"{model_folder / PIN_FILE} holds no version number"
+        raise BundleError(f"{cause}. Pin a version that exists, or remove the pin")
+    return path
 
 
 def model_names(models: Path) -> list[str]:

@@ -6,7 +6,6 @@ import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from datetime import datetime
-from numbers import Integral
 from time import sleep
 from typing import Any, NotRequired, Self, TypedDict, TypeVar
 from urllib.parse import quote
@@ -16,7 +15,8 @@ import orjson
 
 from penchant.errors import Unavailable, UserError
 from penchant.history import Attributes
-from penchant.serving.timestamps import Timestamps
+from penchant.ids import as_id
+from penchant.timestamps import Timestamps
 
 Id = str | int
 
@@ -223,10 +223,12 @@ def _reply(kind: type[Reply], content: dict[str, Any]) -> Reply:
 
 
 def _in_path(user_id: Id) -> str:
-    if isinstance(user_id, bool) or not isinstance(user_id, str | Integral):
-        raise RequestRefused("user_id: an id is a string or an integer")
+    try:
+        text = as_id(user_id)
+    except UserError as error:
+        raise RequestRefused(f"user_id: {error}") from None
     # Dots too, or the ids "." and ".." would be resolved as steps of the path.
-    return quote(str(user_id), safe="", errors="surrogatepass").replace(".", "%2E")
+    return quote(text, safe="", errors="surrogatepass").replace(".", "%2E")
 
 
 def _encode(body: Mapping[str, Any]) -> bytes:

@@ -11,16 +11,25 @@ from typing import Any
 
 import numpy as np
 
-from penchant.bundle import MANIFEST, VERSION, Bundle, model_names, versions
+from penchant.bundle import (
+    MANIFEST,
+    VERSION,
+    Bundle,
+    model_names,
+    pinned_version,
+    version_folder,
+    wanted_versions,
+)
 from penchant.catalogue import Catalogue
 from penchant.cpus import available_cpus
 from penchant.engines import start_engine
 from penchant.engines.base import Engine, Scored
 from penchant.errors import BundleError, UserError
 from penchant.history import Attributes, Item
+from penchant.ids import as_id, as_ids
 from penchant.names import column_name
 from penchant.query import Answer, Query
-from penchant.vocabulary import RESERVED, UNKNOWN, Vocabulary, as_id, as_ids
+from penchant.vocabulary import RESERVED, UNKNOWN, Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -60,14 +69,14 @@ class Model:
         device: str = "auto",
         threads: int | None = None,
     ) -> "Model":
-        """Open `MODELS/name` at its newest sound version, or exactly `MODELS/name/version`."""
+        """Open `MODELS/name` at its pinned or newest sound version, or exactly `MODELS/name/version`."""
         path = Path(path)
         if (path / MANIFEST).exists():
             return cls(path, engine, device, threads)
         faults = []
-        for version in versions(path):
+        for version in wanted_versions(path, pinned_version(path)):
             try:
-                model = cls(path / str(version), engine, device, threads)
+                model = cls(version_folder(path, version), engine, device, threads)
             except BundleError as fault:
                 faults.append(fault)
                 continue

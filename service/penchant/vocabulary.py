@@ -2,11 +2,8 @@
 
 from collections.abc import Sequence
 from itertools import repeat
-from typing import Any
 
 import numpy as np
-
-from penchant.errors import UserError
 
 PADDING = 0
 UNKNOWN = 1
@@ -35,17 +32,3 @@ class Vocabulary:
     def append(self, id_: str) -> None:
         self.ids.append(id_)
         self._rows[id_] = self.size - 1
-
-
-def as_id(value: object) -> str:
-    if isinstance(value, str | int | np.integer) and not isinstance(value, bool):
-        return str(value)
-    raise UserError(f"an id is a string or an integer, not {type(value).__name__}")
-
-
-def as_ids(values: Sequence[str | int] | np.ndarray) -> list[str]:
-    if isinstance(values, str):
-        raise UserError("expected a list of ids, and got one string")
-    plain: list[Any] = values.tolist() if isinstance(values, np.ndarray) else list(values)
-    kinds = set(map(type, plain))
-    return plain if kinds == {str} else list(map(str if kinds <= {int, str} else as_id, plain))

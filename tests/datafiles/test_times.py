@@ -8,7 +8,7 @@ import pytest
 
 from penchant.datafiles import Layout, connect, read_events
 from penchant.errors import UserError
-from penchant.http.schemas import NewEvent
+from penchant.http.schemas import PostedEvent
 
 EVENING = int(datetime(2024, 3, 14, 18, 30, 5, tzinfo=UTC).timestamp()) * 1000
 MINUTE = EVENING - 5000
@@ -89,7 +89,7 @@ def test_a_column_of_dates_in_digits_is_not_epoch_time(times, text, expected):
 def test_a_posted_time_is_the_same_as_in_a_file(times):
     def posted(value):
         body = json.dumps({"user_id": "u", "item_id": "a", "timestamp": value})
-        return NewEvent.model_validate_json(body).timestamp
+        return PostedEvent.model_validate_json(body).timestamp
 
     draw = random.Random(0).randrange
     numbers = [draw(10**digits) for digits in range(1, 19) for _ in range(10)]

@@ -6,8 +6,8 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 
-from penchant.http.auth import Access, Guard
-from penchant.http.errors import Refusal
+from penchant.http.auth import Guard
+from penchant.serving.refusals import Refusal
 from penchant.serving.settings import Settings
 from support.servers import Server, eventually
 from support.traffic import connect, post_bytes, post_head, read_reply
@@ -128,7 +128,7 @@ def test_which_host_names_are_the_servers_own(
     with ExitStack() as stack:
         if not accepted:
             stack.enter_context(pytest.raises(Refusal, match="--allowed-hosts"))
-        assert guard.admit(Access.OPEN, {b"host": host.encode()}, local_address) >= Access.OPEN
+        guard.check_site({b"host": host.encode()}, local_address)
 
 
 def test_oversized_uploads_are_refused_in_bounded_memory(server):

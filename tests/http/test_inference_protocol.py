@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from penchant.http.errors import Refusal
 from penchant.http.v2.tensors import FEW_IDS, read_request
+from penchant.serving.refusals import Refusal
 from penchant.serving.settings import Settings
 from support.servers import Server, eventually
 

@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from penchant.errors import StoreUnavailable
-from penchant.http.errors import Refusal
 from penchant.serving.read_limiter import READS_AT_ONCE, Reads
+from penchant.serving.refusals import Refusal
 from support.bundles import publish_reference
 from support.rigged_server import RIGGED
 from support.servers import Server, eventually

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from penchant.errors import UserError
-from penchant.history import MAX_ID_BYTES
+from penchant.ids import check_id
 
 
 def read_ids(path: Path) -> list[str]:
@@ -21,8 +21,10 @@ def read_ids(path: Path) -> list[str]:
 def check_ids(ids: Sequence[str], what: str, first_line: int = 1) -> Sequence[str]:
     lines: dict[str, int] = {}
     for line, id_ in enumerate(ids, first_line):
-        if not 0 < len(id_.encode()) <= MAX_ID_BYTES:
-            raise UserError(f"{what}, line {line}: an id has 1 to {MAX_ID_BYTES} bytes, so not {id_[:40]!r}")
+        try:
+            check_id(id_)
+        except UserError as error:
+            raise UserError(f"{what}, line {line}: {error}, so not {id_[:40]!r}") from None
         if lines.setdefault(id_, line) != line:
             raise UserError(f"{what} has {id_!r} on lines {lines[id_]} and {line}. Give each row its own id")
     return ids

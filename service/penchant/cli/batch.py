@@ -7,11 +7,11 @@ from time import perf_counter
 from typing import BinaryIO
 
 from penchant.errors import UserError
-from penchant.http.errors import Refusal
-from penchant.http.routing import to_json
+from penchant.http.responses import to_json
 from penchant.http.schemas import ScoreRequest, parse
 from penchant.process.log_format import configure_logging
-from penchant.serving.scoring import Caller
+from penchant.serving.refusals import Refusal
+from penchant.serving.request import Caller
 from penchant.serving.service import Service
 from penchant.serving.settings import Settings
 from penchant.serving.traffic_split import with_default_model
@@ -37,8 +37,8 @@ async def _score_lines(settings: Settings, requests: BinaryIO, replies: BinaryIO
                     raise UserError(
                         f"the line is over {settings.max_body_bytes:,} bytes. Raise --max-body-bytes"
                     )
-                request = parse(ScoreRequest, line.removeprefix(BYTE_ORDER_MARK), settings)
-                reply = (await scorer.answer(request, Caller("", perf_counter()))).reply(f"line-{number}")
+                request = parse(ScoreRequest, line.removeprefix(BYTE_ORDER_MARK), settings).for_serving()
+                reply = (await scorer.answer(request, Caller(perf_counter()))).reply(f"line-{number}")
             except (Refusal, UserError) as error:
                 reply = {"error": str(error)}
                 refused, first = refused + 1, first or f"line {number}: {error}"

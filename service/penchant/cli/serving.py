@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from penchant.serving.settings import Settings
+from penchant.serving.settings import Settings, is_service_link
 
 app = typer.Typer()
 
@@ -20,8 +20,7 @@ Command = Callable[..., None]
 
 
 def _port(text: str | int) -> int:
-    """A Kubernetes Service named penchant sets PENCHANT_PORT=tcp://... in every pod beside it."""
-    return Settings.port if str(text).startswith("tcp://") else int(text)
+    return Settings.port if is_service_link(text) else int(text)
 
 
 def _flag(setting: Field[Any]) -> Parameter:

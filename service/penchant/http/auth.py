@@ -9,17 +9,16 @@ from ipaddress import ip_address
 from pathlib import Path
 
 from penchant.errors import UserError
-from penchant.http.errors import Refusal
+from penchant.serving.refusals import Refusal
 from penchant.serving.settings import Settings, listed
 
+LONGEST_HOST = 260
 CLUSTER_SUFFIXES = (".svc", ".cluster.local")
 
 Headers = dict[bytes, bytes]
 
 
 class Access(IntEnum):
-    PROBE = -1  # needs no key, and answers under any host name
-    OPEN = 0  # needs no key
     SCORE = 1
     FULL = 2  # reads histories, writes and deletes
 
@@ -38,28 +37,26 @@ class Guard:
         self._exposed = not _is_loopback(settings.host)
         self._in_cluster = "KUBERNETES_SERVICE_HOST" in os.environ
         self._allowed_hosts = set(listed(settings.allowed_hosts.lower()))
-        if self._exposed and not self.has_keys and not settings.allow_anonymous:
+        self._loopback_only = not self.has_keys and not settings.allow_anonymous
+        if self._exposed and self._loopback_only:
             raise UserError(
                 f"--host {settings.host} lets other machines read and delete histories. "
                 "Set PENCHANT_API_KEYS, or pass --allow-anonymous"
             )
-        self._is_ours = lru_cache(256)(self._host_is_ours)
+        self._check_host = lru_cache(256)(self._check_host_anew)
 
-    def admit(self, needed: Access, headers: Headers, local_address: str) -> Access:
-        """What the caller may do, which is at least what is needed."""
-        if needed is Access.PROBE:
-            return needed
+    def check_site(self, headers: Headers, local_address: str) -> None:
         host = headers.get(b"host", b"localhost")
-        if len(host) > 260 or not self._is_ours(host, local_address):
-            raise Refusal("foreign_host", "Host: not a name of this server. Add it to --allowed-hosts")
+        self._check_host(host[:LONGEST_HOST], local_address)
         if (origin := headers.get(b"origin")) is not None:
             page = origin.partition(b"://")[2]
             if page != host and _host_name(page) not in self._allowed_hosts:
                 raise Refusal("foreign_origin", "Origin: pages of other sites may not call this server")
+
+    def check_key(self, needed: Access, headers: Headers) -> Access:
+        """What the caller may do, which is at least what is needed."""
         if not self.has_keys:
             return Access.FULL
-        if needed is Access.OPEN:
-            return needed
         granted = self._granted(headers.get(b"authorization", b""))
         if granted < needed:
             raise Refusal("weak_key", "this key may only score. Use one of PENCHANT_API_KEYS")
@@ -71,26 +68,31 @@ class Guard:
         digest = hashlib.sha256(key.strip()).digest()
         matches = [access for known, access in self._digests if hmac.compare_digest(known, digest)]
         if not matches or scheme.lower() != b"bearer":
-            raise Refusal(
-                "no_key",
-                "send a valid API key, as `Authorization: Bearer KEY`",
-                {"www-authenticate": "Bearer"},
-            )
+            raise Refusal("no_key", "send a valid API key, as `Authorization: Bearer KEY`")
         return max(matches)
 
-    def _host_is_ours(self, host: bytes, local_address: str) -> bool:
+    def _check_host_anew(self, host: bytes, local_address: str) -> None:
+        # By the connection too: another ASGI server may run the application, on an address of its choice.
+        from_outside = _is_address(local_address) and not _is_loopback(local_address)
+        if from_outside and self._loopback_only:
+            raise Refusal(
+                "no_key", "set PENCHANT_API_KEYS or PENCHANT_ALLOW_ANONYMOUS to serve other machines"
+            )
+        if len(host) == LONGEST_HOST or not self._is_ours(_host_name(host), local_address, from_outside):
+            raise Refusal("foreign_host", "Host: not a name of this server. Add it to --allowed-hosts")
+
+    def _is_ours(self, name: str, local_address: str, from_outside: bool) -> bool:
         """A foreign page can point its own domain at this server, so names anyone can own are refused."""
-        name = _host_name(host)
-        if name == "localhost" or name.endswith(".localhost") or _is_address(name):
+        if name in ("localhost", local_address) or name.endswith(".localhost") or _is_address(name):
             return True
         if name in self._allowed_hosts or "*" in self._allowed_hosts:
             return True
-        return self._exposed and (
+        return (self._exposed or from_outside) and (
             self.has_keys
             or "." not in name
             or name.endswith(CLUSTER_SUFFIXES)
             # `service.namespace` looks like any domain. A browser comes by port-forward, on loopback.
-            or (self._in_cluster and not _is_loopback(local_address))
+            or (self._in_cluster and from_outside)
         )
 
 

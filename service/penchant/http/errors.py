@@ -1,6 +1,16 @@
-"""Every way in which a request is turned down. The reason is a metric label, and fixes the status."""
+"""Every error becomes {"error": message}, with the status of its reason."""
+
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
 
 from penchant.errors import DeviceFault, StoreUnavailable, Unavailable, UserError
+from penchant.http.responses import json_response
+from penchant.http.schemas import describe_faults
+from penchant.serving import metrics
+from penchant.serving.refusals import Refusal
 
 STATUS = {
     "malformed": 400,
@@ -21,40 +31,55 @@ STATUS = {
     "store_down": 503,
     "device_fault": 503,
 }
+HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
+
+# A series that first appears at 1 shows no increase, so an alert would miss its first event.
+for _reason in STATUS:
+    metrics.REFUSALS.labels(_reason)
 
 
-class Refusal(Exception):
-    def __init__(self, reason: str, message: str, headers: dict[str, str] | None = None) -> None:
-        super().__init__(message)
-        self.reason = reason
-        self.status = STATUS[reason]
-        self.headers = headers or ({"retry-after": "1"} if self.status == 503 else {})
+def refusal_response(refusal: Refusal) -> Response:
+    metrics.REFUSALS.labels(refusal.reason).inc()
+    status = STATUS[refusal.reason]
+    return json_response({"error": str(refusal)}, status, HEADERS.get(status))
 
 
-REFUSABLE = (Refusal, UserError, Unavailable)
+def _refusing_as(reason: str) -> Any:
+    async def handler(request: Request, error: Exception) -> Response:
+        return refusal_response(Refusal(reason, str(error)))
+
+    return handler
 
 
-def as_refusal(error: Exception) -> Refusal:
-    """For any error that is REFUSABLE."""
-    if isinstance(error, Refusal):
-        return error
-    if isinstance(error, StoreUnavailable):
-        return Refusal("store_down", str(error))
-    if isinstance(error, DeviceFault):
-        return Refusal("device_fault", str(error))
-    return Refusal("invalid" if isinstance(error, UserError) else "overloaded", str(error))
+async def _refused(request: Request, refusal: Refusal) -> Response:
+    return refusal_response(refusal)
 
 
-def overloaded() -> Refusal:
-    return Refusal("overloaded", "the server is at capacity. Try again shortly, or add replicas")
+async def _invalid(request: Request, error: RequestValidationError) -> Response:
+    """FastAPI's own handler echoes the input, and fails on NaN."""
+    faults = [fault | {"loc": fault["loc"][1:]} for fault in error.errors()]  # less "path" or "body"
+    return refusal_response(Refusal("invalid", describe_faults(faults)))
 
 
-def too_late() -> Refusal:
-    return Refusal("deadline", "the request waited too long for its turn. Try again shortly, or add replicas")
-
-
-def check_count(field: str, count: int, most: int, flag: str) -> None:
-    if count > most:
-        raise Refusal(
-            "too_large", f"{field}: {count:,} is over the limit of {most:,}. Send fewer, or raise {flag}"
+async def _http_exception(request: Request, error: HTTPException) -> Response:
+    if error.status_code == 404 and "route" not in request.scope:
+        response = refusal_response(Refusal("unknown_path", "there is no such path. /docs lists them"))
+    elif error.status_code == 405:
+        response = refusal_response(
+            Refusal("wrong_method", "this path takes another method. /docs lists them")
         )
+    else:
+        response = json_response({"error": error.detail}, error.status_code)
+    response.headers.update(error.headers or {})
+    return response
+
+
+EXCEPTION_HANDLERS: dict[Any, Any] = {
+    Refusal: _refused,
+    UserError: _refusing_as("invalid"),
+    Unavailable: _refusing_as("overloaded"),
+    StoreUnavailable: _refusing_as("store_down"),
+    DeviceFault: _refusing_as("device_fault"),
+    RequestValidationError: _invalid,
+    HTTPException: _http_exception,
+}

@@ -1,15 +1,16 @@
 """Health, readiness and metrics. They need no key, and never wait for a queue or the store."""
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 
 from penchant.http import schemas
-from penchant.http.auth import Access
-from penchant.http.routing import Call, Router, json_response
+from penchant.http.errors import HEADERS
+from penchant.http.responses import json_response
+from penchant.http.routes import CurrentService, new_router
 from penchant.serving import metrics
 from penchant.serving.service import Service
 
-router = Router()
+router = new_router("health")
 
 
 def why_not_alive(service: Service) -> str | None:
@@ -25,24 +26,26 @@ def why_not_ready(service: Service) -> str | None:
     return why_not_alive(service)
 
 
-@router.get("/healthz", Access.PROBE, reply=schemas.Health)
-async def health(call: Call) -> Response:
+@router.get("/healthz", response_model=schemas.Health)
+async def health(service: CurrentService) -> Response:
     """Fails only when the process must be replaced."""
-    return _verdict(call.service, "ok", why_not_alive(call.service))
+    return _verdict(service, "ok", why_not_alive(service))
 
 
-@router.get("/readyz", Access.PROBE, reply=schemas.Health)
-async def readiness(call: Call) -> Response:
+@router.get("/readyz", response_model=schemas.Health)
+async def readiness(service: CurrentService) -> Response:
     """Fails until the store has answered once, and from SIGTERM on."""
-    return _verdict(call.service, "ready", why_not_ready(call.service))
+    return _verdict(service, "ready", why_not_ready(service))
 
 
-@router.get("/metrics", Access.OPEN)
-async def exposition(call: Call) -> Response:
-    return Response(metrics.exposition(call.service), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+@router.get("/metrics", response_class=PlainTextResponse)
+async def exposition(service: CurrentService) -> Response:
+    """Metrics, in Prometheus's text format."""
+    await metrics.restore_shared_files()
+    return Response(metrics.exposition(service), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 def _verdict(service: Service, status: str, problem: str | None) -> Response:
     if problem:
-        return json_response({"error": problem}, 503, {"retry-after": "1"})
+        return json_response({"error": problem}, 503, HEADERS[503])
     return json_response({"status": status, "store": "up" if service.store_up else "down"})

@@ -1,13 +1,15 @@
 """The bodies of requests and replies."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo
 
 from penchant.bundle import Labels
-from penchant.http.errors import Refusal, check_count
 from penchant.http.values import MOST_ATTRIBUTES, Attribute, Behavior, Context, Id, Ids, Timestamp
+from penchant.serving.refusals import Refusal, check_count
+from penchant.serving.request import ScoringRequest
 from penchant.serving.settings import Settings
 
 MOST_FAULTS_READ = 1000
@@ -30,7 +32,7 @@ def _counted(values: Any, info: ValidationInfo) -> Any:
     return values
 
 
-class Question(Body):
+class ScoringBody(Body):
     """What scoring and ranking have in common."""
 
     user_id: Id
@@ -43,13 +45,18 @@ class Question(Body):
     """Add the history used, and the attention over it."""
 
 
-class ScoreRequest(Question):
+class ScoreRequest(ScoringBody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"user_id": "u1", "candidates": ["a", "b"]}]})
 
     candidates: Ids
 
+    def for_serving(self) -> ScoringRequest:
+        return ScoringRequest(
+            self.user_id, self.candidates, self.model, self.history, self.context, self.explain
+        )
 
-class RankRequest(Question):
+
+class RankRequest(ScoringBody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"user_id": "u1", "k": 10}]})
 
     k: int = Field(10, ge=1)
@@ -59,8 +66,16 @@ class RankRequest(Question):
     exclude_seen: bool | None = None
     """Leave out the items of all the user's events. The default is true without candidates."""
 
+    def for_serving(self) -> ScoringRequest:
+        return ScoringRequest(
+            *(self.user_id, self.candidates, self.model, self.history, self.context, self.explain),
+            k=self.k,
+            exclude=self.exclude or (),
+            exclude_seen=self.candidates is None if self.exclude_seen is None else self.exclude_seen,
+        )
 
-class NewEvent(Body):
+
+class PostedEvent(Body):
     user_id: Id
     item_id: Id
     timestamp: Timestamp = None
@@ -73,7 +88,7 @@ class EventsRequest(Body):
         json_schema_extra={"examples": [{"events": [{"user_id": "u1", "item_id": "a"}]}]}
     )
 
-    events: Annotated[list[NewEvent], Field(fail_fast=True), BeforeValidator(_counted)]
+    events: Annotated[list[PostedEvent], Field(fail_fast=True), BeforeValidator(_counted)]
 
 
 class ItemChange(Body):
@@ -94,10 +109,11 @@ class ItemsRequest(Body):
     items: Annotated[list[ItemChange], Field(fail_fast=True), BeforeValidator(_counted)]
 
 
-# Replies are written straight from dictionaries. These classes document them; tests check the match.
+class Reply(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
 
-class ScoreReply(Body):
+class ScoreReply(Reply):
     request_id: str
     model: str
     version: int
@@ -118,27 +134,27 @@ class RankReply(ScoreReply):
     """Best first."""
 
 
-class Accepted(Body):
+class Accepted(Reply):
     accepted: int
 
 
-class Deleted(Body):
+class Deleted(Reply):
     deleted: str
 
 
-class StoredEvent(Body):
+class HistoryEvent(Reply):
     item_id: str
     timestamp: datetime
     behavior: str = ""
 
 
-class HistoryReply(Body):
+class HistoryReply(Reply):
     user_id: str
-    events: list[StoredEvent]
+    events: list[HistoryEvent]
     """Oldest first."""
 
 
-class ModelInfo(Body):
+class ModelInfo(Reply):
     name: str
     version: int
     kind: str
@@ -158,16 +174,16 @@ class ModelInfo(Body):
     metrics: dict[str, float | None]
 
 
-class ModelsReply(Body):
+class ModelsReply(Reply):
     models: list[ModelInfo]
 
 
-class Health(Body):
+class Health(Reply):
     status: str
     store: Literal["up", "down"]
 
 
-class ErrorReply(Body):
+class ErrorReply(Reply):
     error: str
 
 
@@ -178,17 +194,21 @@ def parse(schema: type[Parsed], body: bytes, settings: Settings | None = None) -
     try:
         return schema.model_validate_json(body, context=settings)
     except ValidationError as error:
-        raise refusal_for(error) from None
+        raise _refusal_for(error) from None
 
 
-def refusal_for(error: ValidationError) -> Refusal:
+def _refusal_for(error: ValidationError) -> Refusal:
     """Names the fields, and never echoes a value: it may be huge, private, or no valid text."""
     if error.error_count() > MOST_FAULTS_READ:
         return Refusal("invalid", f"the body has {error.error_count():,} wrong fields. /docs shows its form")
     faults = error.errors(include_url=False, include_input=False, include_context=False)
     if faults[0]["type"] == "json_invalid":
         return Refusal("malformed", f"the body cannot be read as JSON in UTF-8. {faults[0]['msg']}")
-    return Refusal("invalid", "; ".join(map(_describe, faults[:5])))
+    return Refusal("invalid", describe_faults(faults))
+
+
+def describe_faults(faults: Sequence[Any]) -> str:
+    return "; ".join(map(_describe, faults[:5]))
 
 
 def _describe(fault: Any) -> str:

@@ -3,43 +3,53 @@
 from datetime import timedelta
 from typing import Any
 
-from starlette.responses import Response
+from fastapi import Response
 
 from penchant.history import Event, Item
 from penchant.http import schemas
-from penchant.http.auth import Access
-from penchant.http.errors import Refusal
-from penchant.http.routing import Call, Router, json_response
-from penchant.http.values import EPOCH, by_column_name, check_id
+from penchant.http.responses import json_response
+from penchant.http.routes import (
+    FULL_KEY,
+    SCORING_KEY,
+    CurrentExchange,
+    CurrentService,
+    HotRoute,
+    PathId,
+    new_router,
+)
+from penchant.http.tracing import report_stages
+from penchant.http.values import EPOCH, by_column_name
 from penchant.model import Model
 from penchant.serving import metrics
+from penchant.serving.refusals import Refusal
+from penchant.serving.request import ScoringRequest
 from penchant.serving.service import Service
 from penchant.stores import check_timestamp
 
-router = Router()
+hot = new_router("v1", HotRoute)
+router = new_router("v1")
 
 MILLISECONDS = range(-62_135_596_800_000, 253_402_300_800_000)  # the years 1 to 9999
+USER = "/v1/users/{user_id:penchant_id}"
 
 
-@router.post("/v1/score", Access.SCORE, body=schemas.ScoreRequest, reply=schemas.ScoreReply)
-async def score(call: Call) -> Response:
+@hot.post("/v1/score", dependencies=[SCORING_KEY], response_model=schemas.ScoreReply)
+async def score(body: schemas.ScoreRequest, exchange: CurrentExchange) -> Response:
     """A probability for each candidate, in their order."""
-    result = await call.service.scorer.answer(call.parsed, call)
-    return json_response(result.reply(call.request_id), headers={"server-timing": result.server_timing()})
+    return await _answer(body.for_serving(), exchange)
 
 
-@router.post("/v1/rank", Access.SCORE, body=schemas.RankRequest, reply=schemas.RankReply)
-async def rank(call: Call) -> Response:
+@hot.post("/v1/rank", dependencies=[SCORING_KEY], response_model=schemas.RankReply)
+async def rank(body: schemas.RankRequest, exchange: CurrentExchange) -> Response:
     """The best `k` of the candidates, or of the whole catalogue."""
-    return await score(call)
+    return await _answer(body.for_serving(), exchange)
 
 
-@router.post("/v1/events", Access.FULL, body=schemas.EventsRequest, reply=schemas.Accepted)
-async def add_events(call: Call) -> Response:
+@hot.post("/v1/events", dependencies=[FULL_KEY], response_model=schemas.Accepted)
+async def add_events(body: schemas.EventsRequest, exchange: CurrentExchange) -> Response:
     """Store what users did. Once this is answered, every later read sees the events."""
-    service, sent = call.service, call.parsed.events
-    events = []
-    for position, event in enumerate(sent):
+    service, events = exchange.service, []
+    for position, event in enumerate(body.events):
         timestamp = event.timestamp
         if timestamp is None:
             timestamp = service.stamps.next(event.user_id)
@@ -52,36 +62,39 @@ async def add_events(call: Call) -> Response:
     return json_response({"accepted": len(events)})
 
 
-@router.post("/v1/items", Access.FULL, body=schemas.ItemsRequest, reply=schemas.Accepted)
-async def put_items(call: Call) -> Response:
+@router.post("/v1/items", dependencies=[FULL_KEY])
+async def put_items(body: schemas.ItemsRequest, service: CurrentService) -> schemas.Accepted:
     """Add items, or change their attributes or availability. Every worker follows within seconds."""
-    items = [_item(change, position) for position, change in enumerate(call.parsed.items)]
+    items = [_item(change, position) for position, change in enumerate(body.items)]
     if items:
-        await call.service.store.put_items(items)
-    return json_response({"accepted": len(items)})
+        await service.store.put_items(items)
+    return schemas.Accepted(accepted=len(items))
 
 
-@router.get("/v1/users/{user_id:path}/history", Access.FULL, reply=schemas.HistoryReply)
-async def history(call: Call) -> Response:
+@router.get(f"{USER}/history", dependencies=[FULL_KEY], response_model_exclude_defaults=True)
+async def history(user_id: PathId, service: CurrentService) -> schemas.HistoryReply:
     """A user's newest events, up to the look-back limit, oldest first."""
-    user_id = _user_id(call)
-    events = await call.service.store.events(user_id)
-    return json_response({"user_id": user_id, "events": list(map(_shown, events))})
+    events = await service.store.events(user_id)
+    return schemas.HistoryReply(user_id=user_id, events=list(map(_shown, events)))
 
 
-@router.delete("/v1/users/{user_id:path}", Access.FULL, reply=schemas.Deleted)
-async def delete_user(call: Call) -> Response:
+@router.delete(USER, dependencies=[FULL_KEY])
+async def delete_user(user_id: PathId, service: CurrentService) -> schemas.Deleted:
     """Remove all of a user's events. A trained user vector stays in its bundle until retraining."""
-    user_id = _user_id(call)
-    await call.service.store.delete_user(user_id)
-    return json_response({"deleted": user_id})
+    await service.store.delete_user(user_id)
+    return schemas.Deleted(deleted=user_id)
 
 
-@router.get("/v1/models", Access.SCORE, reply=schemas.ModelsReply)
-async def models(call: Call) -> Response:
+@router.get("/v1/models", dependencies=[SCORING_KEY], response_model=schemas.ModelsReply)
+async def models(service: CurrentService) -> dict[str, Any]:
     """What serves now."""
-    serving = call.service.registry.serving
-    return json_response({"models": [_info(serving[name].model, call.service) for name in sorted(serving)]})
+    serving = service.registry.serving
+    return {"models": [_info(serving[name].model, service) for name in sorted(serving)]}
+
+
+async def _answer(request: ScoringRequest, exchange: CurrentExchange) -> Response:
+    result = await exchange.service.scorer.answer(request, exchange)
+    return json_response(result.reply(exchange.request_id), 200, report_stages(result, exchange.scope["app"]))
 
 
 def _check_time(timestamp: int, position: int) -> None:
@@ -103,30 +116,23 @@ def _item(change: schemas.ItemChange, position: int) -> Item:
     return Item(change.item_id, attributes, change.available)
 
 
-def _user_id(call: Call) -> str:
-    try:
-        return check_id(call.params["user_id"])
-    except ValueError as error:
-        raise Refusal("invalid", f"user_id: {error}") from None
-
-
-def _shown(event: Event) -> dict[str, Any]:
+def _shown(event: Event) -> schemas.HistoryEvent:
     # Another writer to the store may have used a time that no calendar shows.
     milliseconds = min(max(event.timestamp, MILLISECONDS[0]), MILLISECONDS[-1])
-    shown = {"item_id": event.item_id, "timestamp": EPOCH + timedelta(milliseconds=milliseconds)}
-    return shown | {"behavior": event.behavior} if event.behavior else shown
+    timestamp = EPOCH + timedelta(milliseconds=milliseconds)
+    return schemas.HistoryEvent(item_id=event.item_id, timestamp=timestamp, behavior=event.behavior)
 
 
 def _info(model: Model, service: Service) -> dict[str, Any]:
-    manifest, choice = model.manifest, service.scorer.choice
+    manifest, split = model.manifest, service.scorer.split
     return {
         "name": model.name,
         "version": model.version,
         "kind": manifest.kind,
         "engine": model.engine.name,
         "device": model.engine.device,
-        "default": choice.shares.get(model.name) == 1,
-        "traffic_share": choice.shares.get(model.name, 0.0),
+        "default": split.shares.get(model.name) == 1,
+        "traffic_share": split.shares.get(model.name, 0.0),
         "shadow": model.name == service.settings.shadow,
         "pinned": model.name in service.registry.pinned,
         "scores": "click_rate" if manifest.labels == "impressions" else "rank_only",

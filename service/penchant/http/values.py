@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Sized
 from datetime import UTC, datetime, timedelta
 from decimal import ROUND_HALF_UP, Decimal
 from typing import Annotated, Any
@@ -10,66 +9,32 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, ValidationInfo, WithJsonSchema
 
 from penchant.history import MAX_ID_BYTES
-from penchant.http.errors import check_count
+from penchant.ids import check_id, check_ids
 from penchant.names import column_name
+from penchant.serving.refusals import check_count
 from penchant.serving.settings import Settings
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 FIRST_MILLISECOND = 10**11  # as seconds this is the year 5138, as milliseconds 1973
 NUMBER = re.compile(r"-?[0-9]{1,19}(\.[0-9]*)?")
 DIGIT_DATE = re.compile(r"((?:19[7-9]|20\d)\d[01]\d[0-3]\d)([0-2]\d(?:[0-5]\d){1,2})?")  # 20260301[1000[00]]
-ID_LENGTHS = frozenset(range(1, MAX_ID_BYTES + 1))
 MOST_ATTRIBUTES = 256
 MOST_NAME_CHARACTERS = 256
 MOST_ATTRIBUTE_CHARACTERS = 4096
 
 
-def check_id(value: object) -> str:
-    text = str(value) if type(value) is int else value
-    if not isinstance(text, str):
-        raise ValueError("an id is a string or an integer")
-    if not 0 < len(text.encode()) <= MAX_ID_BYTES or "\0" in text:
-        raise ValueError(f"an id is 1 to {MAX_ID_BYTES} bytes long, and holds no NUL")
-    return text
-
-
-def check_ids(values: Any) -> list[str]:
-    if type(values) is not list:
-        raise ValueError("expected a list of ids")
-    if _are_plain_ids(values):
-        return values
-    if {int, str}.issuperset(map(type, values)) and _are_plain_ids(spelled := list(map(str, values))):
-        return spelled
-    ids: list[str] = []
-    try:
-        for value in values:
-            ids.append(check_id(value))
-    except ValueError as error:
-        raise ValueError(f"at position {len(ids)}, {error}") from None
-    return ids
-
-
-def _are_plain_ids(values: list[Any]) -> bool:
-    """The usual case, settled without a Python loop."""
-    try:
-        text = "".join(values)
-    except TypeError:
-        return False
-    return text.isascii() and "\0" not in text and ID_LENGTHS.issuperset(map(len, values))
-
-
 def _counted_ids(values: Any, info: ValidationInfo) -> list[str]:
     """With the settings for context, a list that is too long is refused before it is read."""
     if info.context and type(values) is list and info.field_name:
-        check_length(info.field_name, values, info.context)
+        check_length(info.field_name, len(values), info.context)
     return check_ids(values)
 
 
-def check_length(field: str, ids: Sized, settings: Settings) -> None:
-    if field == "candidates":
-        check_count(field, len(ids), settings.max_candidates, "--max-candidates")
+def check_length(field: str, count: int, settings: Settings) -> None:
+    if field in ("candidates", "item_ids"):
+        check_count(field, count, settings.max_candidates, "--max-candidates")
     else:
-        check_count(field, len(ids), settings.look_back, "--look-back")
+        check_count(field, count, settings.look_back, "--look-back")
 
 
 def _few_names(values: Any) -> Any:
@@ -100,7 +65,9 @@ def _behavior(value: object) -> str:
 
 
 def _milliseconds(value: Any) -> int | None:
-    """As `logs.times` reads a file, or an event that is posted and later ingested would be stored twice."""
+    """It must agree with `datafiles.times`, or an event both posted and ingested is stored twice."""
+    if type(value) in (int, float) and DIGIT_DATE.fullmatch(str(value).removesuffix(".0")):
+        raise ValueError("this number may be a date or an epoch time. Send ISO 8601, such as 2026-03-01")
     try:
         if value is None:
             return None

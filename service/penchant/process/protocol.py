@@ -1,17 +1,20 @@
-"""Uvicorn's HTTP protocol, with limits that it lacks: on a request's time to arrive, and on headers."""
+"""Uvicorn's HTTP protocol, with what it lacks: limits on a request's time to arrive, on headers and on
+pipelining, the body of a request that offers an upgrade, and a stop that loses no request."""
 
 import asyncio
+from collections.abc import Sized
 from time import perf_counter
 from typing import Any
 
-import orjson
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
+from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from penchant.http.errors import Refusal
-from penchant.serving import metrics
+from penchant.http.errors import refusal_response
+from penchant.http.exchange import ARRIVED
+from penchant.serving.refusals import Refusal
 
-ARRIVED = "penchant.arrived"  # in the scope: when the request's last byte was read
+PARSED_AT_ONCE = 16 * 1024  # bounds the pipelined requests that wait as objects, at some 3 KB each
 MOST_HEADER_BYTES = 128 * 1024
 LAST_REQUEST_SECONDS = 1.0
 NOT_HTTP = Refusal("malformed", "this is not a valid HTTP/1.1 request")
@@ -35,15 +38,29 @@ class _OnePacket:
             self._head = data
 
 
-class Connection(HttpToolsProtocol):
+class _PipelineFlow(FlowControl):
+    """Uvicorn reads on after every reply, however many pipelined requests still wait."""
+
+    def __init__(self, transport: asyncio.Transport, waiting: Sized) -> None:
+        super().__init__(transport)
+        self._waiting = waiting
+
+    def resume_reading(self) -> None:
+        if self.read_paused and not self._waiting:
+            super().resume_reading()
+
+
+class GuardedProtocol(HttpToolsProtocol):
     def __init__(self, *args: Any, read_timeout: float, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._read_timeout = read_timeout
         self._awaited_since: float | None = None  # set while the next move is the client's
         self._header_bytes = 0  # since the last byte of a body
+        self._unparsed = bytearray()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.flow = _PipelineFlow(transport, self.pipeline)
         self._check_progress()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -51,12 +68,23 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._header_bytes += len(data)
-        self._unset_keepalive_if_required()
-        while data:
-            data = self._feed(data)
-        if self._header_bytes > MOST_HEADER_BYTES:
-            self._refuse(Refusal("too_large", f"the headers are over {MOST_HEADER_BYTES:,} bytes"))
+        self._unparsed += data
+        self._parse()
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._parse()
+
+    def _parse(self) -> None:
+        while self._unparsed and not self.pipeline and not self.transport.is_closing():
+            self._unset_keepalive_if_required()
+            data = bytes(self._unparsed[:PARSED_AT_ONCE])
+            del self._unparsed[:PARSED_AT_ONCE]
+            self._header_bytes += len(data)
+            while data:
+                data = self._feed(data)
+            if self._header_bytes > MOST_HEADER_BYTES:
+                self._refuse(Refusal("too_large", f"the headers are over {MOST_HEADER_BYTES:,} bytes"))
 
     def _feed(self, data: bytes) -> bytes:
         """What must be fed again. The parser drops the body of a request that offers an upgrade, as Java's
@@ -79,7 +107,7 @@ class Connection(HttpToolsProtocol):
         return True  # keeps Uvicorn from answering the first reading
 
     def _start_asgi_task(self, cycle: Any, app: Any) -> None:
-        if cycle.scope["method"] == "POST":  # whose replies always have a body
+        if cycle.scope["method"] == "POST":  # Penchant's replies to it always have a body
             cycle.transport = _OnePacket(cycle.transport)
         super()._start_asgi_task(cycle, app)
 
@@ -121,10 +149,7 @@ class Connection(HttpToolsProtocol):
     def _refuse(self, refusal: Refusal) -> None:
         if self.transport.is_closing():
             return
-        metrics.REFUSALS.labels(refusal.reason).inc()
-        body = orjson.dumps({"error": str(refusal)})
-        head = b"content-type: application/json\r\nconnection: close\r\ncontent-length: %d\r\n\r\n" % len(
-            body
-        )
-        self.transport.write(STATUS_LINE[refusal.status] + head + body)
+        reply = refusal_response(refusal)
+        head = b"".join(b"%s: %s\r\n" % header for header in reply.raw_headers) + b"connection: close\r\n\r\n"
+        self.transport.write(STATUS_LINE[reply.status_code] + head + reply.body)
         self.transport.close()

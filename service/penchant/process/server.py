@@ -2,13 +2,12 @@
 
 import logging
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from penchant.errors import UserError
-from penchant.http import console, health, v1, v2
 from penchant.http.auth import Guard
-from penchant.http.routing import Router
 from penchant.process.log_format import configure_logging
 from penchant.process.supervisor import supervise
 from penchant.process.worker import run_worker
@@ -17,24 +16,28 @@ from penchant.serving.traffic_split import with_default_model
 
 log = logging.getLogger(__name__)
 
-ROUTERS = [v1.router, v2.router, health.router, console.router]
+OPEN_FILES = 65_536
 
 
-def serve(
-    settings: Settings, on_ready: Callable[[str], None] | None = None, routers: Sequence[Router] = ()
-) -> None:
-    """Serve until SIGTERM or Ctrl-C. `on_ready` gets the server's URL; `routers` go before the usual ones."""
+def serve(settings: Settings, on_ready: Callable[[str], None] | None = None) -> None:
+    """Serve until SIGTERM or Ctrl-C. `on_ready` gets the server's URL."""
     configure_logging(settings.log_format, settings.log_level)
     Guard(settings)  # refuses unsafe settings before any port is open
+    _allow_open_files()
     with _bind(settings) as listener:
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         announce = partial(_announce, f"http://{host}:{listener.getsockname()[1]}", on_ready)
         run = run_worker if settings.workers == 1 else supervise
-        run(with_default_model(settings), partial(_with_usual, routers), listener, announce)
+        run(with_default_model(settings), listener, announce)
 
 
-def _with_usual(routers: Sequence[Router]) -> list[Router]:
-    return [*routers, *ROUTERS]
+def _allow_open_files() -> None:
+    """At the usual soft limit of 1,024, idle connections would lock other callers out."""
+    with suppress(ImportError, ValueError, OSError):  # Windows has no such limit, and macOS may refuse
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
 
 
 def _bind(settings: Settings) -> socket.socket:

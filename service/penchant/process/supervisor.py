@@ -11,10 +11,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 
 from penchant.errors import Unavailable, UserError
 from penchant.process.log_format import configure_logging
-from penchant.process.worker import Routers, run_worker
+from penchant.process.worker import run_worker
 from penchant.serving import metrics
 from penchant.serving.settings import Settings
 
@@ -22,22 +23,44 @@ log = logging.getLogger(__name__)
 
 SPAWN = multiprocessing.get_context("spawn")  # a fork would copy threads' locks and any CUDA context
 EXIT_SECONDS = 5
+LONGEST_RETRY_SECONDS = 30
 
 
-def supervise(
-    settings: Settings, routers: Routers, listener: socket.socket, on_ready: Callable[[], None]
-) -> None:
+def supervise(settings: Settings, listener: socket.socket, on_ready: Callable[[], None]) -> None:
     workers: list[BaseProcess] = []
 
     def start(count: int) -> None:
+        Path(folder).mkdir(0o700, exist_ok=True)  # a cleaner of temporary files may have removed it
         pipes = [SPAWN.Pipe(duplex=False) for _ in range(count)]
         for _, report in pipes:
             with report:
-                worker = SPAWN.Process(target=_work, args=(settings, routers, listener, report))
-                worker.start()
-                workers.append(worker)
-        for outcome, _ in pipes:
-            _await_start(outcome)
+                process = SPAWN.Process(target=_work, args=(settings, listener, report))
+                process.start()
+                workers.append(process)
+        problems = [_await_start(outcome) for outcome, _ in pipes]
+        for worker, problem in zip(workers[len(workers) - count :], problems, strict=True):
+            if problem:
+                worker.kill()
+                workers.remove(worker)
+        if problem := next(filter(None, problems), None):
+            raise problem
+
+    def replace_the_dead() -> None:
+        """A replacement that cannot start is tried again, for as long as another worker serves."""
+        pause = None
+        while True:
+            wait([worker.sentinel for worker in workers], pause)
+            for dead in [worker for worker in workers if not worker.is_alive()]:
+                log.error("worker %d ended with code %d, and is being replaced", dead.pid, dead.exitcode)
+                workers.remove(dead)
+            try:
+                start(settings.workers - len(workers))
+                pause = None
+            except (UserError, Unavailable, OSError) as error:
+                if not workers:
+                    raise
+                pause = min(2 * pause, LONGEST_RETRY_SECONDS) if pause else 1
+                log.error("a new worker could not start, and is tried again in %d s: %s", pause, error)
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with tempfile.TemporaryDirectory(prefix="penchant-metrics-") as folder, suppress(KeyboardInterrupt):
@@ -45,35 +68,27 @@ def supervise(
         try:
             start(settings.workers)
             on_ready()
-            while wait([worker.sentinel for worker in workers]):
-                for dead in [worker for worker in workers if not worker.is_alive()]:
-                    log.error("worker %d ended with code %d, and is being replaced", dead.pid, dead.exitcode)
-                    workers.remove(dead)
-                start(settings.workers - len(workers))
+            replace_the_dead()
         finally:
             listener.close()
             _stop(workers, settings.shutdown_delay + settings.shutdown_timeout + EXIT_SECONDS)
 
 
-def _work(settings: Settings, routers: Routers, listener: socket.socket, report: Connection) -> None:
+def _work(settings: Settings, listener: socket.socket, report: Connection) -> None:
     configure_logging(settings.log_format, settings.log_level)
     with suppress(BrokenPipeError):  # the supervisor is stopping already
         try:
-            run_worker(settings, routers, listener, lambda: report.send(None))
+            run_worker(settings, listener, lambda: report.send(None))
         except UserError as error:
-            report.send(str(error))
+            report.send(UserError(str(error)))
 
 
-def _await_start(outcome: Connection) -> None:
+def _await_start(outcome: Connection) -> Exception | None:
     try:
         with outcome:
-            problem = outcome.recv()
+            return outcome.recv()
     except EOFError:
-        raise Unavailable(
-            "a worker died as it started. It may be out of memory: try fewer --workers"
-        ) from None
-    if problem:
-        raise UserError(problem)
+        return Unavailable("a worker died as it started. It may be out of memory: try fewer --workers")
 
 
 def _stop(workers: list[BaseProcess], seconds: float) -> None:

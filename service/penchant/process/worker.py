@@ -5,46 +5,40 @@ import gc
 import signal
 import socket
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from multiprocessing import parent_process
 from types import FrameType
 
 import uvicorn
+from fastapi import FastAPI
 
-from penchant.http import openapi
-from penchant.http.auth import Guard
-from penchant.http.gateway import Gateway
-from penchant.http.routing import Router
-from penchant.process.protocol import Connection
+from penchant.http.app import build_app
+from penchant.process.protocol import GuardedProtocol
 from penchant.serving.service import Service
 from penchant.serving.settings import Settings
 
 EXIT_SECONDS = 3
 
-Routers = Callable[[], Sequence[Router]]  # a function, so that a new process imports them for itself
 
-
-def run_worker(
-    settings: Settings, routers: Routers, listener: socket.socket, on_ready: Callable[[], None]
-) -> None:
+def run_worker(settings: Settings, listener: socket.socket, on_ready: Callable[[], None]) -> None:
     with suppress(KeyboardInterrupt):
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once it has drained
-        guard, service = Guard(settings), Service(settings)
-        gateway = Gateway(service, guard, [*routers(), openapi.documenting(routers(), guard.has_keys)])
-        _Worker(service, gateway, on_ready).run([listener])
+        _Worker(build_app(settings), on_ready).run([listener])
 
 
 class _Worker(uvicorn.Server):
-    def __init__(self, service: Service, gateway: Gateway, on_ready: Callable[[], None]) -> None:
+    def __init__(self, app: FastAPI, on_ready: Callable[[], None]) -> None:
+        service: Service = app.state.service
         self._service = service
+        self._lifespan = app.router.lifespan_context(app)
         self._on_ready = on_ready
-        self._protocol = partial(Connection, read_timeout=service.settings.read_timeout)
+        self._protocol = partial(GuardedProtocol, read_timeout=service.settings.read_timeout)
         config = uvicorn.Config(
-            gateway,
+            app,
             interface="asgi3",
-            lifespan="off",
+            lifespan="off",  # entered below, because uvicorn would turn a clear error into a traceback
             http=self._protocol,  # type: ignore[arg-type]
             ws="none",
             log_config=None,
@@ -56,8 +50,7 @@ class _Worker(uvicorn.Server):
         super().__init__(config)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await self._service.open()
-        self._service.start_chores()
+        await self._lifespan.__aenter__()
         # A full collection would otherwise walk every imported library, and stall a request as it did.
         gc.collect()
         gc.freeze()
@@ -83,7 +76,7 @@ class _Worker(uvicorn.Server):
         if hasattr(signal, "alarm"):  # Python would wait for ever for a thread that is stuck in a kernel
             signal.alarm(self._service.settings.shutdown_timeout + EXIT_SECONDS)
         await super().shutdown()
-        await self._service.close()
+        await self._lifespan.__aexit__(None, None, None)
 
     async def _stop_listening(self, listener: socket.socket) -> None:
         """Closing it would reset connections that wait to be accepted, and have sent their requests."""

@@ -9,10 +9,10 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter, process_time, thread_time
 
-from penchant.http.errors import Refusal, overloaded, too_late
 from penchant.model import Model
 from penchant.query import Answer, Query
 from penchant.serving.read_limiter import Reads
+from penchant.serving.refusals import Refusal, overloaded, too_late
 
 INLINE_WORK = 25_000_000  # about half a millisecond
 SHORT_WORK = 1_500_000_000

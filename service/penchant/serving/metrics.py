@@ -2,6 +2,7 @@
 
 import os
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 from prometheus_client import (
@@ -11,11 +12,10 @@ from prometheus_client import (
     ProcessCollector,
     disable_created_metrics,
     generate_latest,
+    values,
 )
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
-
-from penchant.http.errors import STATUS
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 NO_MODEL = "none"  # the request needed no model, or was refused before one was chosen
@@ -29,6 +29,16 @@ SECONDS = (
 TENTHS = tuple(tenth / 10 for tenth in range(1, 11))
 PROBABILITIES = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, *TENTHS)
 
+_reopened = 0
+
+
+def _file_number() -> int:
+    """Names this worker's files in the shared folder. When it changes, the library opens new ones."""
+    return os.getpid() + (_reopened << 32)
+
+
+if SHARED_FOLDER in os.environ:
+    values.ValueClass = values.MultiProcessValue(_file_number)
 disable_created_metrics()
 _registry = CollectorRegistry()
 ProcessCollector(registry=_registry)
@@ -67,10 +77,6 @@ SHADOW_SCORE_GAP = _histogram(
     "penchant_shadow_score_gap", "Mean distance between their scores", PROBABILITIES, "model", "shadow"
 )
 
-# A series that first appears at 1 shows no increase, so an alert would miss its first event.
-for _reason in STATUS:
-    REFUSALS.labels(_reason)
-
 
 class ModelSeries(NamedTuple):
     stages: tuple[Histogram, ...]
@@ -101,6 +107,17 @@ def of_model(name: str) -> ModelSeries:
 @cache
 def of_request(route: str, model: str, status: int) -> tuple[Counter, Histogram]:
     return REQUESTS.labels(route, model, status), REQUEST_SECONDS.labels(route, model)
+
+
+async def restore_shared_files() -> None:
+    """If a cleaner of temporary files has removed this worker's, count from zero in new ones."""
+    global _reopened
+    if folder := os.environ.get(SHARED_FOLDER):
+        files = [Path(folder, f"{kind}_{_file_number()}.db") for kind in ("counter", "histogram")]
+        if not all(map(Path.exists, files)):
+            files[0].parent.mkdir(0o700, exist_ok=True)
+            _reopened += 1
+            EVENTS.inc(0)  # any write opens them
 
 
 def exposition(gauges: Collector) -> bytes:

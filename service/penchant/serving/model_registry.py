@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from penchant.bundle import model_names, versions
+from penchant.bundle import model_names, pinned_version, version_folder, versions, wanted_versions
 from penchant.errors import BundleError, UserError
 from penchant.model import Model
 from penchant.names import column_name
@@ -17,7 +17,6 @@ from penchant.stores import Cursor, Store
 
 log = logging.getLogger(__name__)
 
-PIN_FILE = "pin"
 WARM_UP_CANDIDATES = 256
 
 Fingerprint = list[tuple[str, int, int, int]]
@@ -26,7 +25,7 @@ Fingerprint = list[tuple[str, int, int, int]]
 @dataclass
 class Loaded:
     model: Model
-    fingerprint: Fingerprint
+    fingerprint: Fingerprint | None
     cursor: Cursor | None = None  # how far it has followed the catalogue; None until the store first answers
 
 
@@ -116,24 +115,21 @@ class ModelRegistry:
 
     def _wanted(self, name: str) -> list[int]:
         folder = self._settings.models / name
-        pin = self._pins[name] if name in self._pins else _pin_in(folder)
-        if pin is None:
-            self.pinned.discard(name)
-            return versions(folder)
-        self.pinned.add(name)
-        return [pin]
+        pin = self._pins[name] if name in self._pins else pinned_version(folder)
+        (self.pinned.discard if pin is None else self.pinned.add)(name)
+        return wanted_versions(folder, pin)
 
     def _load(
         self, name: str, version: int, path: Path, fingerprint: Fingerprint | None, starting: bool
     ) -> Loaded | None:
         settings = self._settings
         try:
-            if fingerprint is None:
-                cause = (
-                    f"{path} is not there" if version else f"{path.parent / PIN_FILE} holds no version number"
-                )
-                raise BundleError(f"{cause}. Pin a version that exists, or remove the pin")
-            model = Model(path, settings.engine, settings.device, settings.worker_threads())
+            model = Model(
+                version_folder(path.parent, version),
+                settings.engine,
+                settings.device,
+                settings.worker_threads(),
+            )
             items = model.catalogue.vocabulary.ids
             model.answer(Query("", items[:WARM_UP_CANDIDATES], items[: model.rule.length]))
             return Loaded(model, fingerprint)
@@ -153,16 +149,6 @@ class ModelRegistry:
             )
             metrics.of_model(name).rejections.inc()
             return None
-
-
-def _pin_in(folder: Path) -> int | None:
-    """A pin that cannot be read is version 0, which never exists: it must not unpin the model."""
-    try:
-        return max(0, int((folder / PIN_FILE).read_text(encoding="utf-8-sig")))
-    except FileNotFoundError:
-        return None
-    except (OSError, ValueError):
-        return 0
 
 
 def _fingerprint(folder: Path) -> Fingerprint | None:

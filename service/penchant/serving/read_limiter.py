@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from time import perf_counter
 
 from penchant.errors import StoreUnavailable
-from penchant.http.errors import overloaded, too_late
+from penchant.serving.refusals import overloaded, too_late
 
 READS_AT_ONCE = 64
 

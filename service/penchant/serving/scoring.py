@@ -1,59 +1,26 @@
 """The one scoring path, for every route and for `penchant score`: choose, admit, read, compute, count."""
 
-import asyncio
 import random
-from collections.abc import Callable
 from dataclasses import replace
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from penchant.errors import DeviceFault, StoreUnavailable
 from penchant.history import Attributes
-from penchant.http.errors import Refusal, check_count
-from penchant.http.schemas import RankRequest, ScoreRequest
-from penchant.http.values import check_length
 from penchant.model import Model
 from penchant.names import column_name
 from penchant.query import Answer, Query
 from penchant.serving import metrics
 from penchant.serving.admission import Admission, work_of
 from penchant.serving.model_registry import Loaded, ModelRegistry
+from penchant.serving.refusals import Refusal, check_count
+from penchant.serving.request import Caller, ScoringRequest
 from penchant.serving.settings import Settings
 from penchant.serving.shadow import Shadow
 from penchant.serving.traffic_split import TrafficSplit
 from penchant.stores import Store
 
 MOST_ATTENTION_WEIGHTS = 1_000_000  # about 12 MB of JSON
-
-
-class Caller:
-    """What scoring knows of who asks."""
-
-    may_read_history = True
-    model = metrics.NO_MODEL  # becomes the label of the model that was chosen
-    afterwards: Callable[[], None] | None = None  # to be called once the reply has gone
-
-    def __init__(self, request_id: str, arrived: float) -> None:
-        self.request_id = request_id
-        self.arrived = arrived
-
-    async def gone(self) -> None:
-        """Returns when nobody waits for the answer any more."""
-        await asyncio.Event().wait()
-
-
-class Asked(NamedTuple):
-    """The fields of a `ScoreRequest`, from a route that has checked them itself."""
-
-    user_id: str
-    candidates: list[str]
-    model: str
-    history: list[str] | None
-    context: Attributes | None
-    explain: bool = False
-
-
-Request = ScoreRequest | RankRequest | Asked
 
 
 class Result(NamedTuple):
@@ -82,17 +49,10 @@ class Result(NamedTuple):
             reply.update(history=answer.history, attention=attention)
         return reply
 
-    def server_timing(self) -> str:
-        queue, history, encode, score = self.seconds
-        return (
-            f"queue;dur={queue * 1000:.3f}, history;dur={history * 1000:.3f}, "
-            f"encode;dur={encode * 1000:.3f}, score;dur={score * 1000:.3f}"
-        )
 
-
-class Scorer:
+class ScoringPipeline:
     def __init__(self, settings: Settings, store: Store, registry: ModelRegistry) -> None:
-        self.choice = TrafficSplit(settings, registry.serving)
+        self.split = TrafficSplit(settings, registry.serving)
         self.admission = Admission(settings.worker_threads(), settings.queue_timeout)
         self.device_lost = False
         self._settings = settings
@@ -109,8 +69,8 @@ class Scorer:
             )
         return loaded
 
-    async def answer(self, request: Request, caller: Caller) -> Result:
-        name = self.choice.model_for(request.user_id) if request.model is None else request.model
+    async def answer(self, request: ScoringRequest, caller: Caller) -> Result:
+        name = self.split.model_for(request.user_id) if request.model is None else request.model
         if name is None:
             raise Refusal("invalid", f"model: name one of {self._names()}, or set --default-model")
         loaded = self.find(name, caller)
@@ -142,19 +102,18 @@ class Scorer:
     def _names(self) -> str:
         return ", ".join(sorted(self._registry.serving))
 
-    def _query(self, request: Request, model: Model) -> Query:
+    def _query(self, request: ScoringRequest, model: Model) -> Query:
         settings = self._settings
-        query = Query(request.user_id, request.candidates, explain=request.explain)
+        query = Query(
+            request.user_id, request.candidates, k=request.k, exclude=request.exclude, explain=request.explain
+        )
         replies = len(request.candidates or ())
-        check_length("candidates", request.candidates or (), settings)
-        check_length("history", request.history or (), settings)
         if request.context:
             if unknown := request.context.keys() - self._registry.context_names:
                 known = ", ".join(sorted(self._registry.context_names)) or "no context"
                 raise Refusal("invalid", f"context: no model has {min(unknown)[:64]!r}. They take: {known}")
             query.context = _own_context(model, request.context)
-        if type(request) is RankRequest:
-            query.k, query.exclude = request.k, request.exclude or ()
+        if request.k is not None:
             replies = min(request.k, len(model.catalogue) if request.candidates is None else replies)
             check_count("k", replies, settings.max_candidates, "--max-candidates")
             # By the longest history, so that the answer is the same for every user.
@@ -171,18 +130,15 @@ class Scorer:
             )
         return query
 
-    async def _add_history(self, query: Query, request: Request, loaded: Loaded) -> bool:
+    async def _add_history(self, query: Query, request: ScoringRequest, loaded: Loaded) -> bool:
         """True if the store was down, and the query is to go on without."""
         rule = loaded.model.rule
-        exclude_seen = type(request) is RankRequest and (
-            request.candidates is None if request.exclude_seen is None else request.exclude_seen
-        )
         try:
             if request.history is not None:
                 query.history = seen = request.history
             elif loaded.cursor is None:
                 raise StoreUnavailable(f"the store at {self._store.description} has not answered yet")
-            elif exclude_seen:
+            elif request.exclude_seen:
                 async with self.admission.reads.line(self._store.shard(query.user_id)):
                     events = await self._store.events(query.user_id)
                 seen = [event.item_id for event in events]
@@ -194,7 +150,7 @@ class Scorer:
             if self._settings.when_store_down == "fail":
                 raise
             return True
-        if exclude_seen:
+        if request.exclude_seen:
             query.exclude = [*query.exclude, *seen]
         return False
 

@@ -9,11 +9,12 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from penchant.errors import StoreUnavailable
+from penchant.serving import metrics
 from penchant.serving.model_registry import ModelRegistry
-from penchant.serving.scoring import Scorer
+from penchant.serving.scoring import ScoringPipeline
 from penchant.serving.settings import Settings
-from penchant.serving.timestamps import Timestamps
 from penchant.stores import open_store
+from penchant.timestamps import Timestamps
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ class Service(Collector):
         self.settings = settings
         self.store = open_store(settings.store, settings.store_options())
         self.registry = ModelRegistry(settings, self.store)
-        self.scorer = Scorer(settings, self.store, self.registry)
+        self.scorer = ScoringPipeline(settings, self.store, self.registry)
         self.stamps = Timestamps()
         self.store_up: bool | None = None  # None until it has been asked
         self.draining = False
@@ -48,6 +49,7 @@ class Service(Collector):
         self._chores = [
             asyncio.create_task(_repeat(self._follow_catalogue, self.settings.poll_interval)),
             asyncio.create_task(_repeat(self.registry.follow_folders, self.settings.poll_interval)),
+            asyncio.create_task(_repeat(metrics.restore_shared_files, self.settings.poll_interval)),
             asyncio.create_task(_repeat(self.store.expire, expiry_interval)),
         ]
 

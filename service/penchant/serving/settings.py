@@ -4,9 +4,10 @@ A plain dataclass, because `penchant --help` imports it and must stay instant.
 """
 
 import math
+import os
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from penchant.cpus import available_cpus
 from penchant.errors import UserError
@@ -78,6 +79,23 @@ class Settings:
         self.pinned_versions()
         self.store_options()
 
+    @classmethod
+    def from_environment(cls, **given: Any) -> Self:
+        """From keywords, and for those left out from PENCHANT_<NAME>. Text is converted as for a flag."""
+        from pydantic import TypeAdapter, ValidationError
+
+        for setting in fields(cls):
+            text = os.environ.get(f"PENCHANT_{setting.name.upper()}")
+            if text and not (setting.name == "port" and is_service_link(text)):
+                given.setdefault(setting.name, text)
+        if unknown := given.keys() - {setting.name for setting in fields(cls)}:
+            raise UserError(f"there is no setting {min(unknown)}. `penchant serve --help` lists them")
+        try:
+            return TypeAdapter(cls).validate_python(given)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise UserError(": ".join([*map(str, fault["loc"]), fault["msg"]])) from None
+
     def split_weights(self) -> dict[str, float]:
         weights = _pairs("--split", self.split, float, "dien=90,rtcn=10")
         if weights and not (min(weights.values()) >= 0 and 0 < sum(weights.values()) < math.inf):
@@ -93,6 +111,11 @@ class Settings:
 
     def worker_threads(self) -> int:
         return self.threads or max(1, available_cpus() // self.workers)
+
+
+def is_service_link(port: object) -> bool:
+    """A Kubernetes Service named penchant sets PENCHANT_PORT=tcp://... in every pod beside it."""
+    return str(port).startswith("tcp://")
 
 
 def listed(text: str) -> list[str]:

@@ -162,7 +162,7 @@ def test_a_tensor_that_does_not_fit_is_named(change, message):
         (ITEM_IDS, ["user_id", *USER_IDS], "user vocabulary has 4 lines.* 3 rows"),
         (["pad", *ITEM_IDS[:-1], "i2"], USER_IDS, "'i2' on lines 3 and 10"),
         (ITEM_IDS, ["ann", "", "bob"], "user vocabulary, line 2"),
-        (ITEM_IDS, ["ann", "bob", "é" * 65], "line 3: an id has 1 to 128 bytes"),
+        (ITEM_IDS, ["ann", "bob", "é" * 65], "line 3: an id is 1 to 128 bytes"),
     ],
 )
 def test_a_vocabulary_that_does_not_fit_is_explained(items, users, message):

@@ -4,18 +4,17 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from starlette.responses import Response
+from fastapi.responses import HTMLResponse, Response
 
 from penchant.features import spelling
-from penchant.http.auth import Access
-from penchant.http.errors import Refusal
-from penchant.http.routing import Call, Router, json_response
+from penchant.http.routes import FULL_KEY, CurrentService, new_router
 from penchant.http.schemas import Body
 from penchant.http.values import Id, Ids
+from penchant.serving.refusals import Refusal
 from penchant.serving.service import Service
 from penchant.serving.settings import Settings
 
-router = Router()
+router = new_router("console")
 
 STATIC = Path(__file__).with_name("static")
 ASSETS = {
@@ -48,51 +47,47 @@ class LabelsRequest(Body):
     item_ids: Ids
 
 
-@router.get("/", Access.OPEN)
-async def page(call: Call) -> Response:
+@router.get("/", response_class=HTMLResponse)
+async def console_page() -> Response:
     content = (STATIC / "index.html").read_bytes()
     return Response(content, headers={"content-security-policy": POLICY}, media_type="text/html")
 
 
-@router.get("/console/static/{file}", Access.OPEN)
-async def asset(call: Call) -> Response:
-    name = call.params["file"]
-    if name not in ASSETS:
+@router.get("/console/static/{file}", response_class=Response)
+async def console_asset(file: str) -> Response:
+    if file not in ASSETS:
         raise Refusal("unknown_path", "there is no such file")
-    return Response((STATIC / name).read_bytes(), media_type=ASSETS[name])
+    return Response((STATIC / file).read_bytes(), media_type=ASSETS[file])
 
 
-@router.get("/console/start", Access.FULL)
-async def start(call: Call) -> Response:
+@router.get("/console/start", dependencies=[FULL_KEY])
+async def console_start(service: CurrentService) -> dict[str, Any]:
     """Some users to pick from, and an item from each of a few categories."""
-    service = call.service
     catalogue = next(iter(service.registry.serving.values())).model.catalogue
     on_sale = [item for item in catalogue.vocabulary.ids[:ITEMS_SEARCHED] if catalogue.is_available(item)]
     by_category = {
         label["category"] or label["item_id"]: label for label in _labels(service, reversed(on_sale))
     }
-    return json_response(
-        {
-            "demo": isinstance(service.settings, DemoSettings),
-            "users": await service.store.sample_users(USERS_OFFERED),
-            "items": [by_category[category] for category in sorted(by_category)[:ITEMS_OFFERED]],
-        }
-    )
+    return {
+        "demo": isinstance(service.settings, DemoSettings),
+        "users": await service.store.sample_users(USERS_OFFERED),
+        "items": [by_category[category] for category in sorted(by_category)[:ITEMS_OFFERED]],
+    }
 
 
-@router.post("/console/history", Access.FULL, body=UserRequest)
-async def history(call: Call) -> Response:
+@router.post("/console/history", dependencies=[FULL_KEY])
+async def console_history(body: UserRequest, service: CurrentService) -> dict[str, Any]:
     """The id travels in the body, because a browser cannot put the ids "." and ".." in a path."""
-    events = await call.service.store.events(call.parsed.user_id, EVENTS_SHOWN + 1)
+    events = await service.store.events(body.user_id, EVENTS_SHOWN + 1)
     shown = [event._asdict() for event in events[-EVENTS_SHOWN:]]
-    return json_response({"events": shown, "more": len(events) > len(shown)})
+    return {"events": shown, "more": len(events) > len(shown)}
 
 
-@router.post("/console/labels", Access.FULL, body=LabelsRequest)
-async def labels(call: Call) -> Response:
-    if len(call.parsed.item_ids) > MOST_LABELS:
+@router.post("/console/labels", dependencies=[FULL_KEY])
+async def console_labels(body: LabelsRequest, service: CurrentService) -> dict[str, Any]:
+    if len(body.item_ids) > MOST_LABELS:
         raise Refusal("too_large", f"item_ids: send at most {MOST_LABELS:,}")
-    return json_response({"items": _labels(call.service, call.parsed.item_ids)})
+    return {"items": _labels(service, body.item_ids)}
 
 
 def _labels(service: Service, item_ids: Iterable[str]) -> list[dict[str, Any]]:

@@ -1,21 +1,27 @@
 """The Open Inference Protocol, version 2, which Triton's and KServe's clients speak."""
 
 from importlib.metadata import version
+from typing import Annotated, Any
 
-from starlette.responses import Response
+from fastapi import Depends, Response
 
 from penchant.history import Attributes
-from penchant.http.auth import Access
-from penchant.http.errors import Refusal
+from penchant.http.errors import HEADERS
 from penchant.http.health import why_not_alive, why_not_ready
-from penchant.http.routing import Call, Router, json_response, to_json
-from penchant.http.v2.tensors import HEADER_LENGTH, InferRequest, read_request
+from penchant.http.responses import json_response, to_json
+from penchant.http.routes import SCORING_KEY, CurrentExchange, CurrentService, HotRoute, new_router
+from penchant.http.tracing import report_stages
+from penchant.http.v2.tensors import HEADER_LENGTH, INFER_BODY, InferRequest, read_request
 from penchant.http.values import by_column_name
 from penchant.model import Model
-from penchant.serving.scoring import Asked
+from penchant.serving.refusals import Refusal
+from penchant.serving.request import ScoringRequest
 
-router = Router()
+hot = new_router("v2", HotRoute, dependencies=[SCORING_KEY])
+router = new_router("v2")
 
+MODEL = "/v2/models/{model}"
+VERSION = "/v2/models/{model}/versions/{version}"
 CONTEXT = "context."  # a request parameter `context.device` is the context value `device`
 SERVER = {
     "name": "penchant",
@@ -24,20 +30,44 @@ SERVER = {
 }
 
 
-@router.post("/v2/models/{model}/versions/{version}/infer", Access.SCORE)
-@router.post("/v2/models/{model}/infer", Access.SCORE)
-async def infer(call: Call) -> Response:
-    model = _model(call)  # nothing is awaited before the scorer takes it, so no swap can come between
-    request, inputs = read_request(call.body, call.headers, call.service.settings)
-    question = Asked(
-        inputs["user_id"][0], inputs["item_ids"], model.name, inputs.get("history"), _context(request)
+async def _served_model(model: str, exchange: CurrentExchange) -> Model:
+    return exchange.service.scorer.find(model, exchange).model
+
+
+async def _check_version(model: str, version: str, exchange: CurrentExchange) -> None:
+    if version != str(serving := (await _served_model(model, exchange)).version):
+        raise Refusal(
+            "unknown_model", f"version: {model} serves version {serving}. Ask for that, or for none"
+        )
+
+
+ServedModel = Annotated[Model, Depends(_served_model)]
+OF_MODEL: dict[str, Any] = {"dependencies": [SCORING_KEY]}
+OF_VERSION: dict[str, Any] = {"dependencies": [SCORING_KEY, Depends(_check_version)]}
+
+
+@hot.post(f"{VERSION}/infer", openapi_extra=INFER_BODY)
+async def infer_with_version(model: str, version: str, exchange: CurrentExchange) -> Response:
+    """A 404 unless this version is the one being served."""
+    await _check_version(model, version, exchange)  # it never yields, so no swap can come between
+    return await infer(model, exchange)
+
+
+@hot.post(f"{MODEL}/infer", openapi_extra=INFER_BODY)
+async def infer(model: str, exchange: CurrentExchange) -> Response:
+    """The scores of /v1/score, from JSON or binary tensors."""
+    service = exchange.service
+    service.scorer.find(model, exchange)  # a wrong name is reported before a wrong body
+    request, inputs = read_request(exchange.body, exchange.headers, service.settings)
+    question = ScoringRequest(
+        inputs["user_id"][0], inputs["item_ids"], model, inputs.get("history"), _context(request)
     )
-    result = await call.service.scorer.answer(question, call)
+    result = await service.scorer.answer(question, exchange)
     scores = result.answer.scores
     output: dict[str, object] = {"name": "scores", "shape": scores.shape, "datatype": "FP32"}
     reply = {
-        "id": request.id or call.request_id,
-        "model_name": model.name,
+        "id": request.id or exchange.request_id,
+        "model_name": model,
         "model_version": str(result.model.version),
         "parameters": {
             "history_length": len(result.answer.history),
@@ -46,7 +76,7 @@ async def infer(call: Call) -> Response:
         },
         "outputs": [output],
     }
-    headers = {"server-timing": result.server_timing()}
+    headers = report_stages(result, exchange.scope["app"])
     if not request.wants_binary():
         output["data"] = scores
         return json_response(reply, headers=headers)
@@ -57,73 +87,58 @@ async def infer(call: Call) -> Response:
     return Response(head + raw, headers=headers, media_type="application/octet-stream")
 
 
-@router.get("/v2", Access.OPEN)
-async def server_metadata(call: Call) -> Response:
-    return json_response(SERVER)
+@router.get("/v2")
+async def server_metadata() -> dict[str, Any]:
+    return SERVER
 
 
-@router.get("/v2/health/live", Access.PROBE)
-async def live(call: Call) -> Response:
-    return _verdict("live", why_not_alive(call.service))
+@router.get("/v2/health/live")
+async def server_live(service: CurrentService) -> Response:
+    return _verdict("live", why_not_alive(service))
 
 
-@router.get("/v2/health/ready", Access.PROBE)
-async def ready(call: Call) -> Response:
-    return _verdict("ready", why_not_ready(call.service))
+@router.get("/v2/health/ready")
+async def server_ready(service: CurrentService) -> Response:
+    return _verdict("ready", why_not_ready(service))
 
 
-@router.get("/v2/models/{model}/versions/{version}/ready", Access.SCORE)
-@router.get("/v2/models/{model}/ready", Access.SCORE)
-async def model_ready(call: Call) -> Response:
-    return _verdict("ready", why_not_ready(call.service), name=_model(call).name)
+@router.get(f"{VERSION}/ready", name="version_ready", **OF_VERSION)
+@router.get(f"{MODEL}/ready", **OF_MODEL)
+async def model_ready(served: ServedModel, service: CurrentService) -> Response:
+    return _verdict("ready", why_not_ready(service), name=served.name)
 
 
-@router.get("/v2/models/{model}/versions/{version}", Access.SCORE)
-@router.get("/v2/models/{model}", Access.SCORE)
-async def model_metadata(call: Call) -> Response:
+@router.get(VERSION, name="version_metadata", **OF_VERSION)
+@router.get(MODEL, **OF_MODEL)
+async def model_metadata(served: ServedModel) -> dict[str, Any]:
     """Without the optional `history`: this form cannot mark it so, and clients would take it as required."""
-    model = _model(call)
-    return json_response(
-        {
-            "name": model.name,
-            "versions": [str(model.version)],
-            "platform": "penchant",
-            "inputs": [
-                {"name": "user_id", "datatype": "BYTES", "shape": [1]},
-                {"name": "item_ids", "datatype": "BYTES", "shape": [-1]},
-            ],
-            "outputs": [{"name": "scores", "datatype": "FP32", "shape": [-1]}],
-        }
-    )
+    return {
+        "name": served.name,
+        "versions": [str(served.version)],
+        "platform": "penchant",
+        "inputs": [
+            {"name": "user_id", "datatype": "BYTES", "shape": [1]},
+            {"name": "item_ids", "datatype": "BYTES", "shape": [-1]},
+        ],
+        "outputs": [{"name": "scores", "datatype": "FP32", "shape": [-1]}],
+    }
 
 
-@router.get("/v2/models/{model}/versions/{version}/config", Access.SCORE)
-@router.get("/v2/models/{model}/config", Access.SCORE)
-async def model_configuration(call: Call) -> Response:
+@router.get(f"{VERSION}/config", name="version_configuration", **OF_VERSION)
+@router.get(f"{MODEL}/config", **OF_MODEL)
+async def model_configuration(served: ServedModel) -> dict[str, Any]:
     """Triton's extension, which many of its clients read before they infer."""
-    return json_response(
-        {
-            "name": _model(call).name,
-            "platform": "penchant",
-            "max_batch_size": 0,
-            "input": [
-                {"name": "user_id", "data_type": "TYPE_STRING", "dims": [1]},
-                {"name": "item_ids", "data_type": "TYPE_STRING", "dims": [-1]},
-                {"name": "history", "data_type": "TYPE_STRING", "dims": [-1], "optional": True},
-            ],
-            "output": [{"name": "scores", "data_type": "TYPE_FP32", "dims": [-1]}],
-        }
-    )
-
-
-def _model(call: Call) -> Model:
-    model = call.service.scorer.find(call.params["model"], call).model
-    if "version" in call.params and call.params["version"] != str(model.version):
-        raise Refusal(
-            "unknown_model",
-            f"version: {model.name} serves version {model.version}. Ask for that, or for none",
-        )
-    return model
+    return {
+        "name": served.name,
+        "platform": "penchant",
+        "max_batch_size": 0,
+        "input": [
+            {"name": "user_id", "data_type": "TYPE_STRING", "dims": [1]},
+            {"name": "item_ids", "data_type": "TYPE_STRING", "dims": [-1]},
+            {"name": "history", "data_type": "TYPE_STRING", "dims": [-1], "optional": True},
+        ],
+        "output": [{"name": "scores", "data_type": "TYPE_FP32", "dims": [-1]}],
+    }
 
 
 def _context(request: InferRequest) -> Attributes | None:
@@ -140,5 +155,5 @@ def _context(request: InferRequest) -> Attributes | None:
 
 def _verdict(state: str, problem: str | None, **more: str) -> Response:
     if problem:
-        return json_response({**more, state: False, "error": problem}, 503, {"retry-after": "1"})
+        return json_response({**more, state: False, "error": problem}, 503, HEADERS[503])
     return json_response({**more, state: True})

@@ -2,58 +2,65 @@
 
 import math
 import struct
-import zlib
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import Field
+from pydantic import AfterValidator, ConfigDict, Field
 
 from penchant.history import MAX_ID_BYTES
 from penchant.http.auth import Headers
-from penchant.http.errors import Refusal, check_count
+from penchant.http.bodies import media_type, not_json
 from penchant.http.schemas import Body, parse
-from penchant.http.values import Named, check_ids
+from penchant.http.values import Named, check_length
+from penchant.ids import check_ids
+from penchant.serving.refusals import Refusal
 from penchant.serving.settings import Settings
 
 HEADER_LENGTH = "inference-header-content-length"
 # Tritonclient sends no type. A foreign page can do the same, but its browser then sends an Origin, which
 # the guard refuses. The types of HTML forms are refused as well, as they are under /v1.
 CONTENT_TYPES = (b"", b"application/json", b"application/octet-stream")
-ANY_ZLIB_HEADER = 32 + zlib.MAX_WBITS
 LENGTH = struct.Struct("<I")
 FEW_IDS = 40  # up to here a loop beats the fixed cost of NumPy
 
 Size = Annotated[int, Field(ge=0, lt=2**31)]
 
 
-class InputParameters(Body):
-    binary_data_size: Size | None = None
-    content_type: str | None = None  # a hint from MLServer's clients, which the datatype makes needless
+def _unsupported(value: Any) -> None:
+    if value:
+        raise ValueError("this extension is not supported. Leave the parameter out")
 
 
-class Input(Body):
+class TensorParameters(Body):
+    """Clients add hints of their own, which are ignored. Those that would change the meaning are refused."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    binary_data_size: Size | None = None  # of an input
+    binary_data: bool | None = None  # of an output
+    shared_memory_region: Annotated[Any, AfterValidator(_unsupported)] = None
+    classification: Annotated[Any, AfterValidator(_unsupported)] = None
+
+
+class InputTensor(Body):
     name: Literal["user_id", "item_ids", "history"]
     shape: list[Size] = Field(max_length=2, fail_fast=True)
     datatype: Literal["BYTES", "INT64"]
-    parameters: InputParameters | None = None
+    parameters: TensorParameters | None = None
     data: Any = None
 
 
-class OutputParameters(Body):
-    binary_data: bool | None = None
-
-
-class Output(Body):
+class OutputTensor(Body):
     name: Literal["scores"]
-    parameters: OutputParameters | None = None
+    parameters: TensorParameters | None = None
 
 
 class InferRequest(Body):
     id: str | None = Field(None, max_length=1024)
     model_name: str | None = None  # KServe's client repeats the path's
     parameters: Named | None = None
-    inputs: list[Input] = Field(max_length=3, fail_fast=True)
-    outputs: list[Output] | None = Field(None, max_length=1, fail_fast=True)
+    inputs: list[InputTensor] = Field(max_length=3, fail_fast=True)
+    outputs: list[OutputTensor] | None = Field(None, max_length=1, fail_fast=True)
 
     def wants_binary(self) -> bool:
         own = self.outputs[0].parameters if self.outputs else None
@@ -62,14 +69,27 @@ class InferRequest(Body):
         return bool(self.parameters and self.parameters.get("binary_data_output"))
 
 
+def _inlined(schema: Any, definitions: dict[str, Any]) -> Any:
+    if isinstance(schema, list):
+        return [_inlined(part, definitions) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    schema = definitions[schema["$ref"]] if "$ref" in schema else schema
+    return {key: _inlined(part, definitions) for key, part in schema.items()}
+
+
+# FastAPI cannot derive it: binary tensors may follow the JSON, so the routes read the body themselves.
+_SCHEMA = InferRequest.model_json_schema(ref_template="{model}")
+_JSON = {"schema": _inlined(_SCHEMA, _SCHEMA.pop("$defs"))}
+INFER_BODY = {"requestBody": {"required": True, "content": {"application/json": _JSON}}}
+
+
 def read_request(
     body: bytes, headers: Headers, settings: Settings
 ) -> tuple[InferRequest, dict[str, list[str]]]:
     """The request, and the ids in each of its inputs."""
-    if headers.get(b"content-type", b"").partition(b";")[0].strip().lower() not in CONTENT_TYPES:
-        raise Refusal("content_type", "send the header `Content-Type: application/json`")
-    if headers.get(b"content-encoding", b"identity") != b"identity":
-        body = _inflate(body, settings.max_body_bytes)
+    if media_type(headers) not in CONTENT_TYPES:
+        raise not_json()
     position = _json_length(headers, len(body))
     request = parse(InferRequest, body[:position])
     inputs: dict[str, list[str]] = {}
@@ -90,21 +110,6 @@ def read_request(
     return request, inputs
 
 
-def _inflate(body: bytes, most: int) -> bytes:
-    stream = zlib.decompressobj(ANY_ZLIB_HEADER)
-    try:
-        body = stream.decompress(body, most + 1)
-    except zlib.error:
-        body = b""
-    if len(body) > most:
-        raise Refusal(
-            "too_large", f"the body unpacks to over {most:,} bytes. Split it, or raise --max-body-bytes"
-        )
-    if not stream.eof:
-        raise Refusal("malformed", "Content-Encoding: the body must be whole, and in gzip or deflate")
-    return body
-
-
 def _json_length(headers: Headers, whole: int) -> int:
     given = headers.get(HEADER_LENGTH.encode())
     if given is None:
@@ -114,12 +119,10 @@ def _json_length(headers: Headers, whole: int) -> int:
     return int(given)
 
 
-def _ids(tensor: Input, raw: bytes | None, settings: Settings) -> list[str]:
+def _ids(tensor: InputTensor, raw: bytes | None, settings: Settings) -> list[str]:
     count = math.prod(tensor.shape)
-    if tensor.name == "item_ids":
-        check_count("item_ids", count, settings.max_candidates, "--max-candidates")
-    elif tensor.name == "history":
-        check_count("history", count, settings.look_back, "--look-back")
+    if tensor.name != "user_id":
+        check_length(tensor.name, count, settings)
     elif count != 1:
         raise ValueError("its shape must be [1]. Send a request for each user")
     if len(tensor.shape) == 2 and 1 not in tensor.shape:
@@ -135,7 +138,7 @@ def _ids(tensor: Input, raw: bytes | None, settings: Settings) -> list[str]:
     return list(map(str, np.frombuffer(raw, "<i8").tolist()))
 
 
-def _from_json(tensor: Input, count: int) -> list[str]:
+def _from_json(tensor: InputTensor, count: int) -> list[str]:
     data = tensor.data
     if type(data) is not list:
         raise ValueError("its data must be a list")

@@ -1,0 +1,39 @@
+"""What Penchant keeps about one HTTP request while it is answered."""
+
+from time import perf_counter
+
+from starlette.types import Receive, Scope
+
+from penchant.http.auth import Access, Guard
+from penchant.http.bodies import BodyReader
+from penchant.serving.request import Caller
+from penchant.serving.service import Service
+
+EXCHANGE = "penchant.exchange"  # its key in the ASGI scope
+ARRIVED = "penchant.arrived"  # in the scope, under `penchant serve`: when the request's last byte was read
+
+
+class Exchange(Caller):
+    request_id: str
+    body = b""
+
+    def __init__(
+        self, service: Service, guard: Guard, bodies: BodyReader, scope: Scope, receive: Receive
+    ) -> None:
+        super().__init__(scope.get(ARRIVED) or perf_counter())
+        self.service = service
+        self.scope = scope
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self._guard = guard
+        self._bodies = bodies
+        self._receive = receive
+
+    def require(self, needed: Access) -> None:
+        self.may_read_history = self._guard.check_key(needed, self.headers) is Access.FULL
+
+    async def read_body(self) -> None:
+        self.body = await self._bodies.read(self, self.headers, self._receive)
+        self.arrived = self.scope.get(ARRIVED) or perf_counter()
+
+    async def gone(self) -> None:
+        await self._receive()  # after the body, the only message is that of a closed connection

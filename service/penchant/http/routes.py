@@ -1,0 +1,137 @@
+"""The classes and dependencies with which Penchant's own routes are declared."""
+
+from collections.abc import Callable, Coroutine
+from functools import cached_property
+from typing import Annotated, Any
+from urllib.parse import unquote
+
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.routing import APIRoute
+from fastapi.security import HTTPBearer
+from pydantic import AfterValidator, Field
+from starlette.convertors import PathConvertor, register_url_convertor
+from starlette.requests import HTTPConnection
+from starlette.routing import Match
+from starlette.types import Receive, Scope, Send
+
+from penchant.http.auth import Access
+from penchant.http.bodies import media_type, not_json
+from penchant.http.exchange import EXCHANGE, Exchange
+from penchant.http.schemas import ErrorReply, parse
+from penchant.ids import check_id
+from penchant.serving.service import Service
+
+ERRORS: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": ErrorReply, "description": "The request must change: the message says how"},
+    503: {"model": ErrorReply, "description": "Overload or a fault. Try again after `Retry-After` seconds"},
+}
+
+
+class RequireKey(HTTPBearer):
+    def __init__(self, access: Access) -> None:
+        super().__init__(scheme_name="HTTPBearer")
+        self.access = access
+
+    async def __call__(self, request: HTTPConnection) -> None:
+        request.scope[EXCHANGE].require(self.access)
+
+
+async def _exchange(request: Request) -> Exchange:
+    return request.scope[EXCHANGE]
+
+
+async def _service(request: Request) -> Service:
+    return request.app.state.service
+
+
+class _IdInPath(PathConvertor):
+    # An id may hold a "/", but DELETE /v1/users/7/history must not "delete" the user 7/history.
+    regex = "[^/]*|.*(?<!/history)"
+
+
+register_url_convertor("penchant_id", _IdInPath())
+
+SCORING_KEY = Depends(RequireKey(Access.SCORE))
+FULL_KEY = Depends(RequireKey(Access.FULL))
+CurrentExchange = Annotated[Exchange, Depends(_exchange)]
+CurrentService = Annotated[Service, Depends(_service)]
+# For a path's {name:penchant_id}, which arrives still percent-encoded.
+PathId = Annotated[
+    str, Field(min_length=1), AfterValidator(lambda sent: check_id(unquote(sent, errors="strict")))
+]
+
+
+class _ParsedRequest(Request):
+    """Hands FastAPI a body that is validated already."""
+
+    parsed: Any
+
+    async def body(self) -> bytes:
+        return self.scope[EXCHANGE].body
+
+    async def json(self) -> Any:
+        return self.parsed
+
+
+class GuardedRoute(APIRoute):
+    """Checks the key before it reads the body, and the body's limits before it validates the body.
+    FastAPI alone would first read and parse a body of any size, from anyone."""
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        if ":penchant_id}" in self.path:  # by the path as it was sent, where an id's own "/" may be %2F
+            scope = {**scope, "path": scope["raw_path"].decode("latin-1")}
+        return super().matches(scope)
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handler = super().get_route_handler()
+
+        async def guarded(request: Request) -> Response:
+            request = _ParsedRequest(request.scope, request.receive)
+            request.parsed = await self.admit(request.scope[EXCHANGE])
+            return await handler(request)
+
+        return guarded
+
+    async def admit(self, exchange: Exchange) -> Any:
+        """The body as the route's schema, if it has one."""
+        for access in self._needed_access:
+            exchange.require(access)
+        if self.body_field and media_type(exchange.headers) != b"application/json":
+            raise not_json()
+        if exchange.scope["method"] == "POST":
+            await exchange.read_body()
+        schema: Any = self.body_field and self.body_field.field_info.annotation
+        return schema and parse(schema, exchange.body, exchange.service.settings)
+
+    @cached_property
+    def _needed_access(self) -> list[Access]:
+        return [
+            each.dependency.access for each in self.dependencies if isinstance(each.dependency, RequireKey)
+        ]
+
+
+class HotRoute(GuardedRoute):
+    """Calls its function without FastAPI's dependency solver, which costs a small request about 30 µs.
+    So the function takes only `exchange`, `body` and its path's parameters, and returns a `Response`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.app = self._call_directly
+
+    async def _call_directly(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = scope[EXCHANGE]
+        body = await self.admit(exchange)
+        arguments = scope["path_params"] if body is None else {"body": body, **scope["path_params"]}
+        response = await self.endpoint(exchange=exchange, **arguments)
+        await response(scope, receive, send)
+
+
+def new_router(tag: str, route_class: type[APIRoute] = GuardedRoute, **options: Any) -> APIRouter:
+    """Operations are named after their functions, and so are the methods of generated clients."""
+    return APIRouter(
+        tags=[tag],
+        route_class=route_class,
+        responses=ERRORS,
+        generate_unique_id_function=lambda route: route.name,
+        **options,
+    )
