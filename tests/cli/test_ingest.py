@@ -98,7 +98,7 @@ def test_items_merge_into_the_live_catalogue(penchant, store, tmp_path):
     assert changed == {
         "a": Item("a", {"category": "hats", "price": "9.5"}, False),
         "b": Item("b", {"category": "caps", "price": "3"}, False),
-        "c": Item("c", {}, True),
+        "c": Item("c", {}),
     }
     penchant("ingest", "--items", update)
     assert store.catch_up(cursor)[0] == {}

@@ -10,7 +10,7 @@ from redis.crc import key_slot
 from penchant.errors import StoreUnavailable, UserError
 from penchant.history import Event, HistoryRule, Item
 from penchant.stores import open_store
-from penchant.stores.redis.pool import POOL_SIZE
+from penchant.stores.redis.client import EXCHANGES_PER_SHARD
 from penchant.stores.redis.url import parse_url
 from support.programs import find_program
 from support.redis_groups import cluster, sentinel_group, wait_for_replica
@@ -167,7 +167,7 @@ def test_a_store_opens_while_redis_is_down_and_survives_restarts(redis_server):
 
 
 def test_a_frozen_redis_fails_every_caller_and_its_late_replies_reach_nobody(redis_server):
-    users = [str(n) for n in range(3 * POOL_SIZE)]
+    users = [str(n) for n in range(3 * EXCHANGES_PER_SHARD)]
 
     async def read_all(users):
         return await asyncio.gather(*(store.store.history(u, RULE) for u in users), return_exceptions=True)
@@ -217,7 +217,7 @@ def test_a_cluster_serves_everything_while_a_slot_moves(tmp_path):
     with cluster(tmp_path) as servers, BlockingStore(servers.url, keep_events=5) as store:
         store.add(events)
         store.put_items([Item("a", {"category": "hats"})])
-        assert store.catch_up()[0] == {"a": Item("a", {"category": "hats"}, True)}
+        assert store.catch_up()[0] == {"a": Item("a", {"category": "hats"})}
         assert all(node.client.dbsize() for node in servers.primaries)
         assert store.everything() == events
         assert len(store.sample_users(100)) == len(events)

@@ -121,7 +121,7 @@ def test_files_that_are_not_ours_are_refused_and_left_alone(tmp_path):
     text.write_text("user_id,item_id,timestamp\n" * 10)
     run_sql(foreign, "CREATE TABLE events (name)")
     with BlockingStore(f"sqlite:///{newer}"):
-        run_sql(newer, "PRAGMA user_version = 2")
+        run_sql(newer, "PRAGMA user_version = 99")
     for file, cause in ((text, "not a database"), (foreign, "another program's"), (newer, "newer release")):
         before = file.read_bytes()
         with pytest.raises(UserError, match=cause):

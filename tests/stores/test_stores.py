@@ -122,7 +122,7 @@ def test_items_merge_and_keep_their_values_exactly(store):
     store.put_items([Item("a", {"category": "hats", "title": "Hat", **exact}), Item("b", {}, False)])
     store.put_items([Item("a", {"category": "caps"}), Item("a", {"title": None}), Item("b", {"tags": ["x"]})])
     assert store.catch_up()[0] == {
-        "a": Item("a", {"category": "caps", "title": None, **exact}, True),
+        "a": Item("a", {"category": "caps", "title": None, **exact}),
         "b": Item("b", {"tags": ["x"]}, False),
     }
 

@@ -7,11 +7,11 @@ from statistics import median
 from typing import Any
 
 import numpy as np
+from hiredis import pack_command
 from redis import Redis
 
 from penchant.errors import Unavailable
 from penchant.reporting.report import Row, Section, Table
-from penchant.stores.redis.client import pack
 from penchant.stores.redis.store import FORMAT_VERSION
 from penchant_bench.fixtures import FIRST_TIMESTAMP, Fixtures, fill
 from penchant_bench.processes import PENCHANT, Finished, program, redis_server, run_to_end
@@ -90,7 +90,7 @@ def _write_files(folder: Path, count: int) -> tuple[Path, Path, Path]:
 
 def _zadd(user: int, rows: Iterable[Click]) -> bytes:
     pairs = (part for _, item, timestamp in rows for part in (str(timestamp), f"i{item}\0\0{timestamp}"))
-    return pack("ZADD", f"{KEY_PREFIX}u{user}", *pairs)
+    return pack_command(("ZADD", f"{KEY_PREFIX}u{user}", *pairs))  # type: ignore[arg-type]
 
 
 def _bytes_per_user(fixtures: Fixtures, url: str, redis: Any) -> Table:

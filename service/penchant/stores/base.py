@@ -1,4 +1,4 @@
-"""What every store promises."""
+"""The interface of a store."""
 
 import re
 import time
@@ -13,6 +13,8 @@ from penchant.history import Event, HistoryRule, Item
 # A local time mistaken for UTC is at most 14 hours ahead.
 FUTURE_ALLOWANCE_MS = 24 * 3600 * 1000
 ITEMS_PER_PAGE = 1000
+BYTES_PER_PAGE = 2**20  # a page ends with the item that reaches this
+MOST_ATTRIBUTES = 256
 
 
 def check_timestamp(ms: int) -> None:
@@ -22,6 +24,13 @@ def check_timestamp(ms: int) -> None:
             f"the timestamp {ms} (milliseconds since 1970) is more than a day in the future: "
             "check its unit and the clock that made it"
         )
+
+
+def too_many_attributes(item_id: str) -> UserError:
+    return UserError(
+        f"with those that are stored, the item {item_id!r} would have more than {MOST_ATTRIBUTES} "
+        "attributes. Cleared ones count too. Use names that it already has"
+    )
 
 
 @dataclass(frozen=True)
@@ -60,7 +69,7 @@ class Store(ABC):
     options: StoreOptions
 
     def shard(self, user_id: str) -> Hashable:
-        """The same for users whose histories are lost and found together."""
+        """The same for users whom one server holds, and who therefore fail together."""
         return None
 
     @abstractmethod
@@ -80,11 +89,17 @@ class Store(ABC):
 
     @abstractmethod
     async def put_items(self, items: Sequence[Item]) -> None:
-        """Merge attributes into what is stored. A blanked attribute is kept, as None."""
+        """Merge changes into what is stored. A cleared attribute is kept, as None.
+
+        If a merge would take an item past `MOST_ATTRIBUTES`, nothing is stored.
+        """
 
     @abstractmethod
     async def changed_items(self, cursor: Cursor | None) -> tuple[list[Item], Cursor]:
-        """A page of whole items changed since `cursor`, empty when up to date, and the next cursor."""
+        """A page of whole items changed since `cursor`, empty when up to date, and the next cursor.
+
+        `available` is None if no change has set it, so that a bundle's own value holds.
+        """
 
     @abstractmethod
     async def sample_users(self, limit: int) -> list[str]: ...
@@ -94,11 +109,22 @@ class Store(ABC):
 
     @abstractmethod
     async def expire(self) -> None:
-        """Do a bounded share of the work of dropping idle users. Call it every minute or so."""
+        """Apply the idle limit, or its absence. Call it at the start, and then every minute or so."""
 
     @abstractmethod
     def all_events(self) -> AsyncIterator[list[Event]]:
-        """In batches, every event that is stored from the start of the reading to its end."""
+        """In batches, every event that is stored from start to end of the reading. Some may repeat."""
+
+    async def eviction_risk(self) -> str | None:
+        """The setting, if any, that lets the store drop our data to make room."""
+        return None
+
+    async def was_emptied(self) -> bool:
+        """True if the store has lost its data since the first call, and no log has been loaded since."""
+        return False
+
+    async def mark_loaded(self) -> None:  # noqa: B027
+        """Tell servers that a whole log has been loaded."""
 
     @abstractmethod
     async def close(self) -> None: ...

@@ -3,68 +3,116 @@
 Both keys share a hash slot, so that one script can merge an item and record the change.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import orjson
 
 from penchant.history import Item
-from penchant.stores.base import ITEMS_PER_PAGE, Cursor
-from penchant.stores.redis.client import RedisClient, pack
+from penchant.stores.base import (
+    BYTES_PER_PAGE,
+    ITEMS_PER_PAGE,
+    MOST_ATTRIBUTES,
+    Cursor,
+    too_many_attributes,
+)
+from penchant.stores.redis.client import RedisClient
 
 ITEMS_PER_SCRIPT = 200  # Redis serves nobody else while a script runs
 
-# Attribute values stay JSON text inside the record: Lua would round numbers and turn [] into {}.
-MERGE = """
-local now = redis.call('TIME')
-local newest = redis.call('ZRANGE', KEYS[2], -1, -1, 'WITHSCORES')[2] or 0
-local revision = math.max(tonumber(newest), now[1] * 1000000 + now[2])
-for i = 1, #ARGV, 2 do
-    local stored = redis.call('HGET', KEYS[1], ARGV[i])
-    local item = stored and cjson.decode(stored) or {attributes = {}, available = true}
-    local change, changed = cjson.decode(ARGV[i + 1]), not stored
+# ARGV is "check" or "write", then each item's id and change. Returns the id of an item that would have
+# too many attributes. Values stay JSON text inside the record: Lua would round numbers and turn [] into {}.
+MERGE = f"""
+local function count(attributes)
+    local names = 0
+    for _ in pairs(attributes) do names = names + 1 end
+    return names
+end
+local items, changed_ids = {{}}, {{}}
+for i = 2, #ARGV, 2 do
+    local id, change = ARGV[i], cjson.decode(ARGV[i + 1])
+    local item, changed = items[id], false
+    if not item then
+        local stored = redis.call('HGET', KEYS[1], id)
+        item = stored and cjson.decode(stored) or {{attributes = {{}}, available = cjson.null}}
+        items[id], changed = item, not stored
+    end
+    local most = math.max({MOST_ATTRIBUTES}, count(item.attributes), count(change.attributes))
     for name, value in pairs(change.attributes) do
         changed = changed or item.attributes[name] ~= value
         item.attributes[name] = value
     end
+    if count(item.attributes) > most then return id end
     if change.available ~= cjson.null and change.available ~= item.available then
         item.available, changed = change.available, true
     end
-    if changed then
-        revision = revision + 1
-        redis.call('HSET', KEYS[1], ARGV[i], cjson.encode(item))
-        redis.call('ZADD', KEYS[2], string.format('%.0f', revision), ARGV[i])
-    end
+    if changed then table.insert(changed_ids, id) end
 end
-"""
-
-CHANGES = """
-local after = ARGV[1]
-if tonumber(redis.call('ZSCORE', KEYS[2], ARGV[2]) or 0) < tonumber(after) then after = '0' end
-local ids = redis.call('ZRANGEBYSCORE', KEYS[2], '(' .. after, '+inf', 'LIMIT', 0, ARGV[3])
-if #ids == 0 then return {after, ids, {}} end
-return {redis.call('ZSCORE', KEYS[2], ids[#ids]), ids, redis.call('HMGET', KEYS[1], unpack(ids))}
+if ARGV[1] == 'check' then return end
+local now = redis.call('TIME')
+local newest = redis.call('ZRANGE', KEYS[2], -1, -1, 'WITHSCORES')[2] or 0
+local revision = math.max(tonumber(newest), now[1] * 1000000 + now[2])
+for offset, id in ipairs(changed_ids) do
+    redis.call('HSET', KEYS[1], id, cjson.encode(items[id]))
+    redis.call('ZADD', KEYS[2], string.format('%.0f', revision + offset), id)
+end
 """
 
 
 class RedisCatalogue:
     def __init__(self, client: RedisClient, prefix: str) -> None:
         self._client = client
-        self._keys = (prefix + "{catalogue}:items", prefix + "{catalogue}:revisions")
+        self._items = prefix + "{catalogue}:items"
+        self._revisions = prefix + "{catalogue}:revisions"
 
     async def put(self, items: Sequence[Item]) -> None:
-        for start in range(0, len(items), ITEMS_PER_SCRIPT):
-            arguments: list[str | bytes] = []
-            for item in items[start : start + ITEMS_PER_SCRIPT]:
-                attributes = {name: orjson.dumps(value).decode() for name, value in item.attributes.items()}
-                change = {"attributes": attributes, "available": item.available}
-                arguments += (item.item_id, orjson.dumps(change))
-            await self._client.call(self._keys[0], pack("EVAL", MERGE, 2, *self._keys, *arguments))
+        scripts = list(_script_arguments(items))
+        # One script stores all of its items or none. Several must all be checked before any writes.
+        for mode in ("check", "write") if len(scripts) > 1 else ("write",):
+            for arguments in scripts:
+                keys = (self._items, self._revisions)
+                if item_id := await self._client.call("EVAL", MERGE, len(keys), *keys, mode, *arguments):
+                    raise too_many_attributes(item_id)
 
     async def changes(self, cursor: Cursor) -> tuple[list[Item], Cursor]:
-        script = pack("EVAL", CHANGES, 2, *self._keys, *cursor, ITEMS_PER_PAGE)
-        revision, ids, records = await self._client.call(self._keys[0], script)
+        """Plain reads, because Redis holds back a script while writes are paused, as in a failover.
+
+        An item that changes between two of the reads gets a later revision, and so is read again.
+        """
+        after = ("ZRANGEBYSCORE", self._revisions, f"({cursor.revision}", "+inf", "WITHSCORES")
+        revision, changed = await self._client.pipeline(
+            [("ZSCORE", self._revisions, cursor.item_id), (*after, "LIMIT", 0, ITEMS_PER_PAGE)]
+        )
+        if (revision or 0) < cursor.revision:
+            return await self.changes(Cursor())
+        if not changed:
+            return [], cursor
+        ids = await self._first_page(changed[::2])
+        records = await self._client.call("HMGET", self._items, *ids)
         items = [_item(item_id, record) for item_id, record in zip(ids, records, strict=True) if record]
-        return items, Cursor(int(float(revision)), ids[-1] if ids else cursor.item_id)
+        return items, Cursor(int(float(changed[2 * len(ids) - 1])), ids[-1])
+
+    async def _first_page(self, ids: list[str]) -> list[str]:
+        total = 0
+        for count, size in enumerate(await self._client.pipeline([("HSTRLEN", self._items, i) for i in ids])):
+            if total >= BYTES_PER_PAGE:
+                return ids[:count]
+            total += size
+        return ids
+
+
+def _script_arguments(items: Sequence[Item]) -> Iterator[list[str | bytes]]:
+    arguments: list[str | bytes] = []
+    size = 0
+    for item in items:
+        attributes = {name: orjson.dumps(value).decode() for name, value in item.attributes.items()}
+        change = orjson.dumps({"attributes": attributes, "available": item.available})
+        arguments += (item.item_id, change)
+        size += len(change)
+        if size >= BYTES_PER_PAGE or len(arguments) == 2 * ITEMS_PER_SCRIPT:
+            yield arguments
+            arguments, size = [], 0
+    if arguments:
+        yield arguments
 
 
 def _item(item_id: str, text: str) -> Item:

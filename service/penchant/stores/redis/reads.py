@@ -1,43 +1,51 @@
-"""Reads that are asked for in one turn of the event loop share an exchange, and none waits for company.
+"""Reads that start in one turn of the event loop share one round trip. None waits for others to join.
 
 Under load that saves both sides most of their system calls.
 """
 
 import asyncio
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from penchant.stores.redis.client import RedisClient
+from penchant.stores.redis.topology import Command
 
-Read = tuple[str, bytes, asyncio.Future[Any]]  # the key, the command, and where its reply goes
+PendingRead = tuple[Sequence[Command], asyncio.Future[list[Any]]]
 
 
 class SharedReads:
     def __init__(self, client: RedisClient) -> None:
         self._client = client
-        self._gathering: dict[Hashable, list[Read]] = {}  # by shard, so that a silent one delays no other
+        self._pending: dict[Hashable, list[PendingRead]] = {}  # by shard, so a silent one delays no other
         self._exchanges: set[asyncio.Task[None]] = set()
 
-    def call(self, key: str, command: bytes) -> asyncio.Future[Any]:
-        shard, loop = self._client.shard(key), asyncio.get_running_loop()
-        if shard not in self._gathering:
-            self._gathering[shard] = []
+    def pipeline(self, commands: Sequence[Command]) -> asyncio.Future[list[Any]]:
+        """As `RedisClient.pipeline`, for short reads whose keys lie on one shard."""
+        shard, loop = self._client.shard(commands[0][1]), asyncio.get_running_loop()
+        if shard not in self._pending:
+            self._pending[shard] = []
             exchange = loop.create_task(self._exchange(shard))
             self._exchanges.add(exchange)
             exchange.add_done_callback(self._exchanges.discard)
-        reply = loop.create_future()
-        self._gathering[shard].append((key, command, reply))
-        return reply
+        future = loop.create_future()
+        self._pending[shard].append((commands, future))
+        return future
 
     async def finish(self) -> None:
         await asyncio.gather(*self._exchanges)
 
     async def _exchange(self, shard: Hashable) -> None:
-        keys, commands, futures = zip(*self._gathering.pop(shard), strict=True)
+        reads = self._pending.pop(shard)
+        everything = [command for commands, _ in reads for command in commands]
         try:
-            replies = await self._client.replies(keys, commands)
+            replies = iter(await self._client.replies(everything))
         except Exception as error:
-            replies = [error] * len(futures)
-        for future, reply in zip(futures, replies, strict=True):
-            if not future.cancelled():
-                (future.set_exception if isinstance(reply, Exception) else future.set_result)(reply)
+            replies = iter([error] * len(everything))
+        for commands, future in reads:
+            own = [next(replies) for _ in commands]
+            if future.cancelled():
+                continue
+            if errors := [reply for reply in own if isinstance(reply, Exception)]:
+                future.set_exception(errors[0])
+            else:
+                future.set_result(own)

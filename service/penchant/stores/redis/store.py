@@ -4,23 +4,29 @@ A member is `item NUL behaviour NUL timestamp`, and its score is the timestamp. 
 by their members' bytes, and NUL sorts before any byte of an id, so the set is in history order.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import AsyncIterator, Hashable, Sequence
+from typing import Any
 
 from penchant.errors import StoreUnavailable
 from penchant.history import Event, HistoryRule, Item
 from penchant.stores.base import Cursor, Store, StoreOptions
 from penchant.stores.redis.catalogue import RedisCatalogue
-from penchant.stores.redis.client import RedisClient, pack
+from penchant.stores.redis.client import RedisClient
+from penchant.stores.redis.markers import LossMarkers
 from penchant.stores.redis.reads import SharedReads
+from penchant.stores.redis.topology import Command
 from penchant.stores.redis.url import parse_url
 
 FORMAT_VERSION = 1
-USERS_PER_EXCHANGE = 500
-LONGEST_SHARED_READ = 256  # events. A longer one would hold up those that go with it
+COMMANDS_PER_EXCHANGE = 1000
+EVENTS_PER_COMMAND = 1000  # Redis serves nobody else while it runs one
+LONGEST_SHARED_READ = 256  # events. A longer one would hold up those that share its round trip
 KEYS_PER_SCAN = 1000
 SCANS_PER_CALL = 50
+USERS_PER_DUMP_BATCH = 100
 MALFORMED = (
     "a history in Redis holds a member that is not ITEM NUL BEHAVIOR NUL MILLISECONDS: "
     "mend the program that wrote it, and remove the member or delete the user"
@@ -36,9 +42,11 @@ class RedisStore(Store):
         self._client = RedisClient(parsed, options.timeout)
         self._reads = SharedReads(self._client)
         self._catalogue = RedisCatalogue(self._client, prefix)
+        self._markers = LossMarkers(self._client, prefix, clustered=parsed.topology == "cluster")
         self._users = prefix + "user:"
         self._idle_ms = math.ceil((options.expire_idle_seconds or 0) * 1000)
         self._sweep: AsyncIterator[list[str]] | None = None
+        self._swept_once = False
 
     def shard(self, user_id: str) -> Hashable:
         return self._client.shard(self._users + user_id)
@@ -54,7 +62,7 @@ class RedisStore(Store):
             items = [item for item, kind in zip(fields[::3], fields[1::3], strict=True) if kind in kept]
             if len(items) >= rule.length or len(fields) < 3 * window or window >= look_back:
                 return items[-rule.length :]
-            window = 2 * window * rule.length // max(len(items), 1)  # twice what this share suggests
+            window = 2 * window * rule.length // max(len(items), 1)  # twice the estimated need
 
     async def events(self, user_id: str, limit: int | None = None) -> list[Event]:
         fields = await self._newest(user_id, self.options.look_back if limit is None else limit)
@@ -65,32 +73,32 @@ class RedisStore(Store):
             return []
         key = self._users + user_id
         reader = self._reads if count <= LONGEST_SHARED_READ else self._client
-        return _fields(await reader.call(key, pack("ZRANGE", key, -count, -1)))
+        [members] = await reader.pipeline([("ZRANGE", key, -count, -1)])
+        return _fields(members)
 
     async def add(self, events: Sequence[Event]) -> None:
-        arguments: dict[str, list[str | int]] = defaultdict(list)
+        by_user: dict[str, list[str]] = defaultdict(list)
         for user_id, timestamp, item_id, behavior in events:
-            arguments[self._users + user_id] += (timestamp, f"{item_id}\0{behavior}\0{timestamp}")
-        users = list(arguments)
-        for start in range(0, len(users), USERS_PER_EXCHANGE):
-            keys = users[start : start + USERS_PER_EXCHANGE]
-            commands = [pack("ZADD", key, *arguments[key]) for key in keys]
-            if not self._idle_ms:
-                # An expiry left from earlier settings would otherwise take an active user's history.
-                commands += [pack("PERSIST", key) for key in keys]
-            await self._write(keys, commands)
+            score = str(timestamp)
+            by_user[user_id] += (score, f"{item_id}\0{behavior}\0{score}")
+        commands: list[Command] = []
+        for user_id, words in by_user.items():
+            key, step = self._users + user_id, 2 * EVENTS_PER_COMMAND
+            commands += [("ZADD", key, *words[at : at + step]) for at in range(0, len(words), step)]
+            commands += self._retention(key)
+            if len(commands) >= COMMANDS_PER_EXCHANGE:
+                await self._client.pipeline(commands)
+                commands = []
+        await self._client.pipeline(commands)
 
-    async def _write(self, keys: Sequence[str], commands: list[bytes]) -> None:
-        """Send `commands`, which go through `keys` once or more in order, and apply retention."""
-        if keep := self.options.keep_events:
-            commands += [pack("ZREMRANGEBYRANK", key, 0, -keep - 1) for key in keys]
-        if self._idle_ms:
-            commands += [pack("PEXPIRE", key, self._idle_ms) for key in keys]
-        await self._client.pipeline([*keys] * (len(commands) // len(keys)), commands)
+    def _retention(self, key: str) -> list[Command]:
+        """What follows each write. PERSIST lifts an expiry that earlier settings left."""
+        expiry = ("PEXPIRE", key, self._idle_ms) if self._idle_ms else ("PERSIST", key)
+        keep = self.options.keep_events
+        return [("ZREMRANGEBYRANK", key, 0, -keep - 1), expiry] if keep else [expiry]
 
     async def delete_user(self, user_id: str) -> None:
-        key = self._users + user_id
-        await self._client.call(key, pack("UNLINK", key))
+        await self._client.call("UNLINK", self._users + user_id)
 
     async def put_items(self, items: Sequence[Item]) -> None:
         await self._catalogue.put(items)
@@ -110,9 +118,9 @@ class RedisStore(Store):
     async def _user_keys(self) -> AsyncIterator[list[str]]:
         for primary in await self._client.primaries():
             position = None
-            while position != "0":
-                scan = pack("SCAN", position or 0, "MATCH", self._users + "*", "COUNT", KEYS_PER_SCAN)
-                position, keys = await self._client.ask(primary, scan)
+            while position != 0:
+                scan = ("SCAN", position or 0, "MATCH", self._users + "*", "COUNT", KEYS_PER_SCAN)
+                position, keys = await self._client.call(*scan, primary=primary)
                 yield keys
 
     async def ping(self) -> None:
@@ -120,28 +128,57 @@ class RedisStore(Store):
         await self._newest("", 1)
 
     async def expire(self) -> None:
-        """Redis drops idle users itself. This starts the clock for those written with no expiry."""
-        if not self._idle_ms:
+        """Redis drops idle users itself. This adds or lifts the expiry of keys from other settings."""
+        if not self._idle_ms and not await self._has_expiring_keys():
             return
+        # Users vanish until their expiry is lifted, so the first such sweep does not pause.
+        scans = range(SCANS_PER_CALL) if self._idle_ms or self._swept_once else itertools.count()
+        change = ("PEXPIRE", self._idle_ms, "NX") if self._idle_ms else ("PERSIST",)
         sweep, self._sweep = self._sweep or self._user_keys(), None
-        for _ in range(SCANS_PER_CALL):
+        for _ in scans:
             if (keys := await anext(sweep, None)) is None:
+                self._swept_once = True
                 return
-            if keys:
-                await self._client.pipeline(keys, [pack("PEXPIRE", key, self._idle_ms, "NX") for key in keys])
+            await self._client.pipeline([(change[0], key, *change[1:]) for key in keys])
         self._sweep = sweep
+
+    async def _has_expiring_keys(self) -> bool:
+        keyspaces = await self._info("keyspace")
+        return not keyspaces or any(db["expires"] for keyspace in keyspaces for db in keyspace.values())
+
+    async def eviction_risk(self) -> str | None:
+        for memory in await self._info("memory"):
+            policy = memory.get("maxmemory_policy", "noeviction")
+            # A volatile policy evicts only keys that have an expiry.
+            evicts = policy.startswith("allkeys") or (policy.startswith("volatile") and self._idle_ms)
+            if evicts and memory.get("maxmemory"):
+                return f"maxmemory-policy {policy}"
+        return None
+
+    async def _info(self, section: str) -> list[dict[str, Any]]:
+        """From each primary that allows the command. Many ACLs do not."""
+        primaries = await self._client.primaries()
+        replies = [(await self._client.replies([("INFO", section)], primary))[0] for primary in primaries]
+        return [reply for reply in replies if not isinstance(reply, StoreUnavailable)]
+
+    async def was_emptied(self) -> bool:
+        return await self._markers.lost()
+
+    async def mark_loaded(self) -> None:
+        await self._markers.mark_loaded()
 
     async def all_events(self) -> AsyncIterator[list[Event]]:
         async for page in self._user_keys():
-            for start in range(0, len(page), 100):
-                positions = dict.fromkeys(page[start : start + 100], "0")
+            for start in range(0, len(page), USERS_PER_DUMP_BATCH):
+                positions = dict.fromkeys(page[start : start + USERS_PER_DUMP_BATCH], 0)
                 while keys := list(positions):
-                    scans = [pack("ZSCAN", key, positions[key], "COUNT", 1000) for key in keys]
-                    replies = await self._client.pipeline(keys, scans)
+                    scans = [("ZSCAN", key, positions[key], "COUNT", EVENTS_PER_COMMAND) for key in keys]
+                    replies = await self._client.pipeline(scans)
                     batch, positions = [], {}
-                    for key, (position, members_and_scores) in zip(keys, replies, strict=True):
-                        batch += _events(key.removeprefix(self._users), _fields(members_and_scores[::2]))
-                        if position != "0":
+                    for key, (position, scored) in zip(keys, replies, strict=True):
+                        members = [member for member, _ in scored]
+                        batch += _events(key.removeprefix(self._users), _fields(members))
+                        if position:
                             positions[key] = position
                     yield batch
 

@@ -1,41 +1,19 @@
-"""An SQLite file that several processes share: its format, quick reads, and writes off the event loop."""
+"""An SQLite file that several processes share: quick reads, and writes off the event loop."""
 
 import asyncio
 import sqlite3
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from penchant.errors import StoreUnavailable, UserError
+from penchant.stores.sqlite.schema import check_format, migrate
 
-APPLICATION_ID = int.from_bytes(b"Pnch")
-FORMAT_VERSION = 1
 LOCK_WAIT_SECONDS = 5.0
-
-SCHEMA = f"""
-BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS events (
-    namespace TEXT, user_id TEXT, timestamp INTEGER, item_id TEXT, behavior TEXT,
-    PRIMARY KEY (namespace, user_id, timestamp, item_id, behavior)
-) WITHOUT ROWID;
-CREATE TABLE IF NOT EXISTS users (
-    namespace TEXT, user_id TEXT, written_at REAL NOT NULL,
-    PRIMARY KEY (namespace, user_id)
-) WITHOUT ROWID;
-CREATE INDEX IF NOT EXISTS idle_users ON users (namespace, written_at);
-CREATE TABLE IF NOT EXISTS items (
-    namespace TEXT, item_id TEXT, attributes TEXT NOT NULL, available INTEGER NOT NULL,
-    revision INTEGER NOT NULL,
-    PRIMARY KEY (namespace, item_id)
-) WITHOUT ROWID;
-CREATE INDEX IF NOT EXISTS changed_items ON items (namespace, revision);
-PRAGMA application_id = {APPLICATION_ID};
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
-"""
 
 REMEDIES = {
     sqlite3.SQLITE_FULL: "Free some disk space",
@@ -59,15 +37,32 @@ class SqliteFile:
             self._reader = self._connect()
         except sqlite3.Error as error:
             raise UserError(f"cannot open the store {path}: {_explain(error)}") from None
+        self._files = [path, Path(f"{path.resolve()}-wal")]
+        self._opened_inodes = self._inodes()
+        self._replaced = False
         self._waiting: deque[tuple[Change, Future[None]]] = deque()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="penchant-sqlite")
 
     def read(self, query: str, parameters: Sequence[object] = ()) -> list[Any]:
         """On the caller's thread: a reader never waits for a writer, and takes less than a thread hop."""
+        with self.rows(query, parameters) as rows:
+            return rows.fetchall()
+
+    @contextmanager
+    def rows(self, query: str, parameters: Sequence[object]) -> Iterator[sqlite3.Cursor]:
+        """As `read`, for a caller that may stop early."""
+        if self._replaced:
+            raise self._replaced_error()
         try:
-            return self._reader.execute(query, parameters).fetchall()
+            with closing(self._reader.execute(query, parameters)) as rows:
+                yield rows
         except sqlite3.DatabaseError as error:
             raise StoreUnavailable(f"cannot read the store {self._path}: {_explain(error)}") from None
+
+    async def check_in_place(self) -> None:
+        """Raise if the file was deleted or replaced. Every write checks this too."""
+        if self._replaced or self._inodes() != self._opened_inodes:
+            await asyncio.wrap_future(self._thread.submit(self._require_in_place))
 
     async def write(self, change: Change) -> None:
         """Returns when `change` is on disk."""
@@ -77,6 +72,8 @@ class SqliteFile:
         await asyncio.wrap_future(done)
 
     async def close(self) -> None:
+        with suppress(StoreUnavailable):
+            await self.check_in_place()
         await asyncio.to_thread(self._thread.shutdown)
         self._reader.close()
         self._writer.close()
@@ -90,10 +87,12 @@ class SqliteFile:
         if not group:
             return
         try:
+            self._require_in_place()
             with self._writer:
                 self._writer.execute("BEGIN IMMEDIATE")
                 for change, _ in group:
                     change(self._writer)
+            self._require_in_place()
         except sqlite3.DatabaseError as error:
             message = f"cannot write to the store {self._path}: {_explain(error)}"
             for _, done in group:
@@ -108,6 +107,28 @@ class SqliteFile:
             for _, done in group:
                 done.set_result(None)
 
+    def _require_in_place(self) -> None:
+        """SQLite goes on writing to a deleted file without an error, and those writes are lost."""
+        was_replaced, self._replaced = self._replaced, self._inodes() != self._opened_inodes
+        if self._replaced:
+            if not was_replaced:
+                # Empty the write-ahead log into the old file, or it would corrupt the new one.
+                with suppress(sqlite3.DatabaseError):
+                    self._writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+            raise self._replaced_error()
+
+    def _replaced_error(self) -> StoreUnavailable:
+        return StoreUnavailable(
+            f"the store {self._path} or its -wal file was deleted or replaced while it was open. "
+            "Stop every server that uses it, and then start them again"
+        )
+
+    def _inodes(self) -> list[int] | None:
+        try:
+            return [file.stat().st_ino for file in self._files]
+        except OSError:
+            return None
+
     def _connect(self) -> sqlite3.Connection:
         db = sqlite3.connect(self._path, LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False)
         db.execute("PRAGMA synchronous = FULL")
@@ -115,15 +136,7 @@ class SqliteFile:
         return db
 
     def _prepare(self) -> None:
-        application, version, tables = self._writer.execute(
-            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
-        ).fetchone()
-        if tables and application != APPLICATION_ID:
-            raise UserError(f"{self._path} is another program's database: name another file as the store")
-        if version > FORMAT_VERSION:
-            raise UserError(
-                f"{self._path} has store format {version}, from a newer release: upgrade Penchant"
-            )
+        check_format(self._writer, self._path)
         # Workers that start together all ask for this, and SQLite does not wait for the lock that it needs.
         deadline = time.monotonic() + LOCK_WAIT_SECONDS
         while True:
@@ -134,8 +147,7 @@ class SqliteFile:
                 if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                     raise
                 time.sleep(0.01)
-        if not tables:
-            self._writer.executescript(SCHEMA)
+        migrate(self._writer)
 
 
 def _explain(error: sqlite3.Error) -> str:

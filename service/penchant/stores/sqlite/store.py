@@ -9,19 +9,26 @@ from pathlib import Path
 import orjson
 
 from penchant.history import Event, HistoryRule, Item
-from penchant.stores.base import ITEMS_PER_PAGE, Cursor, Store, StoreOptions
+from penchant.stores.base import (
+    BYTES_PER_PAGE,
+    ITEMS_PER_PAGE,
+    MOST_ATTRIBUTES,
+    Cursor,
+    Store,
+    StoreOptions,
+    too_many_attributes,
+)
 from penchant.stores.sqlite.file import SqliteFile
 
-# Small enough that a server's writes find a gap between the transactions of an ingest or an expiry.
 EVENTS_PER_BATCH = 20_000
-IDLE_USERS_PER_BATCH = 200
+IDLE_USERS_PER_BATCH = 200  # few enough that other writes find gaps between the transactions
 IDLE_BATCHES_PER_CALL = 500
 
 USER = "namespace = ?1 AND user_id = ?2"
 NEWEST = f"""
     SELECT timestamp, item_id, behavior FROM events WHERE {USER}
     ORDER BY timestamp DESC, item_id DESC, behavior DESC LIMIT ?3"""
-# One JSON row, because Python gives up the interpreter lock, and must win it back, for every row.
+# One JSON row, because sqlite3 releases and retakes the GIL for every row.
 HISTORY = f"SELECT json_group_array(item_id) FROM ({NEWEST})"
 FILTERED_HISTORY = f"""
     SELECT json_group_array(item_id) FROM (
@@ -94,24 +101,28 @@ class SqliteStore(Store):
             stored = db.execute(
                 "SELECT attributes, available FROM items WHERE namespace = ? AND item_id = ?", key
             ).fetchone()
-            attributes, available = stored or ("{}", True)
-            merged = (
-                orjson.dumps({**orjson.loads(attributes), **item.attributes}).decode(),
-                available if item.available is None else item.available,
-            )
+            text, available = stored or ("{}", None)
+            before = orjson.loads(text)
+            after = {**before, **item.attributes}
+            if len(after) > max(MOST_ATTRIBUTES, len(before), len(item.attributes)):
+                raise too_many_attributes(item.item_id)
+            merged = (orjson.dumps(after).decode(), available if item.available is None else item.available)
             if merged != stored:
                 db.execute("REPLACE INTO items VALUES (?, ?, ?, ?, ?)", (*key, *merged, revision))
 
     async def changed_items(self, cursor: Cursor | None) -> tuple[list[Item], Cursor]:
+        await self._file.check_in_place()
         still_stored = "SELECT 1 FROM items WHERE namespace = ? AND revision >= ? AND item_id = ?"
         if cursor is None or not self._file.read(still_stored, (self._namespace, *cursor)):
             cursor = Cursor()
-        items = []
-        for item_id, attributes, available, revision in self._file.read(
-            CHANGED_ITEMS, (self._namespace, cursor.revision)
-        ):
-            items.append(Item(item_id, orjson.loads(attributes), bool(available)))
-            cursor = Cursor(revision, item_id)
+        items, size = [], 0
+        with self._file.rows(CHANGED_ITEMS, (self._namespace, cursor.revision)) as rows:
+            for item_id, attributes, available, revision in rows:
+                said = None if available is None else bool(available)
+                items.append(Item(item_id, orjson.loads(attributes), said))
+                cursor = Cursor(revision, item_id)
+                if (size := size + len(attributes)) >= BYTES_PER_PAGE:
+                    break
         return items, cursor
 
     async def sample_users(self, limit: int) -> list[str]:

@@ -1,0 +1,69 @@
+"""The tables of an SQLite store. To change them, append a migration; never edit a released one."""
+
+import sqlite3
+from pathlib import Path
+
+from penchant.errors import UserError
+
+APPLICATION_ID = int.from_bytes(b"Pnch")
+
+# A file's `user_version` counts the migrations that it has had.
+MIGRATIONS = [
+    """
+    CREATE TABLE events (
+        namespace TEXT, user_id TEXT, timestamp INTEGER, item_id TEXT, behavior TEXT,
+        PRIMARY KEY (namespace, user_id, timestamp, item_id, behavior)
+    ) WITHOUT ROWID;
+    CREATE TABLE users (
+        namespace TEXT, user_id TEXT, written_at REAL NOT NULL,
+        PRIMARY KEY (namespace, user_id)
+    ) WITHOUT ROWID;
+    CREATE INDEX idle_users ON users (namespace, written_at);
+    CREATE TABLE items (
+        namespace TEXT, item_id TEXT, attributes TEXT NOT NULL, available INTEGER NOT NULL,
+        revision INTEGER NOT NULL,
+        PRIMARY KEY (namespace, item_id)
+    ) WITHOUT ROWID;
+    CREATE INDEX changed_items ON items (namespace, revision)
+    """,
+    # `available` is NULL until a change sets it.
+    """
+    CREATE TABLE new_items (
+        namespace TEXT, item_id TEXT, attributes TEXT NOT NULL, available INTEGER,
+        revision INTEGER NOT NULL,
+        PRIMARY KEY (namespace, item_id)
+    ) WITHOUT ROWID;
+    INSERT INTO new_items SELECT * FROM items;
+    DROP TABLE items;
+    ALTER TABLE new_items RENAME TO items;
+    CREATE INDEX changed_items ON items (namespace, revision)
+    """,
+]
+
+
+def check_format(db: sqlite3.Connection, path: Path) -> None:
+    """Refuse, before anything is written, a file that this release must not change."""
+    application, version, tables = db.execute(
+        "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if tables and application != APPLICATION_ID:
+        raise UserError(f"{path} is another program's database: name another file as the store")
+    if version > len(MIGRATIONS):
+        raise UserError(f"{path} has store format {version}, from a newer release: upgrade Penchant")
+
+
+def migrate(db: sqlite3.Connection) -> None:
+    """In one transaction, so that an interruption leaves the file as it was."""
+    if _version(db) == len(MIGRATIONS):
+        return
+    with db:
+        db.execute("BEGIN IMMEDIATE")
+        for migration in MIGRATIONS[_version(db) :]:  # read again: another worker may have come first
+            for statement in migration.split(";"):  # `executescript` would commit
+                db.execute(statement)
+        db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+        db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+
+
+def _version(db: sqlite3.Connection) -> int:
+    return db.execute("PRAGMA user_version").fetchall()[0][0]
