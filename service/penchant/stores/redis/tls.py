@@ -15,9 +15,11 @@ def accepting_names(base: type, url: RedisUrl) -> Any:
     url_names = [host for host, _ in url.hosts]
     accepted: dict[str, str] = {}  # by host, to be tried first
 
-    class DiscoveredTlsConnection(base):  # type: ignore[valid-type, misc]
+    class DiscoveredTlsConnection(base):
         async def _connect(self) -> None:
-            names = list(dict.fromkeys([accepted.get(self.host, self.host), self.host, *url_names]))
+            names: list[Any] = list(
+                dict.fromkeys([accepted.get(self.host, self.host), self.host, *url_names])
+            )
             for name in names:
                 self._certified_name = name
                 try:

@@ -180,7 +180,7 @@ class ClusterTopology(Topology):
             startup_nodes=[ClusterNode(*address) for address in url.hosts],
             dynamic_startup_nodes=False,  # the URL's names still work when every node has a new address
             ssl=url.tls is not None,
-            **_settings(url) | {"socket_timeout": timeout, "socket_connect_timeout": timeout},
+            **_settings(url, socket_timeout=timeout, socket_connect_timeout=timeout / 2),
         )
         if url.tls is not None:  # `RedisCluster` has no parameter for this
             cluster.connection_kwargs["connection_class"] = tls = accepting_names(SSLConnection, url)
@@ -197,7 +197,7 @@ class ClusterTopology(Topology):
             return None
 
     async def primaries(self) -> list[Any]:
-        await asyncio.shield(self.start(self._redis.nodes_manager.initialize()))
+        await asyncio.shield(self.start(self._redis.initialize()))
         return self._redis.get_primaries()
 
     async def execute(self, commands: Sequence[Command], primary: Any = None) -> list[Any]:
@@ -224,5 +224,6 @@ class ClusterTopology(Topology):
         await self._redis.aclose()
 
 
-def _settings(url: RedisUrl) -> dict[str, Any]:
-    return {**SETTINGS, "username": url.username, "password": url.password, "db": url.db, **(url.tls or {})}
+def _settings(url: RedisUrl, **changes: float) -> dict[str, Any]:
+    login = {"username": url.username, "password": url.password, "db": url.db}
+    return {**SETTINGS, **login, **(url.tls or {}), **changes}
