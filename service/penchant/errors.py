@@ -17,6 +17,10 @@ class StoreUnavailable(Unavailable):
     """The history store did not answer, or could not write."""
 
 
+class DeviceFull(Unavailable):
+    """The GPU has too little free memory to load a model."""
+
+
 class DeviceFault(Unavailable):
     """The GPU failed. With `fatal` its context is lost, and only a new process can recover."""
 

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle, islice
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -58,7 +59,7 @@ class Model:
         self._feature_tables = bundle.tensors("features")
         self._threads = threads or available_cpus()
         self._pool = ThreadPoolExecutor(self._threads, "penchant-tile")
-        self.engine = start_engine(bundle, engine, device, self._reproduce_probes)
+        self.engine = start_engine(bundle, engine, device, self._reproduce_probes, self._rehearse)
 
     @classmethod
     def load(
@@ -121,19 +122,25 @@ class Model:
         count = len(self.catalogue) if candidates is None else candidates
         return steps * cost.per_step + count * (cost.per_candidate + steps * cost.per_pair)
 
+    def engine_for(self, steps: int, candidates: int | None) -> Engine:
+        """Beside a GPU, a request that is too small to gain from it stays on the CPU."""
+        count = len(self.catalogue) if candidates is None else candidates
+        return self.engine.for_size(min(steps, self.rule.length), count)
+
     def answer(self, query: Query) -> Answer:
         if query.k is not None and query.k < 1:
             raise UserError(f"k must be at least 1, not {query.k}")
         started = perf_counter()
         history = query.history[max(0, len(query.history) - self.rule.length) :]
-        state = self.engine.encode(
+        engine = self.engine_for(len(history), None if query.candidates is None else len(query.candidates))
+        state = engine.encode(
             self.catalogue.history.take(self.catalogue.vocabulary.rows(history)), self._profile(query)
         )
         encoded = perf_counter()
         if query.candidates is None:
-            answer = self._rank_catalogue(query, history, state)
+            answer = self._rank_catalogue(query, history, engine, state)
         else:
-            answer = self._score_candidates(query, query.candidates, history, state)
+            answer = self._score_candidates(query, query.candidates, history, engine, state)
         answer.encode_seconds, answer.score_seconds = encoded - started, perf_counter() - encoded
         return answer
 
@@ -155,7 +162,7 @@ class Model:
         return np.concatenate([user, sum(vectors)]) if vectors else user
 
     def _score_candidates(
-        self, query: Query, items: Sequence[str], history: Sequence[str], state: Any
+        self, query: Query, items: Sequence[str], history: Sequence[str], engine: Engine, state: Any
     ) -> Answer:
         if query.k is not None:
             excluded = set(query.exclude)
@@ -163,7 +170,7 @@ class Model:
         rows = self.catalogue.vocabulary.rows(items)
         missing = (rows == UNKNOWN).nonzero()[0].tolist()
         unknown = list(dict.fromkeys([items[at] for at in missing])) if missing else []
-        logits, attention = self._score_rows(state, len(history), rows, query.explain)
+        logits, attention = self._score_rows(engine, state, len(history), rows, query.explain)
         logits = logits + self.catalogue.prior.take(rows)
         if query.k is not None:
             logits[self.catalogue.withdrawn[rows]] = -np.inf
@@ -172,38 +179,40 @@ class Model:
             attention = None if attention is None else attention[best]
         return Answer(items, self._probabilities(logits), history, unknown, attention)
 
-    def _rank_catalogue(self, query: Query, history: Sequence[str], state: Any) -> Answer:
+    def _rank_catalogue(self, query: Query, history: Sequence[str], engine: Engine, state: Any) -> Answer:
         catalogue = self.catalogue
 
         def score_tile(start: int, stop: int) -> Scored:
             rows = start + RESERVED, stop + RESERVED
-            logits = self.engine.score(state, catalogue.candidate.span(*rows), False).logits
+            logits = engine.score(state, catalogue.candidate.span(*rows), False).logits
             return Scored(logits + catalogue.prior.span(*rows), None)
 
-        logits = self._in_tiles(score_tile, len(history), len(catalogue)).logits
+        logits = self._in_tiles(engine, score_tile, len(history), len(catalogue)).logits
         excluded = catalogue.vocabulary.rows(query.exclude) - RESERVED  # some may be unknown, or brand new
         logits[excluded[(excluded >= 0) & (excluded < len(logits))]] = -np.inf
         logits[catalogue.withdrawn[RESERVED : RESERVED + len(logits)]] = -np.inf
         best = _best(logits, query.k or len(logits) + 1)
         items = [catalogue.vocabulary.ids[at] for at in best.tolist()]
         attention = (
-            self._score_rows(state, len(history), best + RESERVED, True).attention if query.explain else None
+            self._score_rows(engine, state, len(history), best + RESERVED, True).attention
+            if query.explain
+            else None
         )
         return Answer(items, self._probabilities(logits[best]), history, [], attention)
 
-    def _score_rows(self, state: Any, steps: int, rows: np.ndarray, explain: bool) -> Scored:
+    def _score_rows(self, engine: Engine, state: Any, steps: int, rows: np.ndarray, explain: bool) -> Scored:
         def score_tile(start: int, stop: int) -> Scored:
-            scored = self.engine.score(state, self.catalogue.candidate.take(rows[start:stop]), explain)
+            scored = engine.score(state, self.catalogue.candidate.take(rows[start:stop]), explain)
             return scored if explain else Scored(scored.logits, None)
 
-        return self._in_tiles(score_tile, steps, len(rows))
+        return self._in_tiles(engine, score_tile, steps, len(rows))
 
-    def _in_tiles(self, score_tile: Callable[[int, int], Scored], steps: int, count: int) -> Scored:
+    def _in_tiles(
+        self, engine: Engine, score_tile: Callable[[int, int], Scored], steps: int, count: int
+    ) -> Scored:
         """Tiles bound the memory, and let a large request use every core."""
-        size = self.engine.tile(steps)
-        spread = (
-            self._threads > 1 and self.engine.device == "cpu" and self.work(steps, count) > WORK_TO_SPREAD
-        )
+        size = engine.tile(steps)
+        spread = self._threads > 1 and engine.device == "cpu" and self.work(steps, count) > WORK_TO_SPREAD
         if spread:
             size = min(size, -(-count // (self._threads * LANES)) * LANES)
         if count <= size:
@@ -219,6 +228,11 @@ class Model:
         if math.isnan(scores.dot(scores)):  # the cheapest way to find one
             raise UserError("the model cannot score this input: a numeric feature is too large")
         return scores
+
+    def _rehearse(self, engine: Engine, steps: int, candidates: int) -> None:
+        """Score a made-up request, for `engine` to be timed."""
+        self.engine, items = engine, cycle(self.catalogue.vocabulary.ids[:candidates] or [""])
+        self.answer(Query("", list(islice(items, candidates)), list(islice(items, steps))))
 
     def _reproduce_probes(self, engine: Engine) -> None:
         self.engine = engine

@@ -26,8 +26,8 @@ from support.conformance import (
 from support.subjects import enlarged_scorer
 
 WITH_ATTENTION = [name for name in MODELS if name.startswith(("dien", "din")) and "-gru" not in name]
-WIDE = ["dien-default", "dien-augru-wide-state"]  # slow to simulate
-NARROW = [name for name in WITH_ATTENTION if name not in WIDE and "scan" not in name]
+WIDE = ["dien-default", "dien-scan", "dien-augru-wide-state"]  # slow to simulate
+NARROW = [name for name in WITH_ATTENTION if name not in WIDE]
 ENGINES = [*((name, "onnx") for name in MODELS), *((name, "fused") for name in WITH_ATTENTION)]
 COUNTS = (5, 70, 1, 17, 130, 33)
 FEW = (2, 3, 1)  # candidates that the simulator can afford
@@ -79,6 +79,7 @@ def test_bucketed_and_bound_on_the_cpu_provider(subject_of, name):
     path, cases = subject_of(name, (5, 16, 1, 3))
     model = Model.load(path, engine="onnx", device="cpu", threads=1)
     model.engine = BucketedEngine(Bundle(path), "cpu", candidates=(4, 16))
+    model.engine.check_shapes()
     check_one_launch(model, cases)
     conform(model, cases + subject_of(name).cases)  # these take several tiles
 

@@ -4,13 +4,12 @@ import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from penchant.engines.cuda.batching import Batcher, on_device_thread
-from penchant.engines.cuda.buckets import MOST_PAIRS, Buckets, Shape, padded
+from penchant.engines.cuda.buckets import MOST_PAIRS, Bucket, Buckets
 from support.conformance import device_held, wait_until
 
 
@@ -100,11 +99,6 @@ def test_any_call_within_the_tile_has_a_bucket(longest, share_of_steps, share_of
 
 def test_the_reference_workload_is_hardly_padded():
     buckets = Buckets(100)
-    assert buckets.holding(1, 100, 500) == Shape(1, 100, 512)
-    assert buckets.holding(3, 20, 10) == Shape(4, 25, 32)
+    assert buckets.holding(1, 100, 500) == Bucket(1, 100, 512)
+    assert buckets.holding(3, 20, 10) == Bucket(4, 25, 32)
     assert buckets.holding(16, 100, 500) is None
-
-
-def test_padding_is_zeros_after_each_user():
-    batch = padded([np.ones((1, 2)), np.full((2, 1), 2), np.ones((0, 2))], (4, 2, 2))
-    assert batch.tolist() == [[[1, 1], [0, 0]], [[2, 0], [2, 0]], [[0, 0], [0, 0]], [[0, 0], [0, 0]]]

@@ -3,6 +3,7 @@
 A stand-in for the driver's library says that there is a GPU. The engines behind it are the real ones.
 """
 
+import asyncio
 import json
 import logging
 import subprocess
@@ -13,12 +14,16 @@ import pytest
 
 from penchant import Model, engines
 from penchant.bundle import MANIFEST, Bundle
+from penchant.engines import split
 from penchant.engines.cuda import driver
-from penchant.engines.cuda.bound import BoundGraph
-from penchant.engines.cuda.onnx import BucketedEngine
+from penchant.engines.cuda.onnx import BoundGraph, BucketedEngine
 from penchant.engines.cuda.plan import plan_for
 from penchant.engines.onnx import OnnxEngine
-from penchant.errors import BundleError, DeviceFault, UserError
+from penchant.errors import BundleError, DeviceFault, DeviceFull, UserError
+from penchant.query import Query
+from penchant.serving.model_registry import ModelRegistry
+from penchant.serving.settings import Settings
+from penchant.stores import open_store
 from support.bundles import publish_random
 
 without_gpu = pytest.mark.skipif(not driver.why_no_gpu(), reason="is for machines without a GPU")
@@ -37,11 +42,38 @@ class Skewed(OnnxEngine):
         return scored._replace(logits=scored.logits + 0.01)
 
 
-@pytest.fixture
-def wrong_gpu(monkeypatch):
+class StandIn(BucketedEngine):
+    """The real engine on the CPU provider, on a card that may be full."""
+
+    full = False
+
+    def __init__(self, bundle):
+        if self.full:
+            raise RuntimeError("[2] Call to cuMemAlloc results in CUDA_ERROR_OUT_OF_MEMORY")
+        super().__init__(bundle, "cpu", candidates=(8, 64))
+        self.device = "cuda"
+
+
+def use_on_gpu(monkeypatch, engine):
     pretend(monkeypatch)
     for name in ("fused", "onnx"):
-        monkeypatch.setitem(engines.ENGINES, ("cuda", name), f"{__name__}:Skewed")
+        monkeypatch.setitem(engines.ENGINES, ("cuda", name), f"{__name__}:{engine.__name__}")
+
+
+@pytest.fixture
+def wrong_gpu(monkeypatch):
+    use_on_gpu(monkeypatch, Skewed)
+
+
+def time_as(monkeypatch, gpu_seconds):
+    """A clock on which a pair of a step and a candidate takes the CPU one second."""
+
+    def repeat(call, **turns):
+        call()
+        engine, steps, candidates = call.args
+        return [gpu_seconds if engine.device == "cuda" else steps * candidates]
+
+    monkeypatch.setattr(split, "repeat", repeat)
 
 
 def runs_on(model):
@@ -71,6 +103,69 @@ def test_auto_keeps_a_light_model_on_the_cpu(models, wrong_gpu, caplog):
         assert runs_on(Model.load(models / "rtcn")) == ("onnx", "cpu")
     assert "too little work" in caplog.text
     assert "probe" not in caplog.text
+
+
+def test_auto_sends_the_gpu_only_the_requests_that_it_was_faster_at(models, monkeypatch):
+    use_on_gpu(monkeypatch, StandIn)
+    time_as(monkeypatch, 1100)
+    model, on_cpu = Model.load(models / "dien"), Model.load(models / "dien", device="cpu")
+    assert runs_on(model) == ("onnx", "cuda")
+    batcher = model.engine_for(20, 4096).batcher
+    for steps, count, device in [(20, 64, "cuda"), (20, 10, "cpu"), (16, 64, "cpu"), (0, 500, "cpu")]:
+        query, launches = Query("u1", ["i1", "i2"] * (count // 2), ["i3"] * steps), batcher.launches
+        assert model.answer(query).scores == pytest.approx(on_cpu.answer(query).scores, abs=1e-5)
+        assert model.engine_for(steps, count).device == device
+        assert batcher.launches - launches == (device == "cuda")
+
+
+def test_auto_drops_a_gpu_that_is_slower_at_every_size(models, monkeypatch):
+    use_on_gpu(monkeypatch, StandIn)
+    time_as(monkeypatch, 1e9)
+    assert runs_on(Model.load(models / "dien")) == ("fused", "cpu")
+    assert runs_on(Model.load(models / "dien", device="cuda")) == ("onnx", "cuda")
+
+
+@pytest.mark.parametrize(
+    "is_wrong", [lambda jobs: len(jobs) > 4, lambda jobs: jobs[0].size > 8], ids=["many users", "candidates"]
+)
+def test_a_shape_that_the_probes_do_not_reach_is_checked(models, monkeypatch, is_wrong):
+    use_on_gpu(monkeypatch, StandIn)
+    score = BoundGraph.score
+
+    def wrong_in_its_last_place(graph, jobs):
+        scored = score(graph, jobs)
+        scored[-1].logits[-1] += 0.01 * is_wrong(jobs)
+        return scored
+
+    monkeypatch.setattr(BoundGraph, "score", wrong_in_its_last_place)
+    with pytest.raises(UserError, match=r"misses the CPU's logits .* users, 20 steps") as refusal:
+        Model.load(models / "dien", device="cuda")
+    assert not isinstance(refusal.value, BundleError)
+
+
+def test_a_full_card_is_refused_or_passed_over(models, monkeypatch):
+    use_on_gpu(monkeypatch, StandIn)
+    monkeypatch.setattr(StandIn, "full", True)
+    with pytest.raises(DeviceFull, match="out of memory"):
+        Model.load(models / "dien", device="cuda")
+    assert runs_on(Model.load(models / "dien")) == ("fused", "cpu")
+
+
+def test_a_version_that_found_the_card_full_is_tried_again(tmp_path, monkeypatch):
+    use_on_gpu(monkeypatch, StandIn)
+    publish_random(tmp_path, "lr")
+
+    async def swap():
+        async with open_store(f"sqlite:///{tmp_path}/events.db") as store:
+            registry = ModelRegistry(Settings(models=tmp_path, device="cuda"), store)
+            publish_random(tmp_path, "lr")
+            for full, version in ((True, 1), (False, 2)):
+                monkeypatch.setattr(StandIn, "full", full)
+                await registry.follow_folders()
+                assert registry.serving["lr"].model.version == version
+                assert not registry.rejected["lr"]
+
+    asyncio.run(swap())
 
 
 def test_cuda_is_refused_with_the_cause(models, monkeypatch):
@@ -150,6 +245,11 @@ def test_an_unknown_engine_is_refused(models):
 def test_the_kernel_declines_what_it_cannot_hold(tmp_path, choices, cause):
     with pytest.raises(UserError, match=f"{cause}.*--engine onnx"):
         plan_for(Bundle(publish_random(tmp_path, **choices)))
+
+
+def test_the_onnx_engine_declines_an_evolution_too_long_to_unroll(tmp_path):
+    with pytest.raises(UserError, match=r"up to 1024 steps, not 1025.*--engine fused"):
+        BucketedEngine(Bundle(publish_random(tmp_path, history_length=1025)), "cpu")
 
 
 @pytest.mark.parametrize(("code", "fatal"), [(0, False), (700, True)])

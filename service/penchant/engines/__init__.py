@@ -6,15 +6,16 @@ from importlib import import_module
 
 from penchant.bundle import Bundle, Manifest
 from penchant.engines.base import Engine
-from penchant.engines.cuda.driver import why_no_gpu
-from penchant.errors import BundleError, UserError
+from penchant.engines.cuda.driver import OUT_OF_MEMORY, why_no_gpu
+from penchant.engines.split import Rehearsal, split_by_speed
+from penchant.errors import BundleError, DeviceFull, Unavailable, UserError
 
 log = logging.getLogger(__name__)
 
 Choice = tuple[str, str]  # the device and the engine's name
 Check = Callable[[Engine], None]
 
-# Best first, and imported only when tried.
+# The faster first on each device, and imported only when tried.
 ENGINES = {
     ("cuda", "fused"): "penchant.engines.cuda.fused:KernelEngine",
     ("cuda", "onnx"): "penchant.engines.cuda.onnx:BucketedEngine",
@@ -27,18 +28,35 @@ GPU_REMEDY = (
 )
 
 
-def start_engine(bundle: Bundle, engine: str, device: str, check: Check) -> Engine:
+def start_engine(bundle: Bundle, engine: str, device: str, check: Check, rehearse: Rehearsal) -> Engine:
     """The best engine of those asked for that starts and passes `check`."""
+    if device != "auto":
+        return _start_on(device, bundle, engine, check)
+    on_cpu = _start_on("cpu", bundle, engine, check)
+    if cause := _why_not_on_gpu(bundle.manifest):
+        log.info("passed over the engines on cuda, because %s", cause)
+        return on_cpu
+    for choice in _choices(bundle.manifest, engine, "cuda"):
+        try:
+            return split_by_speed(on_cpu, _start(choice, bundle, check), bundle.manifest, rehearse)
+        except (UserError, Unavailable) as error:
+            log.warning("passed over the %s engine on cuda: %s", choice[1], error)
+    return on_cpu
+
+
+def _start_on(device: str, bundle: Bundle, engine: str, check: Check) -> Engine:
     *preferred, last = _choices(bundle.manifest, engine, device)
+    if device == "cuda" and (cause := why_no_gpu()):
+        raise UserError(f"--device cuda cannot start, because {cause}, or use --device cpu")
     for choice in preferred:
         try:
             return _start(choice, bundle, check)
         except UserError as error:
-            log.warning("passed over the %s engine on %s: %s", choice[1], choice[0], error)
+            log.warning("passed over the %s engine on %s: %s", choice[1], device, error)
     try:
         return _start(last, bundle, check)
     except BundleError as error:
-        if last[0] == "cpu":
+        if device == "cpu":
             raise
         # Only a miss on the CPU too shows a bad version. A bad GPU must not send callers to an older one.
         _start(("cpu", "onnx"), bundle, check)
@@ -51,17 +69,10 @@ def _choices(manifest: Manifest, engine: str, device: str) -> list[Choice]:
         engine = "onnx"
     names = ("fused", "onnx") if manifest.kernel else ("onnx",)
     choices = [
-        (on, name)
-        for on, name in ENGINES
-        if device in ("auto", on) and engine in ("auto", name) and name in names
+        (on, name) for on, name in ENGINES if on == device and engine in ("auto", name) and name in names
     ]
     if not choices:
         raise UserError(f"there is no engine {engine!r} on device {device!r}: see `penchant serve --help`")
-    if device == "cuda" and (cause := why_no_gpu()):
-        raise UserError(f"--device cuda cannot start, because {cause}, or use --device cpu")
-    if device == "auto" and (cause := _why_not_on_gpu(manifest)):
-        log.info("passed over the engines on cuda, because %s", cause)
-        return [choice for choice in choices if choice[0] == "cpu"]
     return choices
 
 
@@ -76,11 +87,14 @@ def _start(choice: Choice, bundle: Bundle, check: Check) -> Engine:
     try:
         engine: Engine = getattr(import_module(module), name)(bundle)
         check(engine)
+        engine.check_shapes()
     except UserError:
         raise
     except Exception as error:  # a missing or mismatched part of CUDA shows as an error of any type
         if choice[0] == "cpu":
             raise
         cause = " ".join(str(error).split())
+        if OUT_OF_MEMORY.search(cause):
+            raise DeviceFull(f"the GPU is out of memory. Free some, or use --device cpu: {cause}") from error
         raise UserError(f"the {choice[1]} engine cannot start on the GPU: {cause}. {GPU_REMEDY}") from error
     return engine

@@ -26,3 +26,10 @@ class Engine(ABC):
     @abstractmethod
     def tile(self, steps: int) -> int:
         """The most candidates in one call, for a history of this length. It bounds memory."""
+
+    def for_size(self, steps: int, candidates: int) -> "Engine":
+        """The engine that should encode and score a request of this size."""
+        return self
+
+    def check_shapes(self) -> None:  # noqa: B027
+        """Raise if a size that the bundle's probes do not reach is scored wrongly."""

@@ -100,18 +100,19 @@ class Admission:
         self._clocks = (perf_counter(), process_time(), thread_time())
         self._was_busy = False
 
-    def check_room(self, model: Model, work: int, waited: float) -> None:
+    def check_room(self, model: Model, steps: int, candidates: int | None, waited: float) -> None:
         """Before the history is read, so that a refusal costs next to nothing."""
         self.reads.note_lag(waited)
         if waited > self._deadline / 2:  # the event loop itself is the queue of tiny requests
             raise too_late()
-        if lane := self._lane(model, work):
+        if lane := self._lane(model.engine_for(steps, candidates).device, work_of(model, steps, candidates)):
             lane.check_room()
 
     async def run(self, model: Model, query: Query, gone: Callable[[], Awaitable[object]]) -> Answer:
         steps = min(len(query.history), model.rule.length)
-        work = work_of(model, steps, None if query.candidates is None else len(query.candidates))
-        lane = self._lane(model, work)
+        count = None if query.candidates is None else len(query.candidates)
+        work = work_of(model, steps, count)
+        lane = self._lane(model.engine_for(steps, count).device, work)
         return await lane.run(model, query, work, gone) if lane else model.answer(query)
 
     def has_spare_capacity(self) -> bool:
@@ -123,8 +124,7 @@ class Admission:
             self._clocks = (perf_counter(), process_time(), thread_time())
         return not self._was_busy and sum(lane.jobs for lane in self.lanes.values()) < self._threads
 
-    def _lane(self, model: Model, work: int) -> Lane | None:
-        device = model.engine.device
+    def _lane(self, device: str, work: int) -> Lane | None:
         if work <= INLINE_WORK and device == "cpu":
             return None
         return self.lanes[device, "short" if work <= SHORT_WORK else "long"]

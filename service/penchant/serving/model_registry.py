@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from penchant.bundle import model_names, pinned_version, version_folder, versions, wanted_versions
-from penchant.errors import BundleError, UserError
+from penchant.errors import BundleError, DeviceFull, UserError
 from penchant.model import Model
 from penchant.names import column_name
 from penchant.query import Query
@@ -106,7 +106,14 @@ class ModelRegistry:
                 if known and (known.model.version, known.fingerprint) == (version, fingerprint):
                     chosen = known
             if not chosen and (version not in before or before[version] != fingerprint):
-                chosen = self._load(name, version, path, fingerprint, starting)
+                try:
+                    chosen = self._load(name, version, path, fingerprint, starting)
+                except DeviceFull as error:  # no fault of the version, so the next look tries it again
+                    if starting:
+                        raise
+                    log.warning("%s version %d must wait: %s", name, version, str(error))
+                    chosen = current
+                    break
             if chosen:
                 break
             rejected[version] = fingerprint
@@ -133,6 +140,8 @@ class ModelRegistry:
             items = model.catalogue.vocabulary.ids
             model.answer(Query("", items[:WARM_UP_CANDIDATES], items[: model.rule.length]))
             return Loaded(model, fingerprint)
+        except DeviceFull:
+            raise
         except Exception as fault:  # whatever a damaged file makes a library raise, the old version serves on
             if starting:
                 if isinstance(fault, UserError) and not isinstance(fault, BundleError):

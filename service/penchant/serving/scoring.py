@@ -11,7 +11,7 @@ from penchant.model import Model
 from penchant.names import column_name
 from penchant.query import Answer, Query
 from penchant.serving import metrics
-from penchant.serving.admission import Admission, work_of
+from penchant.serving.admission import Admission
 from penchant.serving.model_registry import Loaded, ModelRegistry
 from penchant.serving.refusals import Refusal, check_count
 from penchant.serving.request import Caller, ScoringRequest
@@ -82,7 +82,7 @@ class ScoringPipeline:
         admitted = perf_counter()
         steps = model.rule.length if request.history is None else min(len(request.history), model.rule.length)
         count = None if query.candidates is None else len(query.candidates)
-        self.admission.check_room(model, work_of(model, steps, count), admitted - caller.arrived)
+        self.admission.check_room(model, steps, count, admitted - caller.arrived)
         degraded = await self._add_history(query, request, loaded)
         read = perf_counter()
         try:

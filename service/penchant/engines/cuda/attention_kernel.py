@@ -1,6 +1,6 @@
 """The attention network, with a thread for each pair of a step and a candidate.
 
-A block takes one step of one call. It folds that step's key into the first layer, in shared memory, for all
+A block takes one step of one job. It folds that step's key into the first layer, in shared memory, for all
 its candidates to read. A thread keeps its candidate and the second layer's sums in registers, and adds each
 unit of the first layer to those sums as soon as it has it, so the first layer is never stored.
 """
@@ -17,11 +17,11 @@ from penchant.engines.cuda.device_functions import (
     entry_of,
     leaky,
 )
-from penchant.engines.cuda.plan import Blocks, Dense, Plan
+from penchant.engines.cuda.plan import Blocks, KernelPlan, PackedLayer
 
 
-def attention_kernel(plan: Plan, blocks: Blocks) -> Function:
-    """Launch it on a grid of (candidates / blocks.pairs, steps, calls). It writes raw scores, [C, T]."""
+def attention_kernel(plan: KernelPlan, blocks: Blocks) -> Function:
+    """Launch it on a grid of (candidates / blocks.pairs, steps, jobs). It writes raw scores, [C, T]."""
     width, threads = plan.width, blocks.pairs
     units, outputs, matrix, bias, _ = plan.attention[0]
     query, product, slope = plan.fold, plan.fold + units * width, plan.fold + 2 * units * width
@@ -66,7 +66,7 @@ def attention_kernel(plan: Plan, blocks: Blocks) -> Function:
     return attend
 
 
-def _later_layers(layers: tuple[Dense, ...]) -> Function:
+def _later_layers(layers: tuple[PackedLayer, ...]) -> Function:
     """From the sums of `layers[0]`, in one thread's registers, to the score."""
     if len(layers) == 1:
         return device_function(lambda weights, sums: sums[0])

@@ -69,6 +69,14 @@ class Batcher(Generic[Call, Result]):
         _post(self._launch_next)  # a turn for every call, so none is left behind and none waits for company
         return outcome.result()
 
+    def together(self, calls: list[Call]) -> list[Result]:
+        """Queue these at once, so that they share launches as far as they fit."""
+        outcomes = [Future[Result]() for _ in calls]
+        self._waiting.extend(zip(calls, outcomes, strict=True))
+        for _ in calls:
+            _post(self._launch_next)
+        return [outcome.result() for outcome in outcomes]
+
     def _launch_next(self) -> None:
         if not self._waiting:  # an earlier turn took this call along
             return

@@ -29,9 +29,9 @@ def argument(array: Array) -> Array:
 
 
 @device_function
-def entry_of(entries: Array, call: int) -> Entry:
+def entry_of(entries: Array, job: int) -> Entry:
     """Widened, because Numba takes the sum of an unsigned and a signed integer for a float."""
-    at = call * ENTRY
+    at = job * ENTRY
     wide: Any = np.int64
     return Entry(
         wide(entries[at]),

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,6 +10,8 @@ from penchant.errors import DeviceFault
 
 LIBRARY = "libcuda.so.1"
 NO_CONTEXT = 201  # CUDA_ERROR_INVALID_CONTEXT: this thread has not used the GPU yet
+# What the driver, the CUDA runtime, cuBLAS and cuDNN, and ONNX Runtime's arena each call it.
+OUT_OF_MEMORY = re.compile("CUDA_ERROR_OUT_OF_MEMORY|out of memory|ALLOC_FAILED|Failed to allocate memory")
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""From attention's scores to the logit: softmax, the whole evolution or DIN's pooling, and the head.
+"""From attention's scores to the logit: softmax, the evolution or DIN's pooling, and the head.
 
 A request has too few candidates to fill a GPU, so each gets a row of threads, called lanes, that share its
 steps and its units. The last block's spare rows see no steps, and take part only in the barriers.
@@ -20,21 +20,21 @@ from penchant.engines.cuda.device_functions import (
     leaky,
     sigmoid,
 )
-from penchant.engines.cuda.plan import Blocks, Dense, Entry, Plan
+from penchant.engines.cuda.plan import Blocks, Entry, KernelPlan, PackedLayer
 
 
-def lanes_for(plan: Plan, blocks: Blocks) -> int:
-    """The evolution needs a lane for each unit of the state."""
-    return blocks.lanes if plan.variant == "pool" else -(-plan.state_width // blocks.lanes) * blocks.lanes
+def lanes_for(plan: KernelPlan, blocks: Blocks) -> int:
+    """A recurrence needs a lane for each unit of the state."""
+    return -(-plan.state_width // blocks.lanes) * blocks.lanes if plan.hidden.outputs else blocks.lanes
 
 
-def interest_kernel(plan: Plan, blocks: Blocks) -> Function:
-    """Launch it on a grid of (candidates / blocks.group, calls), in blocks of (lanes, blocks.group)."""
+def interest_kernel(plan: KernelPlan, blocks: Blocks) -> Function:
+    """Launch it on a grid of (candidates / blocks.group, jobs), in blocks of (lanes, blocks.group)."""
     width, group, lanes = plan.width, blocks.group, lanes_for(plan, blocks)
     bilinear, softmax = not plan.attention, plan.softmax
     widest = max(layer.inputs for layer in plan.head)
     normalise, head = _softmax(lanes, group), _head(plan, lanes)
-    summarise = _pooling(plan, lanes) if plan.variant == "pool" else _evolution(plan, group)
+    summarise = _recurrence(plan, group) if plan.hidden.outputs else _unit_by_unit(plan, lanes)
 
     def score(weights: Array, entries: Array, inbox: Array, outbox: Array) -> None:
         lane, row, entry = cuda.threadIdx.x, cuda.threadIdx.y, entry_of(entries, cuda.blockIdx.y)
@@ -95,7 +95,7 @@ def _softmax(lanes: int, group: int) -> Function:
     return normalise
 
 
-def _evolution(plan: Plan, group: int) -> Function:
+def _recurrence(plan: KernelPlan, group: int) -> Function:
     width, units, input_bias = plan.width, plan.state_width, plan.input_bias
     _, gates, matrix, bias, _ = plan.hidden
     scales_input, has_update_gate = plan.variant == "aigru", plan.variant != "agru"
@@ -149,23 +149,28 @@ def _evolution(plan: Plan, group: int) -> Function:
     return evolve
 
 
-def _pooling(plan: Plan, lanes: int) -> Function:
-    width, units = plan.width, plan.state_width
+def _unit_by_unit(plan: KernelPlan, lanes: int) -> Function:
+    """The scan, or DIN's pooling. No unit of the state reads another, so the lanes need no barrier."""
+    width, units, scans = plan.width, plan.state_width, plan.variant == "scan"
 
     @device_function
-    def pool(
+    def accumulate(
         weights: Array, entry: Entry, inbox: Array, outbox: Array, scores: int, steps: int, values: Array
     ) -> None:
         for k in range(cuda.threadIdx.x, units, lanes):
-            total = ZERO
+            state = ZERO
             for step in range(steps):
-                total += outbox[scores + step] * inbox[entry.drive + step * units + k]
-            values[0, width + k] = total
+                if scans:
+                    at = entry.drive + step * 2 * units + k
+                    state += outbox[scores + step] * (inbox[at + units] - inbox[at] * state)
+                else:
+                    state += outbox[scores + step] * inbox[entry.drive + step * units + k]
+            values[0, width + k] = state
 
-    return pool
+    return accumulate
 
 
-def _head(plan: Plan, lanes: int) -> Function:
+def _head(plan: KernelPlan, lanes: int) -> Function:
     width, units, products, lift = plan.width, plan.state_width, plan.lift.outputs, plan.lift.matrix
     tower = _tower(plan.head, lanes)
 
@@ -186,7 +191,7 @@ def _head(plan: Plan, lanes: int) -> Function:
     return head
 
 
-def _tower(layers: tuple[Dense, ...], lanes: int, index: int = 0) -> Function:
+def _tower(layers: tuple[PackedLayer, ...], lanes: int, index: int = 0) -> Function:
     """The head from layer `index` on. Each layer has its own function, so that its widths are constants."""
     half = index % 2
     if index == len(layers):

@@ -1,145 +1,136 @@
 """ONNX Runtime's CUDA provider, for every kind of model. The same code runs on its CPU provider in tests."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import io
+from collections.abc import Sequence
 from functools import partial
-from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from penchant.bundle import Bundle
-from penchant.engines.base import Engine, Scored
-from penchant.engines.cuda.batching import Batcher, on_device_thread
-from penchant.engines.cuda.bound import BoundGraph, Buffers, open_session
-from penchant.engines.cuda.buckets import CANDIDATES, Buckets, Shape
+from penchant.engines.base import Scored
+from penchant.engines.cuda.base import GpuEngine, Job
+from penchant.engines.cuda.batching import on_device_thread
+from penchant.engines.cuda.buckets import CANDIDATES, Bucket, Buckets
+from penchant.engines.cuda.compose import INPUT, Composition
 from penchant.engines.cuda.driver import as_device_faults
+from penchant.engines.graphs import ort, session_options
+from penchant.errors import UserError
 
+CUDA = "CUDAExecutionProvider"
+CUDA_OPTIONS = {
+    "use_tf32": "0",  # its 10-bit products would miss the 1e-5 that scores are held to
+    "arena_extend_strategy": "kSameAsRequested",
+    "enable_cuda_graph": "1",
+}
 WARM_UP_RUNS = 3  # ONNX Runtime allocates in its first runs of a shape, and captures the one after
-
-Values = dict[str, np.ndarray]  # one user's, without the axis B
-Graphs = dict[str, BoundGraph]  # by stage
-Result = TypeVar("Result")
+LONGEST_UNROLLED = 1024  # steps of an evolution. The time to load grows with the graph
 
 
-class Call(NamedTuple):
-    values: Values
-    steps: int
-    candidates: int = 1
-    explain: bool = False
-
-
-class BucketedEngine(Engine):
+class BucketedEngine(GpuEngine):
     name = "onnx"
 
     def __init__(self, bundle: Bundle, device: str = "cuda", candidates: Sequence[int] = CANDIDATES) -> None:
-        self.device = device
-        longest = bundle.manifest.history.length
-        stages = [stage.name for stage in bundle.manifest.stages[1:]]
-        self._reads_history = "attend" in stages
-        self._buckets = Buckets(longest if self._reads_history else 0, candidates)
-        # Not captured: the encoder has a GRU or works out its masks from shapes, partly on the host.
-        self._encode = _Stages(bundle, ["encode"], device, Buckets(longest, [1]), _encode, False).batcher()
-        self.batcher = _Stages(bundle, stages, device, self._buckets, _score, True).batcher()
-
-    def encode(self, history: np.ndarray, profile: np.ndarray) -> Call:
-        inputs = {"history": history, "length": np.array([len(history)]), "profile": profile[None]}
-        return Call(self._encode(Call(inputs, len(history))), len(history) if self._reads_history else 0)
+        manifest, self.device = bundle.manifest, device
+        longest = manifest.history.length if manifest.cost.per_pair else 0
+        if longest > LONGEST_UNROLLED and any(
+            stage.type in ("recurrence", "scan") for stage in manifest.stages
+        ):
+            raise UserError(
+                f"the onnx engine on a GPU unrolls up to {LONGEST_UNROLLED} steps, not {longest}. "
+                "Use --engine fused"
+            )
+        self._buckets = Buckets(longest, candidates)
+        super().__init__(bundle, _GraphLauncher(bundle, device, self._buckets))
 
     def tile(self, steps: int) -> int:
-        return self._buckets.most_candidates(steps if self._reads_history else 0)
-
-    def score(self, state: Call, candidates: np.ndarray, explain: bool) -> Scored:
-        return self.batcher(
-            Call(state.values | {"candidates": candidates}, state.steps, len(candidates), explain)
-        )
+        return self._buckets.most_candidates(steps)
 
 
-class _Stages(Generic[Result]):
-    """Some stages, bound and warmed up at every shape, and the function that runs a batch through them."""
+class _GraphLauncher:
+    """A session for each length, bound and warmed up at each of that length's shapes."""
+
+    def __init__(self, bundle: Bundle, device: str, buckets: Buckets) -> None:
+        self.shapes, self._buckets = buckets.shapes, buckets
+        self._graphs: dict[Bucket | None, BoundGraph] = {}
+        for steps in buckets.lengths:
+            composition = Composition(bundle, steps)
+            session = on_device_thread(partial(_open_session, composition.model.SerializeToString(), device))
+            # Largest first, so that the rest fit the memory that it leaves. Other models run between shapes.
+            for shape in sorted((at for at in self.shapes if steps == at.T), key=lambda at: -at.B * at.C):
+                bind = partial(BoundGraph, session, composition, shape, device, len(self._graphs) + 1)
+                self._graphs[shape] = on_device_thread(bind)
+
+    def fits(self, jobs: list[Job]) -> bool:
+        return self._shape_for(jobs) is not None
+
+    def launch(self, jobs: list[Job]) -> list[Scored]:
+        with as_device_faults():
+            return self._graphs[self._shape_for(jobs)].score(jobs)
+
+    def _shape_for(self, jobs: list[Job]) -> Bucket | None:
+        return self._buckets.holding(len(jobs), max(job.steps for job in jobs), max(job.size for job in jobs))
+
+
+class BoundGraph:
+    """Buffers at fixed addresses, as a CUDA graph needs. `number` is unique within the session."""
 
     def __init__(
-        self,
-        bundle: Bundle,
-        stages: Sequence[str],
-        device: str,
-        buckets: Buckets,
-        run: Callable[[Graphs, list[Call]], list[Result]],
-        capture: bool,
+        self, session: ort.InferenceSession, composition: Composition, shape: Bucket, device: str, number: int
     ) -> None:
-        self._device, self._buckets, self._run = device, buckets, run
-        self._sessions = {
-            stage: on_device_thread(partial(open_session, bundle.graph(stage), device, capture))
-            for stage in stages
+        self._session, self._binding, self._options = session, session.io_binding(), ort.RunOptions()
+        self._options.add_run_config_entry("gpu_graph_id", str(number))
+        self._starts = composition.starts
+        shapes = {
+            INPUT: (shape.B, composition.starts["candidates"] + shape.C * composition.width),
+            "logits": (shape.B, shape.C),
+            "attention": (shape.B, composition.steps, shape.C),
         }
-        self._graphs: dict[Shape | None, Graphs] = {}
-        # Largest first, so that the rest fit the memory that it leaves. Other models run between shapes.
-        for shape in sorted(buckets.shapes, key=lambda at: -at.B * max(at.T, 1) * at.C):
-            on_device_thread(partial(self._bind, shape))
+        self._buffers = {
+            node.name: ort.OrtValue.ortvalue_from_numpy(np.zeros(shapes[node.name], np.float32), device, 0)
+            for node in (*session.get_inputs(), *session.get_outputs())
+        }
+        self._binding.bind_ortvalue_input(INPUT, self._buffers[INPUT])
+        for node in session.get_outputs():
+            self._binding.bind_ortvalue_output(node.name, self._buffers[node.name])
+        for _ in range(WARM_UP_RUNS):
+            self.run()
 
-    def batcher(self) -> Batcher[Call, Result]:
-        return Batcher(self._launch, lambda calls: self._shape_for(calls) is not None)
+    def score(self, jobs: list[Job]) -> list[Scored]:
+        packed = np.zeros(self._buffers[INPUT].shape(), np.float32)
+        for row, job in zip(packed, jobs, strict=False):
+            values = job.values | {"candidates": job.candidates}
+            for name, start in self._starts.items():
+                row[start : start + values[name].size] = values[name].ravel()
+        self._buffers[INPUT].update_inplace(packed)
+        self.run()
+        explain = "attention" in self._buffers and any(job.explain for job in jobs)
+        logits, attention = self._read("logits"), self._read("attention") if explain else None
+        return [
+            Scored(
+                logits[at, : job.size],
+                None if attention is None else attention[at, : job.steps, : job.size].T,
+            )
+            for at, job in enumerate(jobs)
+        ]
 
-    def _bind(self, shape: Shape) -> None:
-        buffers, number = Buffers(shape, self._device), len(self._graphs) + 1
-        graphs = {stage: BoundGraph(session, buffers, number) for stage, session in self._sessions.items()}
-        for graph in list(graphs.values()) * WARM_UP_RUNS:
-            graph.run()
-        self._graphs[shape] = graphs
+    def run(self) -> None:
+        self._binding.synchronize_inputs()  # the copy goes on another stream than the session's
+        self._session.run_with_iobinding(self._binding, self._options)
 
-    def _shape_for(self, calls: list[Call]) -> Shape | None:
-        steps, candidates = max(call.steps for call in calls), max(call.candidates for call in calls)
-        return self._buckets.holding(len(calls), steps, candidates)
-
-    def _launch(self, calls: list[Call]) -> list[Result]:
-        with as_device_faults():
-            return self._run(self._graphs[self._shape_for(calls)], calls)
-
-
-def _encode(graphs: Graphs, calls: list[Call]) -> list[Values]:
-    encoder = graphs["encode"]
-    for name in encoder.inputs:
-        encoder.write(name, [call.values[name] for call in calls])
-    encoder.run()
-    outputs = {name: encoder.read(name) for name in encoder.outputs}
-    # A value has a row for each step or one in all, and an empty history keeps one step that is not valid.
-    return [
-        {name: batch[user, : max(call.steps, 1)] for name, batch in outputs.items()}
-        for user, call in enumerate(calls)
-    ]
-
-
-def _score(graphs: Graphs, calls: list[Call]) -> list[Scored]:
-    written: set[str] = set()
-    attention = None
-    for stage, graph in graphs.items():
-        if stage == "evolve":
-            attention = graphs["attend"].read("attention")
-            _evolve(graph, calls, attention)
-            continue
-        for name in graph.inputs.keys() & calls[0].values.keys() - written:
-            graph.write(name, [call.values[name] for call in calls])
-            written.add(name)
-        graph.run()
-    if attention is None and "attend" in graphs and any(call.explain for call in calls):
-        attention = graphs["attend"].read("attention")
-    logits = graphs["head"].read("logits")
-    return [
-        Scored(
-            logits[user, : call.candidates],
-            None if attention is None else attention[user, : call.steps, : call.candidates].T,
-        )
-        for user, call in enumerate(calls)
-    ]
+    def _read(self, name: str) -> np.ndarray:
+        """A copy, because on the CPU `numpy` is a view of what the next launch overwrites."""
+        return np.array(self._buffers[name].numpy())
 
 
-def _evolve(block: BoundGraph, calls: list[Call], attention: np.ndarray) -> None:
-    """Replay one unrolled block as often as the longest history needs. attention: [B, T, C]
-
-    A block's steps are not contiguous in a batch, so they pass through the host. The state never does.
-    """
-    size = block.inputs["drive"].shape()[1]
-    timed = [call.values | {"attention": attention[user]} for user, call in enumerate(calls)]
-    block.write("previous", [])
-    for start in range(0, max(call.steps for call in calls), size):
-        for name in block.inputs.keys() - {"previous"}:
-            block.write(name, [values[name][start : start + size] for values in timed])
-        block.run()
+def _open_session(graph: bytes, device: str) -> ort.InferenceSession:
+    if device == "cpu":
+        return ort.InferenceSession(graph, session_options(), providers=["CPUExecutionProvider"])
+    with contextlib.redirect_stdout(io.StringIO()) as complaints:  # standard output is for results
+        ort.preload_dlls()
+    providers = [(CUDA, CUDA_OPTIONS)]
+    session = ort.InferenceSession(graph, session_options(), providers=providers, enable_fallback=False)
+    if CUDA not in session.get_providers():  # it has gone over to the CPU, even with fallback off
+        first_complaint = complaints.getvalue().splitlines()[:1]
+        raise RuntimeError(". ".join(["ONNX Runtime's CUDA provider did not load", *first_complaint]))
+    return session

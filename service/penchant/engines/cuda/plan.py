@@ -1,4 +1,4 @@
-"""Where the GPU kernels find things: the weights in one array, and a launch's calls in another."""
+"""Where the GPU kernels find things: the weights in one array, and a launch's jobs in another."""
 
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ class Blocks(NamedTuple):
     panel: int = 6144  # floats of attention weights in shared memory at a time
 
 
-class Dense(NamedTuple):
+class PackedLayer(NamedTuple):
     """A layer's place among the weights. Its matrix is [inputs, outputs]."""
 
     inputs: int = 0
@@ -34,30 +34,30 @@ class Dense(NamedTuple):
     slope: int = 0
 
 
-class Plan(NamedTuple):
+class KernelPlan(NamedTuple):
     """A model's widths and places. They are compiled into the kernels, so that loops unroll."""
 
     width: int  # D
     state_width: int  # H
     softmax: bool
-    variant: str  # of the evolution, or "pool"
+    variant: str  # of the recurrence, or "scan" or "pool"
     fold: int  # the attention network's `query`, then its `product`, each [A1, D], then the slope
-    attention: tuple[Dense, ...]  # its layers after the first; none where attention is bilinear
-    hidden: Dense
+    attention: tuple[PackedLayer, ...]  # its layers after the first; none where attention is bilinear
+    hidden: PackedLayer
     input_bias: int
-    lift: Dense  # has no outputs where the head has no products
-    head: tuple[Dense, ...]
+    lift: PackedLayer  # has no outputs where the head has no products
+    head: tuple[PackedLayer, ...]
 
 
 class Entry(NamedTuple):
-    """A call's sizes, and where its arrays start. The inbox opens with an entry for each call."""
+    """A job's sizes, and where its arrays start. The inbox opens with an entry for each job."""
 
     steps: int
     size: int  # C
     candidates: int  # [C, D]
     keys: int  # [D, T], so that threads on neighbouring steps read neighbouring floats
     offsets: int  # [T, A1]
-    drive: int  # [T, 3H], or the contents to pool, [T, H]
+    drive: int  # [T, 3H] for a recurrence, [T, 2H] for the scan, or the contents to pool, [T, H]
     bias: int  # [F]
     taste: int  # [D]
     logits: int  # [C], in the outbox
@@ -67,17 +67,15 @@ class Entry(NamedTuple):
 ENTRY = len(Entry._fields)
 
 
-def plan_for(bundle: Bundle) -> tuple[Plan, Floats]:
+def plan_for(bundle: Bundle) -> tuple[KernelPlan, Floats]:
     """The plan and the weights. A model that the kernels cannot hold is declined."""
     manifest, packer = bundle.manifest, _Packer()
     types = {stage.type for stage in manifest.stages}
-    if "scan" in types:
-        raise UserError("the GPU kernel lacks the scan. Use --engine onnx")
     if foreign := [stage.name for stage in manifest.stages[1:] if not stage.kernel and stage.type != "pool"]:
         raise UserError(f"the GPU kernel lacks an activation of the stage {foreign[0]!r}. Use --engine onnx")
     attention, head = attention_weights(bundle), head_weights(bundle)
     width, state_width = head.candidate.shape[1], head.interest.shape[1]
-    variant, hidden, input_bias, fold = "pool", Dense(), 0, 0
+    variant, hidden, input_bias, fold = "scan" if "scan" in types else "pool", PackedLayer(), 0, 0
     if "recurrence" in types:
         evolution = evolution_weights(bundle)
         variant = evolution.variant
@@ -89,12 +87,12 @@ def plan_for(bundle: Bundle) -> tuple[Plan, Floats]:
         later = sum(len(layer.bias) for layer in attention.layers[:-1])
         _hold("a candidate and attention's later layers", width + later, ATTENTION_REGISTERS)
     nothing = np.zeros(0, np.float32)  # the encoder supplies the biases of these two
-    lift = Dense() if head.lift is None else packer.dense(Layer(head.lift, nothing, 1))
+    lift = PackedLayer() if head.lift is None else packer.dense(Layer(head.lift, nothing, 1))
     first = np.hstack([part for part in (head.candidate, head.interest, head.product) if part is not None])
     layers = tuple(map(packer.dense, (Layer(first, nothing, head.slope), *head.layers)))
     _hold("a layer of the head", max(layer.inputs for layer in layers), WIDEST_HEAD)
     network = tuple(map(packer.dense, attention.layers))
-    plan = Plan(
+    plan = KernelPlan(
         width, state_width, attention.softmax, variant, fold, network, hidden, input_bias, lift, layers
     )
     return plan, np.concatenate(packer.parts)
@@ -114,6 +112,8 @@ class _Packer:
         self.parts += [np.asarray(array, np.float32).ravel() for array in arrays]
         return start
 
-    def dense(self, layer: Layer) -> Dense:
+    def dense(self, layer: Layer) -> PackedLayer:
         outputs, inputs = layer.weight.shape
-        return Dense(inputs, outputs, self.add(layer.weight.T), self.add(layer.bias), self.add(layer.slope))
+        return PackedLayer(
+            inputs, outputs, self.add(layer.weight.T), self.add(layer.bias), self.add(layer.slope)
+        )
