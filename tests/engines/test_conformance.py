@@ -1,6 +1,8 @@
 """One suite over every engine and every kind of model."""
 
 import functools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import torch
 from penchant import Model
 from penchant.bundle import Bundle
 from penchant.engines.cuda.driver import why_no_gpu
-from penchant.engines.cuda.onnx import BucketedEngine
+from penchant.engines.cuda.onnx import BucketedEngine, why_no_provider
 from penchant.engines.cuda.plan import Blocks
 from penchant.engines.stage_weights import attention_weights, evolution_weights
 from penchant_train.export.publishing import export
@@ -51,6 +53,11 @@ def subject_of(tmp_path_factory):
 def simulated():
     with simulator.process() as process:
         yield lambda check, *arguments: process.submit(check, *arguments).result()
+
+
+def skip_without_gpu(engine):
+    if cause := why_no_gpu() or (engine == "onnx" and why_no_provider()):
+        pytest.skip(f"needs a GPU, and {cause}")
 
 
 def conform(model, cases):
@@ -113,13 +120,36 @@ def test_gpu_kernel_in_the_simulator_with_its_real_blocks(subject_of, simulated)
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "engine"), ENGINES)
 def test_on_the_gpu(subject_of, name, engine):
-    if cause := why_no_gpu():
-        pytest.skip(f"needs a GPU, and {cause}")
+    skip_without_gpu(engine)
     path, cases = subject_of(name)
     model = Model.load(path, engine=engine, device="cuda")
     assert (model.engine.name, model.engine.device) == (engine, "cuda")
     conform(model, cases + subject_of(name, (500, 9000)).cases)
     check_one_launch(model, cases)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("engine", "device"), [("fused", "cuda"), ("onnx", "cuda"), ("auto", "auto")])
+def test_on_the_gpu_under_mixed_requests_and_swaps(subject_of, engine, device):
+    """Callers keep two models busy, while new versions load beside them and the old ones are freed."""
+    skip_without_gpu(engine)
+    subjects = [subject_of(name, (5, 3000, 1, 500)) for name in ("dien-augru-mlp", "dien-scan")]
+    serving = [Model.load(path, engine=engine, device=device) for path, _ in subjects]
+    swapped = threading.Event()
+
+    def call(turn):
+        while not swapped.is_set():
+            check_against_torch(serving[turn % 2], subjects[turn % 2].cases)
+
+    with ThreadPoolExecutor(8) as callers:
+        outcomes = callers.map(call, range(8))
+        try:
+            for at in (0, 1, 0, 1):
+                serving[at] = Model.load(subjects[at].path, engine=engine, device=device)
+                check_against_torch(serving[at], subjects[at].cases)
+        finally:
+            swapped.set()
+        list(outcomes)
 
 
 @pytest.mark.parametrize("name", WITH_ATTENTION)

@@ -27,10 +27,16 @@ WARM_UP_RUNS = 3  # ONNX Runtime allocates in its first runs of a shape, and cap
 LONGEST_UNROLLED = 1024  # steps of an evolution. The time to load grows with the graph
 
 
+def why_no_provider() -> str | None:
+    return None if CUDA in ort.get_available_providers() else "this ONNX Runtime was built without CUDA"
+
+
 class BucketedEngine(GpuEngine):
     name = "onnx"
 
     def __init__(self, bundle: Bundle, device: str = "cuda", candidates: Sequence[int] = CANDIDATES) -> None:
+        if device == "cuda" and (cause := why_no_provider()):
+            raise RuntimeError(cause)
         manifest, self.device = bundle.manifest, device
         longest = manifest.history.length if manifest.cost.per_pair else 0
         if longest > LONGEST_UNROLLED and any(
