@@ -11,6 +11,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from penchant import Model, engines
 from penchant.bundle import MANIFEST, Bundle
@@ -24,6 +25,7 @@ from penchant.query import Query
 from penchant.serving.model_registry import ModelRegistry
 from penchant.serving.settings import Settings
 from penchant.stores import open_store
+from penchant_train.training.pipeline import torch_device
 from support.bundles import publish_random
 
 without_gpu = pytest.mark.skipif(not driver.why_no_gpu(), reason="is for machines without a GPU")
@@ -264,3 +266,12 @@ def test_a_fault_is_fatal_if_the_context_is_lost(models, monkeypatch, code, fata
             model.score("u1", ["i1"])
     assert fault.value.fatal is fatal
     assert model.score("u1", ["i1"]) == pytest.approx(expected, abs=1e-6)
+
+
+@without_gpu
+def test_training_passes_over_a_card_that_torch_cannot_drive(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert torch_device("auto") == "cpu"
+    assert "cannot drive the GPU" in caplog.text
+    with pytest.raises(UserError, match=r"cannot drive the GPU.*--device cpu"):
+        torch_device("cuda")

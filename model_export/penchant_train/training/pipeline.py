@@ -1,5 +1,6 @@
 """`penchant train` from end to end: read, train, save a checkpoint, publish."""
 
+import logging
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,8 @@ from penchant_train.data.dataset import Dataset, Sources, load_dataset
 from penchant_train.export.publishing import export
 from penchant_train.models.recipe import recipe_for, recipe_for_log
 from penchant_train.training.trainer import Observer, fit
+
+log = logging.getLogger(__name__)
 
 EVENTS_WORTH_THREADS = 2_000_000  # smaller logs train in batches too small to share between cores
 MEANING = {
@@ -49,18 +52,30 @@ def train(
 
 
 def torch_device(device: str) -> str:
-    if device == "auto":
-        return "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cuda" and not torch.cuda.is_available():
-        cause = (
+    if device == "cpu":
+        return device
+    cause = _why_not_cuda()
+    if cause and device == "cuda":
+        raise UserError(
+            f"--device cuda: {cause}. Install a CUDA build of torch that suits the card, or use --device cpu"
+        )
+    if cause and torch.cuda.is_available():
+        log.warning("training on the CPU, because %s", cause)
+    return "cpu" if cause else "cuda"
+
+
+def _why_not_cuda() -> str | None:
+    if not torch.cuda.is_available():
+        return (
             "torch finds no NVIDIA GPU or driver"
             if torch.version.cuda
             else "this torch was built without CUDA"
         )
-        raise UserError(
-            f"--device cuda: {cause}. Install a CUDA build on a machine with a GPU, or use --device cpu"
-        )
-    return device
+    try:  # torch also calls a card available when it has no code for it
+        torch.ones(1, device="cuda").sum().item()
+    except (RuntimeError, AssertionError) as error:
+        return f"torch cannot drive the GPU ({str(error).splitlines()[0]})"
+    return None
 
 
 def configure_torch(dataset: Dataset) -> None:
