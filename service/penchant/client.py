@@ -39,7 +39,7 @@ class Scores:
     request_id: str
     history_length: int
     unknown_items: list[str]
-    degraded: bool = False  # the store was down, so no history was used
+    degraded: bool = False  # the store was down or had lost its data, so history is missing
     history: list[str] | None = None  # with `explain`
     attention: list[list[float]] | None = None  # [C, T], with `explain`, if the model has any
 

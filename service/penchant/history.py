@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 RULE_VERSION = 1
 MAX_ID_BYTES = 128
+MOST_ATTRIBUTES = 256  # of an item, or in a context
 
 Attributes = Mapping[str, str | float | bool | list[str] | None]
 

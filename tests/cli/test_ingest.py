@@ -6,6 +6,8 @@ import sys
 import pytest
 
 from penchant.cli import main, transfer
+from penchant.datafiles import connect, read_items
+from penchant.datafiles.catalogue_dump import write_catalogue
 from penchant.history import Event, Item
 from support.redis_groups import cluster
 from support.stores import BlockingStore
@@ -136,6 +138,31 @@ def test_a_dump_restores_exactly(penchant, store, store_url, name):
     with BlockingStore(store_url, namespace="copy") as copy:
         assert copy.everything() == sorted(events)
         assert copy.catch_up()[0] == items
+
+
+def test_a_dumped_catalogue_restores_exactly(penchant, store, store_url, tmp_path):
+    odd = {"itemId": "x", "Item ID": "y", "penchant_dump": 2, "tags": ["a|b", ""], "price": 1.5, "new": True}
+    items = [Item("a", odd, False), Item(" 1.0", {"category": None, "title": ""}), Item("c", {}, True)]
+    items += [Item(f"i{n}", {f"name {n} {m}": m for m in range(250)}) for n in range(9)]
+    store.add([Event("u", 1, "a")])
+    store.put_items(items)
+    assert penchant("dump", "--out", "events.csv", "--items", "items.jsonl")[0] == 0
+    assert penchant("ingest", "--items", "items.jsonl", "--namespace", "copy")[0] == 0
+    with BlockingStore(store_url, namespace="copy") as copy:
+        assert list(copy.catch_up()[0].values()) == items
+
+    (tmp_path / "cut.jsonl").write_bytes((tmp_path / "items.jsonl").read_bytes()[:-9])
+    code, _, err = penchant("ingest", "--items", "cut.jsonl", "--namespace", "cut")
+    with BlockingStore(store_url, namespace="cut") as cut:
+        assert (code, "line 12" in err, cut.catch_up()[0]) == (2, True, {})
+
+
+def test_training_reads_a_dumped_catalogue(tmp_path):
+    path = tmp_path / "items.jsonl"
+    write_catalogue(path, [Item("a", {"category": "hats"}, False), Item("b", {"category": None})])
+    with connect() as db:
+        rows = db.execute(f"SELECT item_id, category, available FROM {read_items(db, path).name}").fetchall()
+    assert rows == [("a", "hats", "false"), ("b", None, None)]
 
 
 def test_an_empty_store_never_replaces_a_backup(penchant, store, tmp_path):

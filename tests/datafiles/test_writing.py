@@ -41,7 +41,8 @@ SUFFIXES = [".csv", ".tsv.gz", ".csv.zst", ".jsonl", ".jsonl.gz", ".parquet"]
 @example(events=[Event("\r\n", 20_240_314_000, "17850.0")])
 def test_a_dump_reads_back_exactly(tmp_path_factory, suffix, events):
     path = tmp_path_factory.mktemp("dump") / f"events{suffix}"
-    assert write_events(path, [events[:2], [], events[2:]]) == len(events)
+    batches, events = [events[:2], [], events[1:]], sorted(set(events))  # a scan may repeat an event
+    assert write_events(path, batches) == len(events)
     with connect() as db:
         table = read_events(db, path)
         assert (

@@ -74,6 +74,7 @@ CASES = {
     "a blink of the store": (None, [series("penchant_store_up", "1x130 0 0 1x50")]),
     "another job's store": (None, [gauge("penchant_store_up", 1, 0, job="other")]),
     "a lost store": ("PenchantStoreLost", [gauge("penchant_store_up", 1, 0)]),
+    "an emptied store": ("PenchantStoreEmptied", [gauge("penchant_store_emptied", 0, 1)]),
     "a lost shard": ("PenchantStoreLost", [counter("penchant_refusals_total", 0, 1, reason="store_down")]),
     "degraded replies": ("PenchantStoreLost", [counter("penchant_degraded_total", 0, 1)]),
     "many cold users, as ever": (None, cold_users(60, 65, of=100)),

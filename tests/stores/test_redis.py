@@ -1,8 +1,12 @@
 """Redis: URLs, passwords, TLS, the documented format, outages and failovers."""
 
 import asyncio
+import json
+import re
 import subprocess
 import traceback
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from redis.crc import key_slot
@@ -76,14 +80,65 @@ def test_passwords_work_and_are_never_shown(tmp_path, monkeypatch):
             assert store.history("u", RULE) == ["a"]
 
 
-def test_tls_checks_the_certificate(tmp_path):
-    key, certificate, port = tmp_path / "key.pem", tmp_path / "certificate.pem", free_port()
-    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=redis -addext subjectAltName=IP:127.0.0.1"
+@pytest.mark.parametrize("form", ["redis://{}", "redis+cluster://{}", "redis+sentinel://{}/shop"])
+def test_a_server_without_the_auth_command_is_not_quoted(tmp_path, monkeypatch, caplog, form):
+    monkeypatch.setenv("PENCHANT_STORE_PASSWORD", "top\nsecret" * 20)
+    monkeypatch.setenv("PENCHANT_SENTINEL_PASSWORD", "secret")
+    with (
+        RedisServer(tmp_path, ["rename-command AUTH login"]) as server,
+        BlockingStore(form.format(server.address)) as store,
+        pytest.raises(StoreUnavailable) as refusal,
+    ):
+        store.ping()
+    assert "secret" not in str(refusal.value) + caplog.text
+
+
+def certified(folder, name):
+    """Lines of redis.conf for a new certificate, and the URL's options that trust and present it."""
+    key, certificate = folder / "key.pem", folder / "certificate.pem"
+    request = f"req -x509 -newkey rsa:2048 -nodes -subj /CN=redis -addext subjectAltName={name}"
     openssl = find_program("openssl", "openssl")
     subprocess.run([openssl, *request.split(), "-keyout", key, "-out", certificate], check=True)
     files = {"key": key, "cert": certificate, "ca-cert": certificate}
     trusting = f"?ssl_ca_certs={certificate}&ssl_certfile={certificate}&ssl_keyfile={key}"
-    with RedisServer(tmp_path, [f"tls-port {port}", *(f"tls-{k}-file {v}" for k, v in files.items())]):
+    return [f"tls-{kind}-file {file}" for kind, file in files.items()], trusting
+
+
+@pytest.mark.parametrize("topology", ["sentinel", "cluster"])
+def test_a_discovered_server_may_have_a_certificate_for_the_urls_name(tmp_path, topology):
+    (tls, trusting), port = certified(tmp_path, "DNS:localhost"), free_port()
+    with ExitStack() as stack:
+        if topology == "cluster":
+            settings = ["cluster-enabled yes", f"cluster-port {free_port()}", "tls-cluster yes"]
+            settings += ["cluster-announce-ip 127.0.0.1", f"tls-port {port}", *tls]
+            node = stack.enter_context(RedisServer(tmp_path, settings))
+            node.client.execute_command("CLUSTER ADDSLOTSRANGE", 0, 16383)
+            wait_until(lambda: node.client.cluster("INFO")["cluster_state"] == "ok")
+            url = f"rediss+cluster://HOST:{port}{trusting}"
+        else:
+            stack.enter_context(RedisServer(tmp_path, [f"tls-port {port}", *tls]))
+            own = free_port()
+            watch = [
+                f"tls-port {own}",
+                *tls,
+                "tls-replication yes",
+                f"sentinel monitor shop 127.0.0.1 {port} 1",
+            ]
+            stack.enter_context(RedisServer(tmp_path / "sentinel", watch, sentinel=True))
+            url = f"rediss+sentinel://HOST:{own}/shop{trusting}"
+        with BlockingStore(url.replace("HOST", "localhost")) as store:
+            store.add([Event("u", 1, "a")])
+            assert store.history("u", RULE) == ["a"]
+        with (
+            BlockingStore(url.replace("HOST", "127.0.0.1")) as store,
+            pytest.raises(StoreUnavailable, match="certificate verify"),
+        ):
+            store.ping()
+
+
+def test_tls_checks_the_certificate(tmp_path):
+    (tls, trusting), port = certified(tmp_path, "IP:127.0.0.1"), free_port()
+    with RedisServer(tmp_path, [f"tls-port {port}", *tls]):
         with BlockingStore(f"rediss://127.0.0.1:{port}{trusting}") as store:
             store.add([Event("u", 1, "a")])
             assert store.history("u", RULE) == ["a"]
@@ -133,6 +188,110 @@ def test_a_write_with_retention_off_lifts_an_earlier_expiry(redis_url, shared_re
         with BlockingStore(redis_url, expire_idle_seconds=seconds) as store:
             store.add([Event("u", 1, "a")])
         assert (shared_redis.client.ttl(KEY) > 0) == expires
+
+
+def test_turning_retention_off_lifts_every_expiry(redis_url, shared_redis, monkeypatch):
+    monkeypatch.setattr("penchant.stores.redis.store.KEYS_PER_SCAN", 1)
+    with BlockingStore(redis_url, expire_idle_seconds=3600) as store:
+        store.add(one_click_each(1, users=300))
+    shared_redis.client.set("another program's", 1, ex=3600)
+    with BlockingStore(redis_url) as store:
+        store.expire()
+    assert shared_redis.client.info("keyspace")["db0"]["expires"] == 1
+
+
+@pytest.mark.parametrize(
+    ("policy", "limit", "idle", "risky"),
+    [
+        ("allkeys-lru", "1gb", None, True),
+        ("allkeys-lru", 0, None, False),
+        ("volatile-lru", "1gb", None, False),
+        ("volatile-ttl", "1gb", 60, True),
+        ("noeviction", "1gb", 60, False),
+    ],
+)
+def test_eviction_is_a_risk_only_if_it_can_reach_our_keys(tmp_path, policy, limit, idle, risky):
+    with (
+        RedisServer(tmp_path, [f"maxmemory {limit}", f"maxmemory-policy {policy}"]) as server,
+        BlockingStore(server.url, expire_idle_seconds=idle) as store,
+    ):
+        assert store.eviction_risk() == (f"maxmemory-policy {policy}" if risky else None)
+
+
+def test_reads_and_the_catalogues_poll_go_on_while_writes_are_paused(redis_server):
+    with BlockingStore(redis_server.url, timeout=5) as store:
+        store.put_items([Item("a", {})])
+        store.was_emptied()
+        redis_server.client.client_pause(60_000, all=False)
+        assert (list(store.catch_up()[0]), store.events("u"), store.was_emptied()) == (["a"], [], False)
+
+
+@pytest.mark.parametrize("clustered", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_documented_acl_allows_everything(tmp_path, clustered):
+    manual = (Path(__file__).parents[2] / "docs" / "stores.md").read_text()
+    rules = re.search(r"ACL SETUSER[^`]*", manual)[0].split()
+    with (cluster if clustered else RedisServer)(tmp_path) as redis:
+        for node in redis.primaries if clustered else [redis]:
+            node.client.execute_command(*rules)
+            node.client.config_set("maxmemory", "1gb", "maxmemory-policy", "allkeys-lru")
+        url = redis.url.replace("//", "//penchant:PASSWORD@") + ("" if clustered else "/1")
+        for retention in ({"keep_events": 5, "expire_idle_seconds": 60}, {}):
+            with BlockingStore(url, **retention) as store:
+                store.add(one_click_each(1))
+                store.put_items([Item("a", retention)])
+                store.expire()
+                store.delete_user("u0")
+                assert not store.was_emptied()
+                store.mark_loaded()
+                assert store.history("u1", RULE) == ["i1"]
+                assert (len(store.everything()), list(store.catch_up()[0])) == (59, ["a"])
+                assert store.eviction_risk()
+
+
+def test_a_user_who_may_only_read_and_write_can_serve(redis_server):
+    redis_server.client.execute_command("ACL SETUSER plain on >word ~* +@read +@write")
+    with BlockingStore(f"redis://plain:word@{redis_server.address}") as store:
+        store.expire()
+        assert (store.catch_up()[0], store.eviction_risk(), store.was_emptied()) == ({}, None, False)
+
+
+def test_a_loss_is_remembered_until_a_log_is_loaded(redis_url, shared_redis):
+    with BlockingStore(redis_url) as running, BlockingStore(redis_url) as started_later:
+        assert not running.was_emptied()
+        for _ in range(2):
+            shared_redis.client.flushall()
+            running.add([Event("u", 1, "a")])
+            with BlockingStore(redis_url) as restarted:
+                assert not restarted.was_emptied()
+            assert running.was_emptied()
+            started_later.mark_loaded()
+            assert not running.was_emptied()
+
+
+@pytest.mark.slow
+def test_the_loss_of_one_shard_is_noticed(tmp_path):
+    with cluster(tmp_path) as servers, BlockingStore(servers.url) as store:
+        for node in servers.primaries:
+            assert not store.was_emptied()
+            node.client.flushall()
+            assert store.was_emptied()
+            store.mark_loaded()
+
+
+def test_keys_of_format_1_open_whole(redis_url, shared_redis):
+    """The sample holds every key that the release wrote for these events and items."""
+    for command in json.loads(Path(__file__).with_name("redis-v1.json").read_text()):
+        shared_redis.client.execute_command(*command)
+    with BlockingStore(redis_url) as store:
+        assert store.everything() == [
+            Event("u1", 1700000000000, "i1", "view"),
+            Event("u1", 1700000001000, "é"),
+        ]
+        store.put_items([Item("i1", {"title": "Hat"})])
+        assert store.catch_up()[0] == {
+            "i1": Item("i1", {"price": 0.1, "tags": [], "brand": None, "title": "Hat"}, False),
+            "i2": Item("i2", {}, True),
+        }
 
 
 def test_a_full_redis_refuses_writes_and_still_reads(redis_server):
@@ -194,6 +353,21 @@ def test_failover_needs_no_help_and_stores_nothing_twice(tmp_path, group, fault)
         store.add_when_it_recovers(one_click_each(1) + one_click_each(2), 10)
         assert servers.replica.client.info("replication")["role"] == "master"
         assert store.everything() == sorted(one_click_each(1) + one_click_each(2))
+
+
+@pytest.mark.slow
+def test_healthy_shards_answer_while_the_urls_only_node_is_frozen(tmp_path):
+    users = {key_slot(f"{KEY}{n}".encode()) // 5462: f"u{n}" for n in range(30)}
+    with cluster(tmp_path) as servers, BlockingStore(servers.url, timeout=1) as store:
+        for node in (*servers.primaries, servers.replica):  # so that no failover ends the fault
+            node.client.config_set("cluster-node-timeout", 600_000)
+        store.add_when_it_recovers(one_click_each(1), 10)
+        servers.primary.freeze()
+        for _ in range(2):
+            with pytest.raises(StoreUnavailable):
+                store.history(users[0], RULE)
+            store.run(asyncio.sleep(0.1))
+            assert store.history(users[1], RULE) == store.history(users[2], RULE) == ["i1"]
 
 
 @pytest.mark.slow

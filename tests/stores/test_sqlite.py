@@ -2,6 +2,7 @@
 
 import asyncio
 import resource
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from contextlib import closing
 
 import pytest
 
-from penchant.errors import UserError
+from penchant.errors import StoreUnavailable, UserError
 from penchant.history import Event, HistoryRule
 from penchant.stores import open_store
 from support.stores import BlockingStore
@@ -86,6 +87,41 @@ def test_waiting_writes_block_neither_the_loop_nor_reads_and_fail_alone(path):
     with BlockingStore(f"sqlite:///{path}") as store, closing(sqlite3.connect(path)) as other:
         store.run(scenario(store.store, other))
         assert store.history("u", HistoryRule(5)) == ["a", "c"]
+
+
+@pytest.mark.parametrize("suffix", ["", "-wal"])
+def test_a_deleted_file_takes_no_more_writes(path, suffix):
+    with BlockingStore(f"sqlite:///{path}") as store:
+        store.add([Event("u", 1, "a")])
+        path.with_name(path.name + suffix).unlink()
+        for call in (lambda: store.add([Event("u", 2, "b")]), lambda: store.events("u")):
+            with pytest.raises(StoreUnavailable, match="deleted or replaced"):
+                call()
+
+
+def test_a_backup_moved_over_an_open_file_stays_sound(path):
+    backup = path.with_name("backup.db")
+    with BlockingStore(f"sqlite:///{path}") as store:
+        store.add([Event("u", 1, "a")])
+        run_sql(path, f"VACUUM INTO '{backup}'")
+        store.add([Event("u", n, "a") for n in range(2, 2000)])
+        backup.replace(path)
+        with pytest.raises(StoreUnavailable, match="deleted or replaced"):
+            store.changed_items(None)
+    assert timestamps_in_a_sound_file(path) == [1]
+
+
+def test_the_documented_restore_after_a_crash(path):
+    backup = path.with_name("backup.db")
+    with BlockingStore(f"sqlite:///{backup}") as store:
+        store.add([Event("u", -1, "a")])
+    with start_writer(path) as writer:
+        writer.stdout.readline()
+        writer.kill()
+    for suffix in ("", "-wal", "-shm"):
+        path.with_name(path.name + suffix).unlink()
+    shutil.copy(backup, path)
+    assert timestamps_in_a_sound_file(path) == [-1]
 
 
 def test_workers_can_create_the_file_together(path):

@@ -127,6 +127,35 @@ def test_items_merge_and_keep_their_values_exactly(store):
     }
 
 
+def test_availability_is_unset_until_a_change_sets_it(store):
+    for change, expected in ((None, None), (True, True), (None, True), (False, False), (None, False)):
+        store.put_items([Item("a", {"title": str(expected)}, change)])
+        assert store.catch_up()[0]["a"].available is expected
+
+
+@pytest.mark.parametrize("others", [1, 450])
+def test_a_merge_past_the_attribute_limit_stores_nothing(store, others):
+    full = Item("full", {str(n): n for n in range(256)})
+    store.put_items([full])
+    with pytest.raises(UserError, match=r"'full'.* 256 attributes"):
+        store.put_items([*(Item(f"i{n}", {}) for n in range(others)), Item("full", {"one more": 1})])
+    assert store.catch_up()[0] == {"full": full}
+    store.put_items([Item("full", {"0": "changed"})])
+
+
+def test_a_wide_file_can_be_loaded_and_updated(store):
+    store.put_items([Item("wide", {str(n): n for n in range(300)})])
+    store.put_items([Item("wide", {"0": "changed"})])
+    assert store.catch_up()[0]["wide"].attributes["0"] == "changed"
+
+
+def test_large_items_come_in_pages_of_bounded_size(store):
+    items = [Item(f"i{n}", {"text": "x" * 100_000}) for n in range(40)]
+    store.put_items(items)
+    assert len(store.changed_items(None)[0]) == 11
+    assert list(store.catch_up()[0].values()) == items
+
+
 def test_a_cursor_gives_only_what_changed(store):
     items = [Item(f"i{n}", {"n": n}, True) for n in range(2500)]
     store.put_items(items)

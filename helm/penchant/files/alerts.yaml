@@ -49,6 +49,14 @@ groups:
           summary: Histories cannot be read or written.
           description: Requests get a 503, or are scored without history. The server's log has the cause.
 
+      - alert: PenchantStoreEmptied
+        expr: |
+          count by (namespace, job) (penchant_store_emptied{job="penchant"} == 1)
+        labels: {severity: critical}
+        annotations:
+          summary: Redis has lost its data.
+          description: It was flushed, or restarted empty. Load a dump or a log with `penchant ingest`.
+
       # Against the hours before, because the usual share differs from shop to shop. A few requests prove nothing.
       - alert: PenchantColdUsersJumped
         expr: |

@@ -6,19 +6,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
 
-import orjson
 from duckdb import DuckDBPyConnection, IOException
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from penchant.atomic import atomic_write
 from penchant.datafiles import Layout, LoadedTable, connect, quoted, read_events, read_items, write_events
+from penchant.datafiles.catalogue_dump import is_catalogue_dump, read_catalogue, write_catalogue
 from penchant.errors import StoreUnavailable, UserError
 from penchant.history import Event, Item
 from penchant.stores import Store, check_timestamp
 
 EVENTS_PER_BATCH = 20_000  # few enough that a server's writes find gaps between the batches
-ITEMS_PER_BATCH = 2000
+ITEMS_PER_BATCH = 200
 
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -30,13 +29,17 @@ async def ingest_files(store: Store, events: Path | None, items: Path | None, la
         with connect() as db:
             with stderr.status("reading"):
                 event_table = events and _checked_events(db, events, layout)
-                item_table = items and read_items(db, items, layout)
+                dump = items if items and is_catalogue_dump(items) else None
+                dumped = sum(1 for _ in read_catalogue(dump)) if dump else 0
+                item_table = read_items(db, items, layout) if items and not dump else None
             for path, table in ((events, event_table), (items, item_table)):
                 if table:
                     stderr.print(f"{path}: {table.summary()}")
             try:
+                if dump:
+                    await _load_items(store, read_catalogue(dump), dumped)
                 if item_table:
-                    await _load_items(store, db, item_table)
+                    await _load_items(store, _table_items(db, item_table), item_table.rows)
                 if event_table:
                     await _load_events(store, db, event_table)
             except (StoreUnavailable, IOException) as error:  # the latter: no room to sort on disk
@@ -68,17 +71,24 @@ async def _load_events(store: Store, db: DuckDBPyConnection, table: LoadedTable)
         while batch := rows.fetchmany(EVENTS_PER_BATCH):
             await store.add(cast(list[Event], batch))
             progress.advance(task, len(batch))
+    if total:
+        await store.mark_loaded()
     print(f"ingested {_count(total, 'event')} into {_place(store)}")
 
 
-async def _load_items(store: Store, db: DuckDBPyConnection, table: LoadedTable) -> None:
-    rows = db.execute(f"SELECT item_id, {', '.join(map(quoted, table.extras))} FROM {table.name}")
+async def _load_items(store: Store, items: Iterator[Item], total: int) -> None:
     with _progress() as progress:
-        task = progress.add_task("items", total=table.rows)
-        while batch := rows.fetchmany(ITEMS_PER_BATCH):
-            await store.put_items([_item(item_id, table.extras, values) for item_id, *values in batch])
+        task = progress.add_task("items", total=total)
+        while batch := list(itertools.islice(items, ITEMS_PER_BATCH)):
+            await store.put_items(batch)
             progress.advance(task, len(batch))
-    print(f"ingested {_count(table.rows, 'item')} into {_place(store)}")
+    print(f"ingested {_count(total, 'item')} into {_place(store)}")
+
+
+def _table_items(db: DuckDBPyConnection, table: LoadedTable) -> Iterator[Item]:
+    rows = db.execute(f"SELECT item_id, {', '.join(map(quoted, table.extras))} FROM {table.name}")
+    while batch := rows.fetchmany(ITEMS_PER_BATCH):
+        yield from (_item(item_id, table.extras, values) for item_id, *values in batch)
 
 
 def _item(item_id: str, names: tuple[str, ...], values: list[str | None]) -> Item:
@@ -101,7 +111,7 @@ def dump_files(store: Store, events: Path, items: Path | None) -> None:
             written = write_events(events, _with_progress(itertools.chain([first], batches)))
             print(f"wrote {_count(written, 'event')} to {events}")
             if items:
-                written = _write_items(items, _items(store, runner))
+                written = write_catalogue(items, _items(store, runner))
                 print(f"wrote {_count(written, 'item')} to {items}")
         finally:
             runner.run(store.close())
@@ -129,19 +139,6 @@ def _items(store: Store, runner: asyncio.Runner) -> Iterator[Item]:
     while page:
         yield from page
         page, cursor = runner.run(store.changed_items(cursor))
-
-
-def _write_items(path: Path, items: Iterator[Item]) -> int:
-    count = 0
-    try:
-        with atomic_write(path) as draft, draft.open("wb") as file:
-            for item_id, attributes, available in items:
-                record = {**attributes, "item_id": item_id, "available": available}
-                file.write(orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE))
-                count += 1
-    except OSError as error:
-        raise UserError(f"{path} cannot be written: {error.strerror}. Check the folder") from None
-    return count
 
 
 def _progress() -> Progress:

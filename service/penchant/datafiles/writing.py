@@ -31,7 +31,11 @@ DUMP_HEADER = re.compile(r'"user_id"[,\t]"item_id"[,\t]timestamp[,\t]"behavior"\
 
 
 def write_events(path: str | Path, batches: Iterable[Sequence[Event]]) -> int:
-    """Write the events in the format that the suffix names, and count them. A failure leaves no file."""
+    """Write each distinct event, in history order, and count them. A failure leaves no file.
+
+    The suffix names the format. Repeats are dropped here, where DuckDB can spill to disk, because a scan
+    of Redis may return a key or a member twice.
+    """
     path = Path(path)
     options = _options(path)
     time = "make_timestamp_ms(timestamp)"
@@ -39,13 +43,16 @@ def write_events(path: str | Path, batches: Iterable[Sequence[Event]]) -> int:
     try:
         with atomic_write(path.absolute()) as draft:
             spool = draft.with_name("spool")
-            count = _spool(spool, batches)
+            _spool(spool, batches)
             with connect() as db:
-                db.execute(f"""COPY (
+                [(count,)] = db.execute(f"""COPY (
                     SELECT user_id, item_id, {time} AS timestamp, behavior
-                    FROM read_json({literal(glob.escape(str(spool)))}, format = 'newline_delimited',
-                        hive_partitioning = false, columns = {SPOOLED})
-                ) TO {literal(str(draft))} ({options})""")
+                    FROM (
+                        SELECT DISTINCT * FROM read_json({literal(glob.escape(str(spool)))},
+                            format = 'newline_delimited', hive_partitioning = false, columns = {SPOOLED})
+                    ) AS events
+                    ORDER BY user_id, events.timestamp, item_id, behavior
+                ) TO {literal(str(draft))} ({options})""").fetchall()
     except (OSError, duckdb.IOException) as error:
         cause = getattr(error, "strerror", None) or error
         raise UserError(f"{path} cannot be written: {cause}. Check the folder and its free space.") from None
@@ -63,9 +70,8 @@ def _options(path: Path) -> str:
     return FORMATS[suffix] + (f", COMPRESSION {compression}" if compression else "")
 
 
-def _spool(path: Path, batches: Iterable[Sequence[Event]]) -> int:
+def _spool(path: Path, batches: Iterable[Sequence[Event]]) -> None:
     """Hand the events to DuckDB through a file: it binds Python values far more slowly than it parses."""
-    count = 0
     with path.open("wb") as spool:
         for batch in batches:
             spool.writelines(
@@ -75,5 +81,3 @@ def _spool(path: Path, batches: Iterable[Sequence[Event]]) -> int:
                 )
                 for user, time, item, behavior in batch
             )
-            count += len(batch)
-    return count

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo
 
 from penchant.bundle import Labels
-from penchant.http.values import MOST_ATTRIBUTES, Attribute, Behavior, Context, Id, Ids, Timestamp
+from penchant.history import MOST_ATTRIBUTES
+from penchant.http.values import Attribute, Behavior, Context, Id, Ids, Timestamp
 from penchant.serving.refusals import Refusal, check_count
 from penchant.serving.request import ScoringRequest
 from penchant.serving.settings import Settings

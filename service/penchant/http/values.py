@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, ValidationInfo, WithJsonSchema
 
-from penchant.history import MAX_ID_BYTES
+from penchant.history import MAX_ID_BYTES, MOST_ATTRIBUTES
 from penchant.ids import check_id, check_ids
 from penchant.names import column_name
 from penchant.serving.refusals import check_count
@@ -18,7 +18,6 @@ EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 FIRST_MILLISECOND = 10**11  # as seconds this is the year 5138, as milliseconds 1973
 NUMBER = re.compile(r"-?[0-9]{1,19}(\.[0-9]*)?")
 DIGIT_DATE = re.compile(r"((?:19[7-9]|20\d)\d[01]\d[0-3]\d)([0-2]\d(?:[0-5]\d){1,2})?")  # 20260301[1000[00]]
-MOST_ATTRIBUTES = 256
 MOST_NAME_CHARACTERS = 256
 MOST_ATTRIBUTE_CHARACTERS = 4096
 

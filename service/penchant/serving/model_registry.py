@@ -8,6 +8,7 @@ from pathlib import Path
 
 from penchant.bundle import model_names, pinned_version, version_folder, versions, wanted_versions
 from penchant.errors import BundleError, DeviceFull, UserError
+from penchant.history import Item
 from penchant.model import Model
 from penchant.names import column_name
 from penchant.query import Query
@@ -38,6 +39,7 @@ class ModelRegistry:
         self._settings = settings
         self._store = store
         self._pins = settings.pinned_versions()
+        self._withdrawn: set[str] = set()  # for the next version, should the store lose them
         self._successors: dict[str, Loaded] = {}  # sound, but yet to catch up with the catalogue
         self._faults: list[Exception] = []
         self._loader = ThreadPoolExecutor(1, "penchant-loader")  # one thread, so one malloc arena
@@ -73,11 +75,16 @@ class ModelRegistry:
 
     async def _catch_up(self, loaded: Loaded) -> None:
         cursor = loaded.cursor
+        if cursor is None:
+            withdrawn = [Item(item_id, {}, available=False) for item_id in self._withdrawn]
+            await asyncio.to_thread(loaded.model.update_items, withdrawn)
         while True:
             items, cursor = await self._store.changed_items(cursor)
             if not items:
                 loaded.cursor = cursor
                 return
+            self._withdrawn -= {item.item_id for item in items if item.available}
+            self._withdrawn |= {item.item_id for item in items if item.available is False}
             await asyncio.to_thread(loaded.model.update_items, items)
 
     def _install(self, name: str, loaded: Loaded) -> None:

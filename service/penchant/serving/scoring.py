@@ -55,6 +55,7 @@ class ScoringPipeline:
         self.split = TrafficSplit(settings, registry.serving)
         self.admission = Admission(settings.worker_threads(), settings.queue_timeout)
         self.device_lost = False
+        self.store_emptied = False
         self._settings = settings
         self._store = store
         self._registry = registry
@@ -131,7 +132,7 @@ class ScoringPipeline:
         return query
 
     async def _add_history(self, query: Query, request: ScoringRequest, loaded: Loaded) -> bool:
-        """True if the store was down, and the query is to go on without."""
+        """True if the history is missing or partial, because the store is down or has lost its data."""
         rule = loaded.model.rule
         try:
             if request.history is not None:
@@ -152,7 +153,7 @@ class ScoringPipeline:
             return True
         if request.exclude_seen:
             query.exclude = [*query.exclude, *seen]
-        return False
+        return self.store_emptied and request.history is None
 
     def _offer_to_shadow(self, live: Result, context: Attributes | None) -> None:
         shadow = self._registry.serving[self._settings.shadow].model

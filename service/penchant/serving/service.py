@@ -4,11 +4,12 @@ import asyncio
 import logging
 import math
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
 
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from penchant.errors import StoreUnavailable
+from penchant.errors import StoreUnavailable, UserError
 from penchant.serving import metrics
 from penchant.serving.model_registry import ModelRegistry
 from penchant.serving.scoring import ScoringPipeline
@@ -19,6 +20,7 @@ from penchant.timestamps import Timestamps
 log = logging.getLogger(__name__)
 
 EXPIRY_INTERVAL = 60.0
+EVICTION_INTERVAL = 60.0
 
 
 class Service(Collector):
@@ -30,6 +32,7 @@ class Service(Collector):
         self.stamps = Timestamps()
         self.store_up: bool | None = None  # None until it has been asked
         self.draining = False
+        self._refused = False  # the last poll failed for the store's settings, not for its absence
 
     @property
     def caught_up(self) -> bool:
@@ -37,8 +40,12 @@ class Service(Collector):
 
     async def open(self) -> None:
         log.info("using the store %s, namespace %s", self.store.description, self.settings.namespace)
+        with suppress(StoreUnavailable):  # the poll reports that
+            await self._refuse_eviction()
         await self._follow_catalogue()
         try:
+            if self.store_up:
+                await self._watch_for_loss()
             if self.store_up and not await self.store.sample_users(1):
                 log.warning("the store is empty, so no user has a history. `penchant ingest` loads a log")
         except StoreUnavailable as error:
@@ -50,7 +57,9 @@ class Service(Collector):
             asyncio.create_task(_repeat(self._follow_catalogue, self.settings.poll_interval)),
             asyncio.create_task(_repeat(self.registry.follow_folders, self.settings.poll_interval)),
             asyncio.create_task(_repeat(metrics.restore_shared_files, self.settings.poll_interval)),
-            asyncio.create_task(_repeat(self.store.expire, expiry_interval)),
+            asyncio.create_task(_repeat(self._watch_for_loss, self.settings.poll_interval)),
+            asyncio.create_task(_repeat(self._refuse_eviction, EVICTION_INTERVAL)),
+            asyncio.create_task(_repeat(self.store.expire, expiry_interval, at_once=True)),
         ]
 
     async def close(self) -> None:
@@ -62,21 +71,48 @@ class Service(Collector):
     async def _follow_catalogue(self) -> None:
         """The poll doubles as the watch on the store, which is logged only when it changes."""
         try:
+            if not self.caught_up:  # Redis may have been down at the start
+                await self._refuse_eviction()
             await self.registry.follow_catalogue()
-        except StoreUnavailable as error:
+        except (StoreUnavailable, UserError) as error:
             if self.scorer.admission.reads.loop_is_behind:
                 return  # then a timeout says nothing of the store
-            if self.store_up is not False:
+            if self.store_up is not False or isinstance(error, UserError) != self._refused:
                 log.error("%s", error)
+            self._refused = isinstance(error, UserError)
             self.store_up = False
         else:
             if self.store_up is False:
                 log.info("the store answers again")
             self.store_up = True
 
+    async def _refuse_eviction(self) -> None:
+        if not self.settings.allow_eviction and (setting := await self.store.eviction_risk()):
+            raise UserError(
+                f"the Redis at {self.store.description} has {setting}, so it may silently drop histories "
+                "and items when it is full. Set maxmemory-policy noeviction, or pass --allow-eviction"
+            )
+
+    async def _watch_for_loss(self) -> None:
+        emptied = await self.store.was_emptied()
+        if emptied and not self.scorer.store_emptied:
+            log.error(
+                "the store at %s has lost its data: it was flushed, or restarted empty. Replies are marked "
+                "as degraded until `penchant ingest` loads a log, or this server restarts",
+                self.store.description,
+            )
+        elif self.scorer.store_emptied and not emptied:
+            log.info("the store has been loaded again")
+        self.scorer.store_emptied = emptied
+
     def collect(self) -> Iterator[GaugeMetricFamily]:
         yield GaugeMetricFamily(
             "penchant_store_up", "1 if the store answered its last poll", bool(self.store_up)
+        )
+        yield GaugeMetricFamily(
+            "penchant_store_emptied",
+            "1 from a loss of the store's data until a log is loaded",
+            self.scorer.store_emptied,
         )
         info = GaugeMetricFamily(
             "penchant_model_info", "What serves now", labels=["model", "version", "kind", "engine", "device"]
@@ -97,12 +133,15 @@ class Service(Collector):
         yield GaugeMetricFamily("penchant_queue_wait_seconds", "What a request can expect to wait now", wait)
 
 
-async def _repeat(chore: Callable[[], Awaitable[None]], seconds: float) -> None:
+async def _repeat(chore: Callable[[], Awaitable[None]], seconds: float, *, at_once: bool = False) -> None:
+    await asyncio.sleep(0 if at_once else seconds)
     while True:
-        await asyncio.sleep(seconds)
         try:
             await chore()
         except StoreUnavailable as error:
             log.debug("%s must wait: %s", chore.__name__, error)
+        except UserError as error:
+            log.error("%s", error)
         except Exception:
             log.exception("%s failed, and will be tried again", chore.__name__)
+        await asyncio.sleep(seconds)

@@ -42,6 +42,7 @@ class Settings:
 
     when_store_down: Literal["fail", "degrade"] = _setting("fail", "Answer 503, or score without history.")
     store_timeout: float = _setting(DEFAULT_OPTIONS.timeout, "Seconds for one exchange with Redis.", 0.001)
+    allow_eviction: bool = _setting(False, "Serve from a Redis that may evict histories to make room.")
     look_back: int = _setting(DEFAULT_OPTIONS.look_back, "The most events read for one user.", 1)
     keep_events: int | None = _setting(None, "Keep only each user's newest N events.", 1)
     expire_idle_days: float | None = _setting(

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from penchant.errors import UserError
-from penchant.history import Event, HistoryRule, Item
+from penchant.history import MOST_ATTRIBUTES, Event, HistoryRule, Item
 
 # A local time mistaken for UTC is at most 14 hours ahead.
 FUTURE_ALLOWANCE_MS = 24 * 3600 * 1000
 ITEMS_PER_PAGE = 1000
 BYTES_PER_PAGE = 2**20  # a page ends with the item that reaches this
-MOST_ATTRIBUTES = 256
 
 
 def check_timestamp(ms: int) -> None:

@@ -7,11 +7,10 @@ from collections.abc import Iterator, Sequence
 
 import orjson
 
-from penchant.history import Item
+from penchant.history import MOST_ATTRIBUTES, Item
 from penchant.stores.base import (
     BYTES_PER_PAGE,
     ITEMS_PER_PAGE,
-    MOST_ATTRIBUTES,
     Cursor,
     too_many_attributes,
 )

@@ -178,7 +178,6 @@ class ClusterTopology(Topology):
     def __init__(self, url: RedisUrl, timeout: float) -> None:
         cluster = RedisCluster(
             startup_nodes=[ClusterNode(*address) for address in url.hosts],
-            dynamic_startup_nodes=False,  # the URL's names still work when every node has a new address
             ssl=url.tls is not None,
             **_settings(url, socket_timeout=timeout, socket_connect_timeout=timeout / 2),
         )
@@ -189,6 +188,7 @@ class ClusterTopology(Topology):
         del cluster.result_callbacks["SCAN"]  # it would wrap one primary's position in a dictionary
         super().__init__()
         self._redis: Any = cluster
+        self._url_hosts = url.hosts
 
     def shard(self, key: str) -> Hashable:
         try:
@@ -197,14 +197,19 @@ class ClusterTopology(Topology):
             return None
 
     async def primaries(self) -> list[Any]:
-        await asyncio.shield(self.start(self._redis.initialize()))
+        await asyncio.shield(self.start(self._refresh()))
         return self._redis.get_primaries()
 
     async def execute(self, commands: Sequence[Command], primary: Any = None) -> list[Any]:
         # redis-py leaves a frozen primary only after its own timeout, so it must not be cancelled.
         return await asyncio.shield(self.start(self._execute(commands, primary)))
 
+    async def _refresh(self) -> None:
+        """Reads the layout only if it is stale. The URL's names help when every node has a new address."""
+        await self._redis.initialize(additional_startup_nodes_info=self._url_hosts)
+
     async def _execute(self, commands: Sequence[Command], primary: Any) -> list[Any]:
+        await self._refresh()
         target = {"target_nodes": primary} if primary else {}
         if len(commands) == 1:  # a pipeline starts further tasks
             try:

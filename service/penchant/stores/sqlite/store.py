@@ -8,11 +8,10 @@ from pathlib import Path
 
 import orjson
 
-from penchant.history import Event, HistoryRule, Item
+from penchant.history import MOST_ATTRIBUTES, Event, HistoryRule, Item
 from penchant.stores.base import (
     BYTES_PER_PAGE,
     ITEMS_PER_PAGE,
-    MOST_ATTRIBUTES,
     Cursor,
     Store,
     StoreOptions,
