@@ -68,6 +68,8 @@ settings:
   # A pod's grace period follows from these two.
   shutdown-delay: 5
   shutdown-timeout: 15
+  # Google's load balancer keeps idle connections for 600 s, and answers 502 if the server closes one first.
+  keep-alive: 620
 
 # How long loading and warming the models may take before the pod is restarted.
 startupSeconds: 300
@@ -91,6 +93,7 @@ autoscaling:
 ingress:
   enabled: false
   className: ""
+  # The chart adds ingress-nginx's proxy-body-size, equal to the server's own limit, unless it is set here.
   annotations: {}
   host: ""
   tlsSecret: ""

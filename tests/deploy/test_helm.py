@@ -11,6 +11,7 @@ import yaml
 from penchant.serving.settings import Settings
 from support.chart import CHART, EVERYTHING, MODEL_CLAIM, ROOT, SQLITE, VALUES, HelmError, helm, render
 
+NGINX_BODY_SIZE = "nginx.ingress.kubernetes.io/proxy-body-size"
 SET_BY_THE_CHART = {
     "models",
     "store",
@@ -73,6 +74,25 @@ def test_settings_keep_their_spelling_and_stretch_the_grace_period():
     spelled = [variables["PENCHANT_" + flag.upper().replace("-", "_")] for flag in settings]
     assert spelled == ["20000000000", "true", "20.5", "dien=3"]
     assert resources.pods()["penchant"]["spec"]["terminationGracePeriodSeconds"] == 46
+
+
+def test_idle_connections_outlast_those_of_googles_load_balancer():
+    resources = render()
+    assert int(resources.variables(resources.container("penchant"))["PENCHANT_KEEP_ALIVE"]) > 600
+
+
+@pytest.mark.parametrize(
+    ("settings", "annotations", "limit"),
+    [
+        ({}, {}, str(Settings.max_body_bytes)),
+        ({"max-body-bytes": 50_000_000}, {"owner": "shop"}, "50000000"),
+        ({}, {NGINX_BODY_SIZE: "2m"}, "2m"),
+    ],
+)
+def test_ingress_nginx_passes_every_body_that_the_server_takes(settings, annotations, limit):
+    ingress = {"enabled": True, "host": "penchant.example.com", "annotations": annotations}
+    rendered = render({"settings": settings, "ingress": ingress})["Ingress", "penchant"]
+    assert rendered["metadata"]["annotations"] == annotations | {NGINX_BODY_SIZE: limit}
 
 
 @pytest.mark.parametrize("release", ["shop", "penchant-" + "x" * 44])
