@@ -145,6 +145,21 @@ def test_lists_and_vectors_are_context(publish):
     assert_same_scores(bundle, source, context={})
 
 
+@pytest.mark.parametrize("name", ["Device", "Device Type", "device-type", "_device", "GERÄT", "größe"])
+def test_a_context_column_may_be_spelt_in_any_way(publish, name):
+    further = [SparseFeat(name, 3, 4), DenseFeat("Hour"), DenseFeat("Geo Point", 2)]
+    source = enlarged(DIN([*item_columns(), *histories(), *further], PAIRED))
+    sent = {name: 2, "hour": 0.4, "Geo Point_0": -1.5, "geo_point_1": 2}
+    assert_same_scores(publish(source), source, sent, {name: 2, "Hour": 0.4, "Geo Point": [-1.5, 2]})
+
+
+@pytest.mark.parametrize("names", [("Device", "device"), ("Brand", "brand")])
+def test_columns_that_differ_only_in_spelling_are_refused(publish, names):
+    source = DIN([*item_columns(), *histories(), *(SparseFeat(name, 3, 2) for name in names)], PAIRED)
+    with pytest.raises(UserError, match=f"'{names[0]}' and '{names[1]}' are both"):
+        publish(source)
+
+
 def test_vocabularies_give_the_rows_their_names(publish, tmp_path):
     source = enlarged(DIEN(every_column(), PAIRED, gru_type="AUGRU"))
     kinds = np.array(["hat", "bag", "shoe", "coat"])

@@ -67,7 +67,7 @@ def _card(kind: str, history: HistoryRule, owners: Owners) -> Card:
         labels="imported",
         item_features=owners.items.features,
         user_features=owners.users.features,
-        context_features=tuple(field.feature(field.name) for field in owners.context),
+        context_features=tuple(field.feature for field in owners.context),
     )
 
 

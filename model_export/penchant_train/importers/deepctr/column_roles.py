@@ -26,11 +26,11 @@ class Owner:
     @cached_property
     def attributes(self) -> dict[str, Field]:
         """By the names that files and the live catalogue give them."""
-        return {datafiles.column_name(field.name): field for field in self.fields if field is not self.key}
+        return {field.attribute: field for field in self.fields if field is not self.key}
 
     @property
     def features(self) -> tuple[Feature, ...]:
-        return tuple(field.feature(name) for name, field in self.attributes.items())
+        return tuple(field.feature for field in self.attributes.values())
 
 
 @dataclass
@@ -59,14 +59,13 @@ def find_owners(
     user_ids, user_texts = _read("user", users, user or "user_id", others)
 
     for field in columns.query:
-        if field is not item_key and datafiles.column_name(field.name) not in item_texts:
+        if field is not item_key and field.attribute not in item_texts:
             raise UserError(
                 f"the model reads each item's {field.name}{f', which {items} lacks' if items else ''}. "
                 f"Pass items= a file with the columns {_names(columns.query)}"
             )
     of_item, of_user = (
-        [field for field in others if datafiles.column_name(field.name) in texts]
-        for texts in (item_texts, user_texts)
+        [field for field in others if field.attribute in texts] for texts in (item_texts, user_texts)
     )
     if both := [field for field in of_item if field in of_user]:
         raise UserError(f"{_names(both)} is a column of both {items} and {users}. Remove it from one")
@@ -100,9 +99,7 @@ def _read(what: str, path: Path | None, key: str, fields: Sequence[Field]) -> tu
     if path is None:
         return [], {}
     read = datafiles.read_items if what == "item" else datafiles.read_users
-    wanted = {datafiles.column_name(field.name) for field in fields} | (
-        {"title"} if what == "item" else set()
-    )
+    wanted = {field.attribute for field in fields} | ({"title"} if what == "item" else set())
     with datafiles.connect() as db:
         table = read(db, path, datafiles.Layout(columns={f"{what}_id": key}))
         names = [name for name in table.extras if name in wanted]
@@ -125,7 +122,7 @@ def _owner(key: Field | None, fields: list[Field], ids: list[str], texts: Texts,
         values = attributes[name].values
         if field.kind == "multi":
             values = [part for text in values for part in parts(text)]
-        _check_values(field, values, path, known=set(field.feature(name).values))
+        _check_values(field, values, path, known=set(field.feature.values))
     return owner
 
 

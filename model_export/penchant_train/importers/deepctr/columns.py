@@ -10,6 +10,7 @@ from torch import Tensor
 
 from penchant.errors import UserError
 from penchant.features import MOST_VALUES, Feature, FeatureKind, spelling
+from penchant.names import column_name
 
 # Values in row order, with None for a row that has none; or each value's row.
 Codes = Iterable[Any] | Mapping[Any, int]
@@ -33,8 +34,14 @@ class Field:
     def width(self) -> int:
         return self.table.shape[1]
 
-    def feature(self, name: str) -> Feature:
-        return Feature(name, self.kind, tuple(map(spelling, self.rows)))
+    @property
+    def attribute(self) -> str:
+        """Its name as files and requests are read: `Device Type` is `device_type`."""
+        return column_name(self.name)
+
+    @property
+    def feature(self) -> Feature:
+        return Feature(self.attribute, self.kind, tuple(map(spelling, self.rows)))
 
 
 @dataclass
@@ -78,6 +85,7 @@ def read_columns(model: Any, kind: str, head: Tensor, vocabularies: Mapping[str,
         for at, place in enumerate(range(*model.feature_index[column.name])):
             name = f"{column.name}_{at}" if column.dimension > 1 else column.name
             fields.append(Field(name, "linear", range(place, place + 1), torch.ones(1, 1), next(weights)))
+    _check_names(fields)
     named = {one.name: one for one in fields}
     query = [named[column.name] for column in _by_group(paired)]
     keys = []
@@ -86,6 +94,16 @@ def read_columns(model: Any, kind: str, head: Tensor, vocabularies: Mapping[str,
         keys[-1].past = _sparse_field(model, column, interest[:, :0])
     _number_rows([one for one in fields if one.kind != "linear"], vocabularies)
     return Columns(fields, query, keys, interest, histories[0].maxlen, model.feature_index[length][0])
+
+
+def _check_names(fields: Sequence[Field]) -> None:
+    first: dict[str, Field] = {}
+    for one in fields:
+        if first.setdefault(one.attribute, one) is not one:
+            raise UserError(
+                f"the columns {first[one.attribute].name!r} and {one.name!r} are both {one.attribute!r} "
+                "in files and requests. Rename one in the model"
+            )
 
 
 def _by_group(columns: Sequence[Any]) -> list[Any]:
