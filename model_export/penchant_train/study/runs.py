@@ -13,6 +13,8 @@ import orjson
 from filelock import FileLock
 
 from penchant.atomic import atomic_write
+import penchant
+import penchant_train
 from penchant.catalogue import LiveTable
 from penchant.model import Model
 from penchant_train.data.dataset import Dataset
@@ -26,7 +28,6 @@ from penchant_train.models.recipe import Recipe, recipe_for_log
 from penchant_train.models.scorer import Scorer
 from penchant_train.training.trainer import Observer, fit
 
-FORMAT = 1  # part of every name in the folder, so that another release's results are never taken up
 CUTOFFS = (1, 2, 3, 5, 10, 20, 50)
 
 Contender = Recipe | str  # a model to train, or the name of a baseline
@@ -142,11 +143,19 @@ class Runs:
 
     @cached_property
     def _past_digest(self) -> str:
-        return _digest(*_contents(self.holdout.past))
+        """Part of every result's name, so that a result is reused only for the same data and code."""
+        return _digest(*_contents(self.holdout.past), *_source_code())
 
     @cached_property
     def _future_digest(self) -> str:
         return _digest(*_contents(self.holdout.future))
+
+
+def _source_code() -> Iterator[str]:
+    """All of it, since a result depends on the data's preparation, the model, the engine and the metrics."""
+    for package in (penchant, penchant_train):
+        for path in sorted(Path(package.__path__[0]).rglob("*.py")):
+            yield path.read_text(encoding="utf-8")
 
 
 def _contents(log: Dataset | Pairs) -> Iterator[Any]:
@@ -161,7 +170,7 @@ def _contents(log: Dataset | Pairs) -> Iterator[Any]:
 
 
 def _digest(*parts: Any) -> str:
-    digest = hashlib.sha256(bytes([FORMAT]))
+    digest = hashlib.sha256()
     for part in parts:
         digest.update(part.tobytes() if isinstance(part, np.ndarray) else orjson.dumps(part))
     return digest.hexdigest()[:12]

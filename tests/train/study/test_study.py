@@ -1,12 +1,16 @@
 import json
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from pytest import approx
 from typer.testing import CliRunner
 
+import penchant
+import penchant_train
 from penchant.cli import build_app
 from penchant.simulation import Shop, write
 from penchant_bench.peers import deepctr_race
@@ -61,7 +65,11 @@ def test_a_study_grows_part_by_part_and_trains_nothing_twice(files, tmp_path):
     clicks, lists, _, recall, cost, _ = whole["Every model"]
     assert len(clicks["rows"]) == len(lists["rows"]) == len(models.KINDS) + 3
     assert all(points[-1] == [50, 1] for points in recall["series"].values())  # there are only 48 items
-    assert cost["rows"][-1]["model"] == "LR" and cost["rows"][-1]["times LR's"] == 1
+    [fm, lr] = (
+        json.loads(next(tmp_path.rglob(f"{kind}-*/training.json")).read_text()) for kind in ("fm", "lr")
+    )
+    multiples = {row["model"]: row["times LR's"] for row in cost["rows"]}
+    assert multiples["FM"] == approx(fm["cpu_seconds"] / lr["cpu_seconds"])
     starts = [path[0] for path in whole[interest.TITLE][0]["series"].values()]
     assert starts == [approx(starts[0], abs=1e-6)] * 3
     assert (tmp_path / "report.html").read_text().count("<svg") == 5
@@ -79,6 +87,19 @@ def test_two_workers_share_one_training_and_other_data_does_not(runs, files, cap
     other = Runs(runs.folder, without_items, runs.trials, SMALL, 2, "cpu", print, may_work=False)
     with pytest.raises(Unfinished):
         other.training(recipe)
+
+
+@pytest.mark.parametrize(("package", "module"), [(penchant_train, "models/dien.py"), (penchant, "model.py")])
+def test_a_change_to_the_source_makes_new_runs(runs, tmp_path, monkeypatch, package, module):
+    recipe = runs.recipes("lr")[0]
+    earlier = runs.training(recipe)
+    copy = shutil.copytree(package.__path__[0], tmp_path / "copy")
+    monkeypatch.setattr(package, "__path__", [str(copy)])
+    assert replace(runs, may_work=False).training(recipe) == earlier
+
+    (copy / module).write_text((copy / module).read_text() + "WIDTH = 2")
+    with pytest.raises(Unfinished):
+        replace(runs, may_work=False).training(recipe)
 
 
 def test_click_figures_are_those_of_a_model_trained_without_the_prior(runs):
