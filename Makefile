@@ -31,9 +31,13 @@ test-image: .venv/has-dev
 demo-models: .venv/has-dev
 	$(BIN)/python -m penchant_train.demo
 
-constraints: .venv/has-dev
-	{ head -n 1 constraints.txt; $(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//'; } > constraints.new
-	mv constraints.new constraints.txt
+# Resolved for every platform, because what is installed here may hold another build of torch.
+# Pins that still fit are kept. To renew them all, pass UV_FLAGS=--upgrade.
+constraints: | $(BIN)/pip
+	$(INSTALL) uv
+	$(BIN)/uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 --no-build --quiet \
+		--no-python-downloads --no-annotate --custom-compile-command "make constraints" \
+		--output-file constraints.txt $(UV_FLAGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -43,6 +47,6 @@ $(BIN)/pip:
 	touch $@
 
 .venv/has-dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet torch==2.13.0
+	$(INSTALL) torch==2.13.0
 	$(INSTALL) --editable ".[dev]"
 	touch $@ .venv/has-runtime
