@@ -66,6 +66,14 @@ def test_it_answers_its_own_curl_line(shop):
     assert reply["history_length"] > 0
 
 
+@pytest.mark.parametrize(("path", "schema"), [("/v1/score", "ScoreRequest"), ("/v1/rank", "RankRequest")])
+def test_the_examples_on_its_docs_page_name_what_it_knows(shop, path, schema):
+    [example] = shop.http.get("/openapi.json").json()["components"]["schemas"][schema]["examples"]
+    reply = shop.post(path, **example)
+    assert reply["history_length"] > 0 and reply["unknown_items"] == []
+    assert len(set(reply["scores"])) > 1
+
+
 def test_the_quickstart_is_true(shop):
     before, stored, after, scored = (
         paste(line, shop.folder) for line in examples("quickstart.md", "sh", shop)

@@ -1,5 +1,6 @@
 """The console, in headless Chromium."""
 
+import re
 import shutil
 from contextlib import contextmanager
 from functools import partial
@@ -15,6 +16,7 @@ from support.servers import PENCHANT, Server, eventually
 PATIENCE_MS = 60_000
 MARKUP = '<img src=x onerror="document.title=1"><b>&amp;'
 ODD_USER = "../" + MARKUP
+PHONE = {"viewport": {"width": 390, "height": 780}, "has_touch": True, "is_mobile": True}
 
 expect.set_options(timeout=PATIENCE_MS)
 
@@ -94,6 +96,29 @@ def stored(server, user):
     return [event["item_id"] for event in server.post("/console/history", user_id=user)["events"]]
 
 
+def weights_shown(page):
+    return [float(text) for text in page.locator("#events .weight").all_inner_texts() if text]
+
+
+def centre(locator):
+    locator.scroll_into_view_if_needed()
+    box = locator.bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
+def writes_from(page):
+    writes = []
+    page.on("request", lambda request: request.url.endswith("/v1/events") and writes.append(request))
+    return writes
+
+
+def hold(page, path):
+    """Requests to this path get no reply until the test continues them."""
+    held = []
+    page.route(f"**/{path}", lambda route: held.append(route))
+    return held
+
+
 def test_it_shows_the_history_and_what_each_model_answers(browser, demo):
     with console(browser, demo) as page:
         history = stored(demo, "shopper-01")
@@ -108,14 +133,14 @@ def test_it_shows_the_history_and_what_each_model_answers(browser, demo):
         expect(card(page, "rtcn")).to_contain_text("no attention")
         expect(card(page, "dien")).to_contain_text("not causal contribution")
 
-        second, weights = card(page, "dien").locator(".item").nth(1), reply["attention"][1]
+        second, weights = card(page, "dien").locator("li").nth(1), reply["attention"][1]
         heats = second.locator(".cell").evaluate_all(
             "cells => cells.map(c => +c.style.getPropertyValue('--heat'))"
         )
         assert heats == pytest.approx([weight / max(weights) for weight in weights])
         second.hover()
-        shown = [float(text) for text in page.locator("#events .weight").all_inner_texts() if text]
-        assert shown == pytest.approx(weights[::-1], abs=0.0051)
+        expect(page.locator("#history")).to_contain_text("Attention for")
+        assert weights_shown(page) == pytest.approx(weights[::-1], abs=0.0051)
 
 
 def test_in_the_demo_a_click_is_recorded_and_ranked_again_by_keyboard_too(browser, demo):
@@ -139,7 +164,7 @@ def test_in_the_demo_a_click_is_recorded_and_ranked_again_by_keyboard_too(browse
 
 def test_models_stand_side_by_side_or_stacked_and_follow_the_colour_scheme(browser, demo):
     with console(browser, demo) as page:
-        for width, side_by_side in ((1280, True), (340, False)):
+        for width, side_by_side in ((1280, True), (960, True), (340, False)):
             page.set_viewport_size({"width": width, "height": 800})
             dien, rtcn = (card(page, model).bounding_box() for model in ("dien", "rtcn"))
             assert (dien["y"] == rtcn["y"]) == side_by_side
@@ -151,9 +176,10 @@ def test_models_stand_side_by_side_or_stacked_and_follow_the_colour_scheme(brows
 
 def test_it_needs_a_key_that_may_read_histories(browser, live):
     with console(browser, live) as page:
-        for key, problem in (("wrong", "valid API key"), ("scoring", "may only score")):
+        for key, problem in (("wrong", "This key was not accepted"), ("scoring", "may only score")):
             unlock(page, key)
-            expect(page.get_by_role("alert")).to_contain_text(problem)
+            expect(page.locator("#unlock").get_by_role("alert")).to_contain_text(problem)
+            expect(page.get_by_role("alert")).to_have_count(1)
             expect(page.locator("#console")).to_be_hidden()
         unlock(page, "full")
         expect(card(page, "rtcn").locator(".item")).to_have_count(10)
@@ -177,7 +203,7 @@ def test_a_real_server_is_written_to_only_after_confirming(browser, live):
         first.click()
         page.keyboard.press("Enter")  # Cancel has the focus
         first.click()
-        page.get_by_role("button", name="Record the event").click()
+        page.get_by_role("button", name="Record the event").press("Enter")
         expect(page.locator("#events .name")).to_have_count(1)
         first.click()
         page.keyboard.press("Escape")
@@ -185,11 +211,156 @@ def test_a_real_server_is_written_to_only_after_confirming(browser, live):
         assert len(stored(live, "careful")) == 1
 
 
+# Some phones' browsers report each tap of a double-tap as a first click.
+@pytest.mark.parametrize("second_count", [2, 1])
+def test_a_double_click_does_not_confirm(browser, live, second_count):
+    with console(browser, live, "full", viewport={"width": 390, "height": 1000}) as page:
+        pick(page, "hasty")
+        writes, dialog = writes_from(page), page.get_by_role("dialog")
+        item = card(page, "rtcn").locator(".item").nth(4)
+        item.press("Enter")
+        x, y = centre(page.get_by_role("button", name="Record the event"))
+        page.keyboard.press("Escape")
+        page.evaluate("down => document.body.style.paddingTop = `${20 + down}px`", y - centre(item)[1])
+        page.mouse.click(x, y)
+        page.mouse.down(click_count=second_count)
+        page.mouse.up(click_count=second_count)
+        assert dialog.is_visible() and not writes
+
+        page.wait_for_timeout(600)
+        page.mouse.click(x, y)
+        expect(page.locator("#events .name")).to_have_count(1)
+
+
+def test_in_the_demo_a_double_click_records_one_item(browser, demo):
+    with console(browser, demo) as page:
+        pick(page, "doubler")
+        writes = writes_from(page)
+        card(page, "rtcn").locator(".item").first.click()
+        expect(page.get_by_role("status")).to_contain_text("ranked again")
+        page.mouse.down(click_count=2)
+        page.mouse.up(click_count=2)
+        pick(page, "doubler")
+        assert len(writes) == len(stored(demo, "doubler")) == 1
+
+
+@pytest.mark.parametrize("show", ["not pressed", "slow", "failing"])
+def test_nothing_is_written_to_the_earlier_user(browser, demo, show):
+    with console(browser, demo) as page:
+        pick(page, "earlier")
+        writes = writes_from(page)
+        page.route("**/console/history", lambda route: show == "failing" and route.abort())
+        page.get_by_label("User", exact=True).fill("later")
+        if show != "not pressed":
+            page.keyboard.press("Enter")
+        if show == "failing":
+            expect(page.get_by_role("alert")).to_contain_text("Could not show later")
+        card(page, "rtcn").locator(".item").first.click()
+        expect(page.get_by_role("alert")).to_contain_text("Nothing was recorded")
+        expect(page.get_by_role("region", name="History of earlier")).to_be_visible()
+        assert not writes
+
+
+def test_reload_and_back_keep_the_user(browser, demo):
+    with console(browser, demo) as page:
+        for user in (ODD_USER, " shopper-03\t"):
+            pick(page, user)
+        page.reload()
+        expect(page.get_by_label("User", exact=True)).to_have_value("shopper-03")
+        expect(page.locator("#events .name")).to_have_text(titles(demo, stored(demo, "shopper-03")[::-1]))
+        page.go_back()
+        expect(page.locator("#history-title")).to_have_text(f"History of {ODD_USER}")
+        expect(page.get_by_label("User", exact=True)).to_have_value(ODD_USER)
+
+
+@pytest.mark.parametrize("again", ["Try again", "the same item"])
+def test_a_save_whose_reply_is_lost_is_reported_in_view_and_stored_once(browser, demo, again):
+    with console(browser, demo, **PHONE) as page:
+        pick(page, again)
+        page.route("**/v1/events", lambda route: route.fetch() and route.abort(), times=1)
+        offer = page.locator(".offer").last
+        offer.tap()
+        expect(page.get_by_role("alert")).to_contain_text("may not have been recorded")
+        expect(page.get_by_role("alert")).to_be_in_viewport(ratio=1)
+        (page.get_by_role("button", name=again) if again == "Try again" else offer).press("Enter")
+        expect(page.get_by_role("status")).to_contain_text("ranked again")
+        assert len(stored(demo, again)) == 1
+        offer.press("Enter")
+        expect(page.locator("#events .name")).to_have_count(2)
+
+
+def test_an_event_is_timed_by_the_servers_clock(browser, demo):
+    with console(browser, demo) as page:
+        page.clock.set_system_time("2001-01-01")
+        pick(page, "shopper-04")
+        page.locator(".offer").first.click()
+        expect(page.get_by_role("status")).to_contain_text("Recorded")
+        assert titles(demo, stored(demo, "shopper-04"))[-1] == page.locator(".offer").first.inner_text()
+
+
+@pytest.mark.parametrize("path", ["v1/rank", "console/labels"])
+def test_it_does_not_claim_a_ranking_that_failed(browser, demo, path):
+    with console(browser, demo) as page:
+        pick(page, path)
+        page.route(f"**/{path}", lambda route: route.fulfill(status=503, json={"error": "at capacity"}))
+        page.locator(".offer").first.click()
+        expect(page.locator("main")).to_contain_text(
+            re.compile("Recorded .*, but (ranking failed|could not)")
+        )
+        assert "ranked again" not in page.locator("main").inner_text()
+        page.unroute_all()
+        page.get_by_role("button", name=re.compile("(Rank|Try) again")).first.press("Enter")
+        expect(page.get_by_role("status")).to_contain_text(re.compile("Click any item|ranked again"))
+        assert len(stored(demo, path)) == 1
+
+
+def test_tapping_a_strip_shows_its_weights_and_writes_nothing(browser, demo):
+    reply = demo.post("/v1/rank", user_id="shopper-05", model="dien", explain=True)
+    with console(browser, demo, **PHONE) as page:
+        pick(page, "shopper-05")
+        writes = writes_from(page)
+        expect(page.locator("#history")).to_contain_text("tap a strip")
+        for place in (1, 8):
+            card(page, "dien").locator(".strip").nth(place).tap()
+            assert weights_shown(page) == pytest.approx(reply["attention"][place][::-1], abs=0.0051)
+            expect(page.locator("#events")).to_be_in_viewport(ratio=0.9)
+        assert not writes
+
+
+def test_a_slow_reply_shows_loading_and_leaves_typing_alone(browser, demo):
+    with console(browser, demo) as page:
+        pick(page, "shopper-06")
+        held = hold(page, "console/history")
+        with page.expect_request("**/console/history"):
+            page.get_by_role("button", name="Next user").click()
+        expect(page.get_by_role("status")).to_contain_text("Loading")
+        page.get_by_label("User", exact=True).fill("half-typ")
+        held[0].continue_()
+        expect(page.locator("#console")).to_have_attribute("aria-busy", "false")
+        expect(page.get_by_label("User", exact=True)).to_have_value("half-typ")
+
+
+def test_a_request_that_hangs_times_out_and_can_be_tried_again(browser, demo):
+    with console(browser, demo) as page:
+        pick(page, "shopper-06")
+        page.clock.install()
+        hold(page, "console/history")
+        page.get_by_label("User", exact=True).fill("shopper-07")
+        page.keyboard.press("Enter")
+        page.clock.fast_forward(16_000)
+        expect(page.get_by_role("alert")).to_contain_text("within 15 seconds")
+        page.unroute_all()
+        page.get_by_role("button", name="Try again").click()
+        expect(page.locator("#history-title")).to_have_text("History of shopper-07")
+
+
 def test_a_model_that_cannot_rank_the_catalogue_says_so_and_takes_candidates(browser, live):
     with console(browser, live, "full") as page:
         expect(card(page, "dien")).to_contain_text("cannot rank the whole catalogue of 201 items")
         page.get_by_role("button", name="Take them from rtcn").click()
         expect(card(page, "dien").locator(".item")).to_have_count(10)
+        page.get_by_text("Rank given candidates").click()
+        expect(card(page, "dien")).to_contain_text("cannot rank the whole catalogue")
 
 
 def test_ids_and_titles_stay_text(browser, live):
@@ -198,9 +369,10 @@ def test_ids_and_titles_stay_text(browser, live):
             pick(page, user)
             expect(page.locator("#events .name")).to_have_text([f"A {MARKUP}"])
         page.get_by_text("Rank given candidates").click()
-        page.locator("#candidates").fill(f"{MARKUP}\n{MARKUP * 2}")
+        page.locator("#candidates").fill(f" {MARKUP} \n{MARKUP * 2}")
         page.get_by_role("button", name="Rank", exact=True).click()
         expect(card(page, "dien")).to_contain_text(MARKUP * 2)
+        expect(card(page, "dien")).to_contain_text(f"A {MARKUP}")  # its id was pasted with spaces
         assert page.evaluate("document.documentElement.scrollWidth") <= 340
         card(page, "dien").locator(".item").first.click()
         expect(page.get_by_role("dialog")).to_contain_text(ODD_USER)

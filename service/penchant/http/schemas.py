@@ -46,8 +46,15 @@ class ScoringBody(Body):
     """Add the history used, and the attention over it."""
 
 
+# The examples name the demo's shoppers and items, so that they can be tried on its /docs.
+
+
 class ScoreRequest(ScoringBody):
-    model_config = ConfigDict(json_schema_extra={"examples": [{"user_id": "u1", "candidates": ["a", "b"]}]})
+    model_config = ConfigDict(
+        json_schema_extra={
+            "examples": [{"user_id": "shopper-01", "candidates": ["classic-tent", "vintage-easel"]}]
+        }
+    )
 
     candidates: Ids
 
@@ -58,7 +65,7 @@ class ScoreRequest(ScoringBody):
 
 
 class RankRequest(ScoringBody):
-    model_config = ConfigDict(json_schema_extra={"examples": [{"user_id": "u1", "k": 10}]})
+    model_config = ConfigDict(json_schema_extra={"examples": [{"user_id": "shopper-01", "k": 10}]})
 
     k: int = Field(10, ge=1)
     candidates: Ids | None = None
@@ -86,7 +93,7 @@ class PostedEvent(Body):
 
 class EventsRequest(Body):
     model_config = ConfigDict(
-        json_schema_extra={"examples": [{"events": [{"user_id": "u1", "item_id": "a"}]}]}
+        json_schema_extra={"examples": [{"events": [{"user_id": "shopper-01", "item_id": "classic-tent"}]}]}
     )
 
     events: Annotated[list[PostedEvent], Field(fail_fast=True), BeforeValidator(_counted)]
@@ -104,7 +111,7 @@ class ItemChange(Body):
 
 class ItemsRequest(Body):
     model_config = ConfigDict(
-        json_schema_extra={"examples": [{"items": [{"item_id": "a", "category": "shoes"}]}]}
+        json_schema_extra={"examples": [{"items": [{"item_id": "new-tent", "category": "Camping"}]}]}
     )
 
     items: Annotated[list[ItemChange], Field(fail_fast=True), BeforeValidator(_counted)]

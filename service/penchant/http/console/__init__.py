@@ -1,5 +1,6 @@
 """The console at /: a static page, and the little that it needs beyond /v1."""
 
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -17,12 +18,8 @@ from penchant.serving.settings import Settings
 router = new_router("console")
 
 STATIC = Path(__file__).with_name("static")
-ASSETS = {
-    "console.css": "text/css",
-    "console.js": "text/javascript",
-    "views.js": "text/javascript",
-    "icon.svg": "image/svg+xml",
-}
+MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+ASSETS = {path.name: MEDIA_TYPES[path.suffix] for path in STATIC.iterdir() if path.suffix in MEDIA_TYPES}
 # Trusted Types make the browser itself refuse any string that a script tries to use as markup.
 POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -80,7 +77,7 @@ async def console_history(body: UserRequest, service: CurrentService) -> dict[st
     """The id travels in the body, because a browser cannot put the ids "." and ".." in a path."""
     events = await service.store.events(body.user_id, EVENTS_SHOWN + 1)
     shown = [event._asdict() for event in events[-EVENTS_SHOWN:]]
-    return {"events": shown, "more": len(events) > len(shown)}
+    return {"events": shown, "more": len(events) > len(shown), "now": time.time_ns() // 1_000_000}
 
 
 @router.post("/console/labels", dependencies=[FULL_KEY])

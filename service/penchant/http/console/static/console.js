@@ -1,54 +1,69 @@
-// What the console asks the server, and when. `views.js` draws the answers.
+// What the console shows, and when. `api.js` asks the server, `views.js` draws, and `recording.js` writes.
 
-import { element, historyRow, offer, rankingCard } from "./views.js";
+import { call, hasKey, useKey } from "./api.js";
+import { confirmed, ignoreDoubleClicks, record } from "./recording.js";
+import { $, drawHistory, drawRankings, element, offer, titleOf } from "./views.js";
 
 const SHOWN = 10;
 const SHORTLIST = 200;
+const KEY_REFUSALS = {
+  401: "This key was not accepted. Check it, and try again.",
+  403: "This key may only score. The console needs one that may read histories.",
+};
 
-const $ = (id) => document.getElementById(id);
-const state = { key: "", demo: false, users: [], user: null, candidates: null, turn: 0, writing: false };
+const state = {
+  demo: false,
+  users: [], // a sample of the store
+  wanted: null, // the user in the URL
+  shown: null, // the user whose history is on the page
+  candidates: null,
+  clockOffset: 0, // the server's clock less the browser's, in milliseconds
+  turn: 0,
+  writing: false,
+};
 
-class Failure extends Error {
-  constructor(message, status) {
-    super(message);
-    this.status = status;
-  }
-}
+// Failures
 
-async function call(path, body) {
-  const headers = { "Content-Type": "application/json" };
-  if (state.key) headers.Authorization = `Bearer ${state.key}`;
-  let response, reply;
-  try {
-    response = await fetch(path, { method: body ? "POST" : "GET", headers, body: JSON.stringify(body) });
-    reply = await response.json();
-  } catch {
-    throw new Failure("The server did not answer. Check that it is running, and try again.");
-  }
-  if (!response.ok) throw new Failure(reply.error, response.status);
-  const timing = (response.headers.get("Server-Timing") ?? "").matchAll(/(\w+);dur=([-\d.]+)/g);
-  return { ...reply, stages: [...timing].map(([, name, ms]) => ({ name, ms: Math.max(0, Number(ms)) })) };
-}
-
-/** Run what the user asked for, and say so if it fails. */
-async function attempt(action) {
+/** Run what the user asked for. If it fails, say so, and offer to run it again. */
+async function attempt(action, context = "") {
   $("problem").hidden = true;
   try {
     await action();
   } catch (error) {
-    const locked = error.status === 401 || (error.status === 403 && state.key !== "");
-    if (locked) {
-      $("console").hidden = true;
-      $("unlock").hidden = false;
-      $("key").focus();
-    }
-    $("problem").textContent = error.message;
-    $("problem").hidden = locked && !state.key;
+    if (error.status === 401 || (error.status === 403 && hasKey())) return askForKey(error.status);
+    complain(`${context} ${error.message}`, () => attempt(action, context));
   }
 }
 
+function complain(message, retry) {
+  $("problem-text").textContent = message;
+  Object.assign($("retry"), { hidden: !retry, onclick: retry });
+  $("problem").hidden = false;
+  $("status").textContent = "";
+}
+
+function askForKey(status) {
+  $("console").hidden = $("starting").hidden = true;
+  $("unlock").hidden = false;
+  Object.assign($("key-problem"), { hidden: !hasKey(), textContent: KEY_REFUSALS[status] });
+  $("key").ariaInvalid = String(hasKey());
+  $("key").focus();
+}
+
+// Choosing a user
+
+// In the fragment, which keeps ids out of the server's and any proxy's logs.
+const urlOf = (user) => `#${new URLSearchParams({ user })}`;
+const userInUrl = () => new URLSearchParams(location.hash.slice(1)).get("user");
+
+/** Trimmed, unless the spaces are part of a known id. */
+function typedUser() {
+  const typed = $("user").value;
+  return typed === state.shown || state.users.includes(typed) ? typed : typed.trim();
+}
+
 async function start() {
-  const { demo, users, items } = await call("console/start");
+  const { demo, users, items } = await call("console/start").finally(() => ($("starting").hidden = true));
   Object.assign(state, { demo, users });
   $("mode").textContent = demo ? "Demo shop" : "Live store";
   $("mode").hidden = $("console").hidden = false;
@@ -56,103 +71,131 @@ async function start() {
   $("next").hidden = users.length < 2;
   $("users").replaceChildren(...users.map((user) => element("option", { value: user })));
   $("offers").replaceChildren(...items.map((item) => offer(item, choose)));
-  await show(users[0] ?? "someone-new");
+  followUrl();
 }
 
-/** `after` is what has just happened, for the status line. */
-async function show(user, after) {
-  const turn = ++state.turn;
-  $("console").ariaBusy = "true";
-  try {
-    const [{ models }, history] = await Promise.all([call("v1/models"), call("console/history", { user_id: user })]);
-    const rankings = [];
-    // One at a time, or a model's stage times would include its wait for the others.
-    for (const model of models) rankings.push(await rank(model, user));
-    const ids = new Set([...history.events.map((event) => event.item_id), ...rankings.flatMap((r) => r.items ?? [])]);
-    const { items } = await call("console/labels", { item_ids: [...ids] });
-    if (turn !== state.turn) return; // a later request has overtaken this one
-    state.user = $("user").value = user;
-    draw(history, rankings, new Map(items.map((item) => [item.item_id, item])));
-    $("status").textContent =
-      after ?? (state.demo ? "Click any item, and both models rank again." : "Nothing is written unless you confirm it.");
-  } finally {
-    if (turn === state.turn) $("console").ariaBusy = "false";
-  }
+function visit(user) {
+  if (!user) return;
+  if (user !== userInUrl()) history.pushState(null, "", urlOf(user));
+  followUrl();
+}
+
+function followUrl() {
+  state.wanted = $("user").value = userInUrl() || (state.users[0] ?? "someone-new");
+  history.replaceState(null, "", urlOf(state.wanted));
+  $("confirm").close();
+  refresh();
+}
+
+// Ranking
+
+/** `recorded` is the title of the item that has just been added, if any. */
+function refresh(recorded) {
+  const context = recorded ? `Recorded ${recorded}, but could not rank again.` : `Could not show ${state.wanted}.`;
+  return attempt(async () => {
+    const turn = ++state.turn;
+    const overtaken = () => turn !== state.turn;
+    $("console").ariaBusy = "true";
+    $("status").textContent = `Loading ${state.wanted}…`;
+    try {
+      const view = await load(state.wanted);
+      if (!overtaken()) draw(view, recorded);
+    } catch (error) {
+      if (!overtaken()) throw error;
+    } finally {
+      if (!overtaken()) $("console").ariaBusy = "false";
+    }
+  }, context);
+}
+
+async function load(user) {
+  const [{ models }, stored] = await Promise.all([call("v1/models"), call("console/history", { user_id: user })]);
+  state.clockOffset = stored.now - Date.now();
+  const rankings = [];
+  // One at a time, or a model's stage times would include its wait for the others.
+  for (const model of models) rankings.push(await rank(model, user));
+  const ids = new Set([...stored.events.map((event) => event.item_id), ...rankings.flatMap((r) => r.items ?? [])]);
+  const { items } = await call("console/labels", { item_ids: [...ids] });
+  const labels = new Map(items.map((item) => [item.item_id, item]));
+  return { user, events: stored.events, more: stored.more, rankings, labels };
 }
 
 async function rank(model, user) {
-  const question = { user_id: user, model: model.name, k: SHOWN, candidates: state.candidates, explain: true };
+  const request = { user_id: user, model: model.name, k: SHOWN, candidates: state.candidates, explain: true };
   try {
-    return { ...(await call("v1/rank", question)), info: model };
+    return { ...(await call("v1/rank", request)), info: model };
   } catch (error) {
-    return { info: model, error: error.message, tooLarge: error.status === 413 && !state.candidates };
+    return { info: model, error: error.message, tooLarge: error.status === 413 && !request.candidates };
   }
 }
 
-function draw({ events, more }, rankings, labels) {
-  const rows = events.map((event) => historyRow(event, labels.get(event.item_id)));
-  const empty = element("li", { className: "quiet empty" }, "No events yet, so the models see a new user.");
-  $("events").replaceChildren(...(rows.length ? rows.toReversed() : [empty]));
-  $("events").scrollTop = 0;
-  $("count").textContent = more ? `the newest ${rows.length}` : rows.length ? `${rows.length}, newest first` : "";
+function draw(view, recorded) {
+  const ranker = view.rankings.find((ranking) => !ranking.error)?.info.name;
+  state.shown = view.user;
+  drawHistory(view);
+  drawRankings(view, { choose, ranker, retry: () => refresh(), shortlist: () => attempt(() => shortlist(ranker)) });
+  const ranked = ranker && view.rankings.every((ranking) => !ranking.error || ranking.tooLarge);
+  const advice = state.demo ? "Click any item, and both models rank again." : "Nothing is written unless you confirm it.";
+  $("status").textContent = recorded ? `Recorded ${recorded}, ${ranked ? "and ranked again" : "but ranking failed"}.` : advice;
+}
 
-  const focused = document.activeElement.dataset.place;
-  const ranker = rankings.find((ranking) => !ranking.error)?.info.name;
-  const page = { labels, events, rows, choose, ranker, shortlist: () => attempt(() => shortlist(ranker)) };
-  $("rankings").replaceChildren(...rankings.map((ranking) => rankingCard(ranking, page)));
-  if (focused) $("rankings").querySelector(`[data-place="${CSS.escape(focused)}"]`)?.focus();
+function restrict(candidates) {
+  state.candidates = candidates.length ? candidates : null;
+  return refresh();
 }
 
 /** Let a cheap model pick the candidates for a costly one. */
 async function shortlist(model) {
-  if (model) {
-    state.candidates = (await call("v1/rank", { user_id: state.user, model, k: SHORTLIST })).items;
-    $("candidates").value = state.candidates.join("\n");
-    await show(state.user);
-  }
   $("narrow").open = true;
-  if (!model) $("candidates").focus();
+  if (!model) return $("candidates").focus();
+  const typed = $("candidates").value;
+  const { items } = await call("v1/rank", { user_id: state.shown, model, k: SHORTLIST });
+  if ($("candidates").value !== typed || !$("narrow").open) return;
+  $("candidates").value = items.join("\n");
+  await restrict(items);
 }
+
+// Recording
 
 async function choose(item) {
-  const [user, name] = [state.user, item.title || item.item_id];
-  if (user === null || state.writing || !(state.demo || (await confirmed(user, name)))) return;
-  state.writing = true;
+  const [user, title] = [state.shown, titleOf(item)];
+  if (user === null || state.writing) return;
+  if (typedUser() !== user) {
+    return complain(`Nothing was recorded: this is the history of ${user}, and the User field differs. Press Show.`);
+  }
+  if (!state.demo && !(await confirmed(user, title))) return;
   await attempt(async () => {
-    await call("v1/events", { events: [{ user_id: user, item_id: item.item_id }] });
-    if (user === state.user) await show(user, `Recorded ${name}, and ranked again.`);
-  });
-  state.writing = false;
+    state.writing = true;
+    $("status").textContent = `Recording ${title}…`;
+    try {
+      await record(user, item.item_id, Date.now() + state.clockOffset);
+      if (user === state.wanted) await refresh(title);
+    } finally {
+      state.writing = false;
+    }
+  }, `${title} may not have been recorded for ${user}. Trying again will not store it twice.`);
 }
 
-function confirmed(user, name) {
-  const dialog = $("confirm");
-  $("confirm-user").textContent = user;
-  $("confirm-item").textContent = name;
-  dialog.returnValue = ""; // Escape would leave the last answer in place
-  dialog.showModal();
-  return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue === "record")));
-}
+// Controls
 
 function onSubmit(form, action) {
   $(form).onsubmit = (event) => {
     event.preventDefault();
-    attempt(action);
+    action();
   };
 }
 
 onSubmit("unlock", () => {
-  // A header carries bytes, one to a character.
-  state.key = String.fromCharCode(...new TextEncoder().encode($("key").value.trim()));
+  useKey($("key").value.trim());
   $("key").value = "";
-  return start();
+  attempt(start);
 });
-onSubmit("pick", () => show($("user").value));
-onSubmit("restrict", () => {
-  const ids = $("candidates").value.split("\n").filter((line) => line.trim());
-  state.candidates = ids.length ? ids : null;
-  return show(state.user);
-});
-$("next").onclick = () => attempt(() => show(state.users[(state.users.indexOf(state.user) + 1) % state.users.length]));
+onSubmit("pick", () => visit(typedUser()));
+onSubmit("restrict", () => restrict($("candidates").value.split("\n").map((id) => id.trim()).filter(Boolean)));
+$("next").onclick = () => visit(state.users[(state.users.indexOf(state.wanted) + 1) % state.users.length]);
+$("narrow").ontoggle = () => !$("narrow").open && state.candidates && restrict([]);
+$("dismiss").onclick = () => ($("problem").hidden = true);
+onpopstate = () => $("console").hidden || followUrl();
+ignoreDoubleClicks();
 
 attempt(start);

@@ -5,6 +5,9 @@ const GOLDEN_ANGLE = 137.5;
 const DATE = new Intl.DateTimeFormat(undefined, { dateStyle: "medium" });
 const hues = new Map();
 
+export const $ = (id) => document.getElementById(id);
+export const titleOf = (item) => item.title || item.item_id;
+
 export function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
   made.append(...children.filter(Boolean));
@@ -22,24 +25,42 @@ function dot(category) {
 }
 
 function name(item) {
-  return element("bdi", { className: "name", title: item.item_id }, item.title || item.item_id);
+  return element("bdi", { className: "name", title: item.item_id }, titleOf(item));
 }
 
 const detail = (text) => element("bdi", { className: "detail", title: text }, text);
 
 export function offer(item, choose) {
-  return element("button", { className: "offer", onclick: () => choose(item) }, dot(item.category), name(item));
+  return element("button", { className: "offer records", onclick: () => choose(item) }, dot(item.category), name(item));
 }
 
-export function historyRow(event, item) {
+export function drawHistory({ user, events, more, labels }) {
+  const rows = events.map((event) => historyRow(event, labels.get(event.item_id)));
+  const empty = element("li", { className: "quiet empty" }, "No events yet, so the models see a new user.");
+  $("whose").textContent = $("add-to").textContent = user;
+  $("events").replaceChildren(...(rows.length ? rows.toReversed() : [empty]));
+  $("events").scrollTop = 0;
+  $("count").textContent = more ? `the newest ${rows.length}` : rows.length ? `${rows.length}, newest first` : "";
+}
+
+function historyRow(event, item) {
   const time = new Date(event.timestamp);
   const about = [event.behavior, item.category].filter(Boolean).join(" · ");
   const date = Number.isNaN(time.getTime()) ? "" : DATE.format(time);
   return element("li", { title: date }, dot(item.category), name(item), detail(about), span("weight"));
 }
 
-/** `page` holds the labels, the events and their rows, and what the buttons do. */
-export function rankingCard(ranking, page) {
+/** `actions` holds what the buttons do. The history must be drawn first, because attention is shown on its rows. */
+export function drawRankings(view, actions) {
+  const focused = document.activeElement.dataset.place;
+  const page = { ...view, ...actions, rows: [...$("events").children].toReversed() };
+  $("rankings").replaceChildren(...view.rankings.map((ranking) => rankingCard(ranking, page)));
+  $("attending").hidden = !$("rankings").querySelector(".strip");
+  hideAttention();
+  if (focused) $("rankings").querySelector(`[data-place="${CSS.escape(focused)}"]`)?.focus();
+}
+
+function rankingCard(ranking, page) {
   const { info } = ranking;
   const kind = KINDS[info.kind] ?? info.kind.toUpperCase();
   const about = `${kind} · v${ranking.version ?? info.version} · ${info.engine} on ${info.device}`;
@@ -50,21 +71,19 @@ export function rankingCard(ranking, page) {
     return card;
   }
   const read = rowsRead(ranking, page);
-  const rows = ranking.items.map((_, place) => element("li", {}, rankedItem(ranking, place, read, page)));
+  const rows = ranking.items.map((_, place) => rankedItem(ranking, place, read, page));
   const empty = element("li", { className: "quiet empty" }, "No item is left to rank.");
   card.append(element("ol", {}, ...(rows.length ? rows : [empty])), footer(ranking));
   return card;
 }
 
-function refusal({ info, error, tooLarge }, { ranker, shortlist }) {
-  const notice = element("div", { className: "notice" });
-  if (!tooLarge) return Object.assign(notice, { textContent: error });
+function refusal({ info, error, tooLarge }, { ranker, shortlist, retry }) {
+  const notice = (text, label, onclick) =>
+    element("div", { className: "notice" }, element("p", {}, text), element("button", { onclick }, label));
+  if (!tooLarge) return notice(error, "Rank again", retry);
   const size = info.items.toLocaleString("en");
-  notice.append(
-    element("p", {}, `${info.name} cannot rank the whole catalogue of ${size} items within the work limit. It needs candidates.`),
-    element("button", { onclick: shortlist }, ranker ? `Take them from ${ranker}` : "Enter candidates"),
-  );
-  return notice;
+  const text = `${info.name} cannot rank the whole catalogue of ${size} items within the work limit. It needs candidates.`;
+  return notice(text, ranker ? `Take them from ${ranker}` : "Enter candidates", shortlist);
 }
 
 /** The history's row for each step that the model read, or none where that row is not on the page. */
@@ -83,28 +102,46 @@ function rankedItem(ranking, place, read, { labels, choose }) {
   const about = ranking.unknown_items.includes(item.item_id) ? "unknown to this model" : item.category;
   const button = element(
     "button",
-    { className: "item", onclick: () => choose(item) },
+    { className: "item records", onclick: () => choose(item) },
     span("place", String(place + 1)),
     span("what", dot(item.category), name(item), detail(about)),
     span("score", ranking.scores[place].toPrecision(3)),
   );
   button.dataset.place = `${ranking.info.name}/${place}`;
-  if (!weights.length) return button;
+  const row = element("li", {}, button);
+  if (!weights.length) return row;
 
   // DIN's weights are not normalised, and may be negative.
   const most = weights.reduce((high, weight) => Math.max(high, Math.abs(weight)), Number.MIN_VALUE);
   const heats = weights.map((weight) => Math.abs(weight) / most);
-  const strongest = ranking.history[heats.indexOf(1)];
-  const ariaLabel = `most attention on ${labels.get(strongest)?.title || strongest}`;
-  button.append(element("span", { className: "strip", role: "img", ariaLabel }, ...heats.map((heat) => heated(span("cell"), heat))));
+  const strongest = heats.indexOf(1);
+  const attended = ranking.history[strongest];
+  const ariaLabel = `Most attention on ${labels.get(attended)?.title || attended}`;
+  // A button of its own, so that a tap on it records nothing. The keyboard gets the same from the item's focus.
+  const strip = element("button", { className: "strip", tabIndex: -1, ariaLabel }, ...heats.map((heat) => heated(span("cell"), heat)));
+  row.append(strip);
 
-  const light = (on) =>
-    read.forEach((row, step) => {
-      if (row) heated(row, on ? heats[step] : 0).lastChild.textContent = on ? weights[step].toFixed(2) : "";
-    });
-  button.onpointerenter = button.onfocus = () => light(true);
-  button.onpointerleave = button.onblur = () => light(false);
-  return button;
+  const show = () => {
+    hideAttention();
+    row.classList.add("attended");
+    $("attending").replaceChildren("Attention for ", name(item));
+    read.forEach((event, step) => event && (heated(event, heats[step]).lastChild.textContent = weights[step].toFixed(2)));
+  };
+  strip.onclick = () => {
+    show();
+    if (read[strongest]) $("events").scrollTop = read[strongest].offsetTop - $("events").clientHeight / 2;
+  };
+  row.onpointerenter = (event) => event.pointerType === "mouse" && show();
+  row.onpointerleave = (event) => event.pointerType === "mouse" && hideAttention();
+  button.onfocus = () => button.matches(":focus-visible") && show();
+  button.onblur = () => row.matches(":hover") || hideAttention();
+  return row;
+}
+
+function hideAttention() {
+  document.querySelector(".attended")?.classList.remove("attended");
+  for (const weight of $("events").querySelectorAll(".weight")) heated(weight.parentElement, 0).lastChild.textContent = "";
+  $("attending").textContent = "Point at or tap a strip for attention.";
 }
 
 function heated(target, heat) {
