@@ -12,9 +12,9 @@ import numpy as np
 import orjson
 from filelock import FileLock
 
-from penchant.atomic import atomic_write
 import penchant
 import penchant_train
+from penchant.atomic import atomic_write
 from penchant.catalogue import LiveTable
 from penchant.model import Model
 from penchant_train.data.dataset import Dataset

@@ -10,7 +10,6 @@ from penchant.bundle import model_names, pinned_version, version_folder, version
 from penchant.errors import BundleError, DeviceFull, UserError
 from penchant.history import Item
 from penchant.model import Model
-from penchant.names import column_name
 from penchant.query import Query
 from penchant.serving import metrics
 from penchant.serving.settings import Settings
@@ -90,7 +89,7 @@ class ModelRegistry:
     def _install(self, name: str, loaded: Loaded) -> None:
         model = loaded.model
         self.serving[name] = loaded
-        self.context_names |= set(map(column_name, model.context_names))
+        self.context_names |= model.context_names
         metrics.of_model(name)
         log.info(
             "serving %s version %d on the %s engine (%s)",

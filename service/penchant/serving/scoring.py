@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from penchant.errors import DeviceFault, StoreUnavailable
 from penchant.history import Attributes
 from penchant.model import Model
-from penchant.names import column_name
 from penchant.query import Answer, Query
 from penchant.serving import metrics
 from penchant.serving.admission import Admission
@@ -162,8 +161,8 @@ class ScoringPipeline:
 
 
 def _own_context(model: Model, context: Attributes) -> Attributes:
-    """An imported model keeps its own spelling of the names."""
-    return {own: context[name] for own in model.context_names if (name := column_name(own)) in context}
+    """Without the names that only other models take."""
+    return {name: context[name] for name in model.context_names if name in context}
 
 
 def _count(result: Result) -> None:
