@@ -71,12 +71,11 @@ def test_a_suite_fills_its_tables(fixtures, suite):
     tables = [part for part in section.parts if hasattr(part, "rows")]
     for table, expected in zip(tables, EXPECTED[suite], strict=True):
         firsts = {row[table.columns[0]] for row in table.rows}
-        if suite == "overload" and isinstance(expected, set):
-            assert "200" in firsts <= expected
-        else:
-            assert (len(firsts) if isinstance(expected, int) else firsts) == expected
-        timed = [value for row in table.rows for name, value in row.items() if name.endswith("ms")]
-        assert all(value is None or value > 0 for value in timed)
+        assert (len(firsts) if isinstance(expected, int) else firsts) == expected
+        timed = [
+            value for row in table.rows for name, value in row.items() if name.endswith(("ms", " s", "/s"))
+        ]
+        assert all(value is not None and value > 0 for value in timed), table.rows
     assert all(part.series for part in section.parts if part not in tables)
 
 

@@ -8,6 +8,7 @@ from penchant.reporting.report import Plot, Row, Section, Table
 from penchant_bench.fixtures import Fixtures
 from penchant_bench.generator import Generator, Reply
 from penchant_bench.rates import asking, capacity, percentile_ms, poisson_arrivals
+from penchant_bench.workloads import draw_requests
 
 OVERLOAD, QUIET = 3, 0.25  # times capacity
 NORMAL_IN_A_ROW = 10
@@ -15,10 +16,12 @@ NORMAL_SLOWNESS = 5  # times the median before the overload
 
 
 def run(fixtures: Fixtures) -> Section:
-    seconds, spell = fixtures.seconds(30), fixtures.seconds(4)
+    # A quick run's queue would never fill with its usual short spells and tiny requests.
+    calibration, seconds, spell = map(fixtures.seconds, fixtures.size((3, 30, 4), quick=(25, 100, 150)))
+    shape = fixtures.size(fixtures.reference, quick=fixtures.reference._replace(candidates=10_000))
     with fixtures.as_client(), fixtures.serve(fixtures.reference_bundle) as server:
-        target = asking(server, fixtures.workloads["reference"])
-        most = capacity(target, fixtures.seconds(3))
+        target = asking(server, draw_requests(fixtures.items, shape))
+        most = capacity(target, calibration)
         with Generator(target) as generator:
             quiet_ms = percentile_ms(generator.offer(poisson_arrivals(QUIET * most, spell / 4)), 50)
             arrivals = poisson_arrivals(OVERLOAD * most, seconds)
