@@ -44,6 +44,7 @@ CUDA_OPERATORS = {
         pytest.param(REFERENCE, 90, id="reference-sm_90"),
         pytest.param({"width": 128}, 90, id="default-sm_90", marks=slow),
         pytest.param({"kind": "din"}, 80, id="din-sm_80", marks=slow),
+        pytest.param({"evolution": "scan"}, 90, id="scan-sm_90", marks=slow),
         pytest.param(WIDEST, 90, id="widest-sm_90", marks=slow),
         pytest.param(MODELS["dien-agru-mlp-odd"], 80, id="agru-sm_80", marks=slow),
         pytest.param(MODELS["dien-aigru-mlp-deep"], 90, id="aigru-sm_90", marks=slow),
@@ -90,7 +91,8 @@ def test_the_kernels_compile_and_fit_on_the_chip(tmp_path, choices, capability):
 
 
 @pytest.mark.parametrize(
-    "name", ["dien-default", "dien-aigru-mlp-deep", "dien-gru", "din-mlp", "rtcn", "lr", "deepfm"]
+    "name",
+    ["dien-default", "dien-scan", "dien-aigru-mlp-deep", "dien-gru", "din-mlp", "rtcn", "lr", "deepfm"],
 )
 def test_the_cuda_provider_has_every_operator(tmp_path, name):
     for file in publish_random(tmp_path, **MODELS[name]).glob("*.onnx"):
