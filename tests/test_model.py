@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from penchant import Model
 from penchant.cpus import available_cpus
-from penchant.errors import UserError
+from penchant.errors import BundleError, UserError
 from penchant.history import Item
 from penchant.large_vocabulary import LargeVocabulary
 from penchant.query import Query
@@ -148,3 +148,16 @@ def test_threads_follow_the_containers_quota(tmp_path, monkeypatch, files, most)
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     assert available_cpus(tmp_path) == (most or 64)
+
+
+def test_load_follows_the_pin_as_a_server_does(tmp_path):
+    for _ in range(2):
+        publish_random(tmp_path, "rtcn")
+    pin = tmp_path / "rtcn" / "pin"
+    pin.write_text("1\n")
+    assert Model.load(pin.parent).version == 1
+    assert Model.load(pin.parent / "2").version == 2
+    for wrong in ("7", "newest"):
+        pin.write_text(wrong)
+        with pytest.raises(BundleError, match="Pin a version that exists"):
+            Model.load(pin.parent)

@@ -192,7 +192,13 @@ class Client:
         self.close()
 
     def _call(self, method: str, path: str, body: Mapping[str, Any] | None = None) -> Any:
-        """Every call is safe to repeat, because the same bytes go each time."""
+        response = self.send(method, path, body)
+        if reply := _json_object(response):
+            return reply
+        raise _failure(response)
+
+    def send(self, method: str, path: str, body: Mapping[str, Any] | None = None) -> httpx.Response:
+        """The 200 reply of any route. Retries are safe, because the same bytes go each time."""
         request = self._http.build_request(method, path, content=_encode(body) if body else None)
         retry = 0
         while True:
@@ -203,8 +209,8 @@ class Client:
                 address = request.url.netloc.decode()
                 failure: ServiceError = ServiceUnavailable(f"no reply from {address}: {error!r}")
             else:
-                if response.status_code == 200 and (reply := _json_object(response)):
-                    return reply
+                if response.status_code == 200:
+                    return response
                 failure = _failure(response)
                 asked = response.headers.get("retry-after", "")
                 wait = max(wait, float(asked)) if asked.isdecimal() else wait

@@ -12,7 +12,7 @@ ID_LENGTHS = frozenset(range(1, MAX_ID_BYTES + 1))
 
 def as_id(value: object) -> str:
     """The text of an id, of any length. Enough for looking one up."""
-    if isinstance(value, str | int | Integral) and not isinstance(value, bool):
+    if isinstance(value, (str, int, Integral)) and not isinstance(value, bool):
         return str(value)
     raise UserError(f"an id is a string or an integer, not {type(value).__name__}")
 
@@ -27,7 +27,7 @@ def as_ids(values: Iterable[Any]) -> list[str]:
 
 def check_id(value: object) -> str:
     """The text of an id that may be stored."""
-    text = as_id(value)
+    text = value if type(value) is str else as_id(value)
     if not 0 < len(text.encode()) <= MAX_ID_BYTES or "\0" in text:
         raise UserError(f"an id is 1 to {MAX_ID_BYTES} bytes long, and holds no NUL")
     return text

@@ -1,4 +1,4 @@
-"""Timestamps for events that come without one."""
+"""Timestamps that `Client` gives to events without one."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""The HTTP interface, on one real server."""
+"""The HTTP interface, on the application in this process."""
 
 import time
 from urllib.parse import quote
@@ -8,8 +8,9 @@ import pytest
 
 from penchant import Model
 from penchant.http import schemas
+from support.apps import make_app, running
 from support.bundles import publish_random
-from support.servers import Server, eventually
+from support.servers import eventually
 from support.traffic import items
 
 T = 20
@@ -25,7 +26,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder, tmp_path_factory):
-    with Server(folder, tmp_path_factory.mktemp("run"), poll_interval=0.1) as server:
+    with running(make_app(folder, tmp_path_factory.mktemp("run"), poll_interval=0.1)) as server:
         yield server
 
 
@@ -97,7 +98,7 @@ def test_integers_are_ids_in_their_exact_spelling(server):
     assert server.post("/v1/score", user_id=1, candidates=[7, "i1"])["unknown_items"] == ["7"]
 
 
-@pytest.mark.parametrize("user", ["a/b", "a/history", "%2F", "line\nbreak\n", "é" * 64, "<b> ?#"])
+@pytest.mark.parametrize("user", ["a/b", "history", "a/history", "%2F", "line\nbreak\n", "é" * 64, "<b> ?#"])
 def test_any_user_id_can_be_read_and_deleted(server, user):
     click(server, user, ["i1"])
     assert len(history_of(server, user)) == 1
@@ -228,7 +229,9 @@ def test_metrics_count_what_happened(server):
     assert server.metric("penchant_store_up") == 1
 
 
-def test_wrong_names_and_paths_add_only_a_fixed_few_series(server):
+def test_wrong_names_and_paths_add_only_a_fixed_few_series(server, caplog):
+    caplog.set_level("DEBUG", "penchant")
+
     def series_after(numbers):
         for number in numbers:
             body = {"user_id": "u", "candidates": [], "model": f"wrong-{number}"}
@@ -239,4 +242,4 @@ def test_wrong_names_and_paths_add_only_a_fixed_few_series(server):
         return len(server.samples())
 
     assert series_after([0]) == series_after(range(1, 101))
-    assert "wrong-" not in server.http.get("/metrics").text + server.log
+    assert "wrong-" not in server.http.get("/metrics").text + caplog.text

@@ -7,19 +7,34 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from penchant.ids import check_id, check_ids
+from support.apps import make_app, running
 from support.bundles import publish_random
 from support.servers import Server
 
 JSON = {"content-type": "application/json"}
 
 
+SETTINGS = {"engine": "onnx", "max_rank_work": 10**8}
+
+
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("run")
-    publish_random(folder / "models", context=True)
-    publish_random(folder / "models", name="wide", history_length=200, items=2000)
-    publish_random(folder / "models", "rtcn", name="huge", items=10_001)
-    with Server(folder / "models", folder, engine="onnx", max_rank_work=10**8) as server:
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    publish_random(folder, context=True)
+    publish_random(folder, name="wide", history_length=200, items=2000)
+    publish_random(folder, "rtcn", name="huge", items=10_001)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def app(folder, tmp_path_factory):
+    with running(make_app(folder, tmp_path_factory.mktemp("run"), **SETTINGS)) as app:
+        yield app
+
+
+@pytest.fixture(scope="module")
+def server(folder, tmp_path_factory):
+    with Server(folder, tmp_path_factory.mktemp("run"), **SETTINGS) as server:
         yield server
 
 
@@ -67,6 +82,10 @@ BAD_REQUESTS = [
         ("events", EVENT % f'"timestamp": {bad}', 422, "events[0].timestamp: ")
         for bad in ("true", "NaN", "1e300", "-1e300", "9" * 400, '"yesterday"', '"9999-01-01"', "[]", "-9e10")
     ],
+    *[
+        ("events", EVENT % f'"timestamp": {date}', 422, "may be a date")
+        for date in ("20260301", "20260301.0", "202603011000")
+    ],
     ("events", EVENT % r'"behavior": "a\u0000"', 422, "events[0].behavior: "),
     ("events", '{"events": [' + ",".join(['{"user_id":1,"item_id":1}'] * 10_001) + "]}", 413, "events: "),
     *[(name, json.dumps({name: [{}] * 10_001}), 413, f"{name}: 10,001") for name in ("events", "items")],
@@ -84,21 +103,21 @@ BAD_REQUESTS = [
 @pytest.mark.parametrize(
     ("route", "body", "status", "words"), BAD_REQUESTS, ids=lambda value: ascii(value)[:24]
 )
-def test_a_bad_request_gets_a_short_error_that_names_the_field(server, route, body, status, words):
-    response = server.http.post(f"/v1/{route}", content=body, headers=JSON)
+def test_a_bad_request_gets_a_short_error_that_names_the_field(app, route, body, status, words):
+    response = app.http.post(f"/v1/{route}", content=body, headers=JSON)
     assert (response.status_code, list(response.json())) == (status, ["error"])
     assert words in response.json()["error"]
     assert len(response.content) < 600
 
 
-def test_wrong_paths_and_methods_get_errors_of_the_same_form(server):
-    assert "error" in server.http.get("/v1/scores").json()
-    response = server.http.get("/v1/score")
+def test_wrong_paths_and_methods_get_errors_of_the_same_form(app):
+    assert "error" in app.http.get("/v1/scores").json()
+    response = app.http.get("/v1/score")
     assert (response.status_code, response.headers["allow"]) == (405, "POST")
     for user in ("%ff", "%00", "x" * 129):
-        assert server.http.get(f"/v1/users/{user}/history").json()["error"].startswith("user_id: ")
-    assert server.http.delete("/v1/users/u1/history").status_code == 405
-    assert server.http.head("/healthz").status_code == 200
+        assert app.http.get(f"/v1/users/{user}/history").json()["error"].startswith("user_id: ")
+    assert app.http.delete("/v1/users/u1/history").status_code == 405
+    assert app.http.head("/healthz").status_code == 200
 
 
 def test_an_offer_to_upgrade_the_protocol_is_passed_over(server):

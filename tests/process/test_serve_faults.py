@@ -1,8 +1,11 @@
 """A store that fails, and a server that is killed or stopped."""
 
+import re
 import resource
+import shutil
 import signal
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import httpx
@@ -14,7 +17,7 @@ from penchant.serving.read_limiter import READS_AT_ONCE
 from support.redis_groups import cluster, sentinel_group, wait_for_replica
 from support.redis_servers import RedisServer
 from support.rigged_server import RIGGED
-from support.servers import Server, eventually
+from support.servers import PENCHANT, Server, eventually
 from support.traffic import connect, items, post_bytes, read_reply, traffic
 
 ASK = {"user_id": "u1", "candidates": items(3)}
@@ -217,3 +220,92 @@ def test_a_dead_worker_is_replaced_and_none_outlives_the_supervisor(models, tmp_
         assert server.metric("penchant_requests_total", route="/v1/score") == 1
         supervisor.kill()
         eventually(lambda: not listening(server))
+
+
+def workers_of(server):
+    children = psutil.Process(server.process.pid).children()
+    return [child for child in children if "spawn_main" in str(child.cmdline())]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["models moved away", "missing pin"])
+def test_a_worker_serves_on_while_the_others_replacement_cannot_start(models, tmp_path, fault):
+    folder = shutil.copytree(models, tmp_path / "models")
+    with Server(folder, tmp_path, workers=2, **QUICK) as server:
+        if fault == "missing pin":
+            (folder / "dien" / "pin").write_text("7")
+        else:
+            folder.rename(tmp_path / "away")
+        workers_of(server)[0].kill()
+        eventually(lambda: server.process.poll() is not None or "could not start" in server.log)
+        assert score(server.http).is_success
+        if fault == "missing pin":
+            (folder / "dien" / "pin").unlink()
+        else:
+            (tmp_path / "away").rename(folder)
+        eventually(lambda: server.log.count("using the store") == 3)
+        assert len(workers_of(server)) == 2
+
+
+@pytest.mark.slow
+def test_workers_and_their_counts_outlive_the_metrics_folder(models, tmp_path):
+    with Server(models, tmp_path, env={"TMPDIR": str(tmp_path)}, workers=2, **QUICK) as server:
+        [folder] = tmp_path.glob("penchant-metrics-*")
+        folder.rename(tmp_path / "gone")  # at one stroke, as the workers soon write new files
+        assert server.http.get("/metrics").is_success
+        server.http.close()
+        workers_of(server)[0].kill()
+        eventually(lambda: server.log.count("using the store") == 3)
+        server.http = server.client(headers={"connection": "close"})  # so that both workers answer
+        assert all(score(server.http).is_success for _ in range(20))
+        assert server.metric("penchant_requests_total", route="/v1/score") == 20
+
+
+def test_pipelined_requests_meet_back_pressure_and_are_answered_in_order(models, tmp_path):
+    probe = b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n"
+    with Server(models, tmp_path, **QUICK) as server:
+        process = psutil.Process(server.process.pid)
+        before = process.memory_info().rss
+        with connect(server) as unread, pytest.raises(TimeoutError):
+            unread.settimeout(1)
+            for _ in range(500):  # 21 MB, far more than the sockets hold
+                unread.sendall(probe * 1000)
+                assert process.memory_info().rss < before + 30e6
+        posts = [post_bytes("/v1/score", user_id="u1", candidates=[f"new{n}"]) + probe for n in range(400)]
+        last = probe.replace(b"\r\n\r\n", b"\r\nConnection: close\r\n\r\n")
+        with connect(server, b"".join([*posts, last])) as patient, patient.makefile("rb") as replies:
+            text = replies.read().decode()
+        assert re.findall(r'"new(\d+)"', text) == [str(n) for n in range(400)]
+        assert text.count("HTTP/1.1 200") == 801
+        assert "traceback" not in server.log
+
+
+def test_idle_connections_do_not_use_up_a_low_soft_limit_on_files(models, tmp_path):
+    limited = ("sh", "-c", 'ulimit -Sn 100 && exec "$@"', "sh", *PENCHANT, "serve")
+    with Server(models, tmp_path, command=limited, read_timeout=120, **QUICK) as server, ExitStack() as stack:
+        for _ in range(150):
+            stack.enter_context(connect(server))
+        assert server.http.post("/v1/score", json=ASK, timeout=20).is_success
+
+
+@pytest.mark.parametrize("on_redis", [False, True])
+def test_events_without_timestamps_sent_to_two_servers_are_all_kept_in_order(
+    models, tmp_path, request, on_redis
+):
+    def send(server, behavior):
+        server.post("/v1/events", events=[{"user_id": "u1", "item_id": "a", "behavior": behavior}] * 1000)
+
+    def behaviors():
+        return [event["behavior"] for event in one.http.get("/v1/users/u1/history").json()["events"]]
+
+    store = request.getfixturevalue("redis_server").url if on_redis else None
+    with (
+        Server(models, tmp_path, store=store, **QUICK) as one,
+        Server(models, tmp_path, store=store, **QUICK) as two,
+    ):
+        send(one, "view")
+        send(two, "buy")
+        assert behaviors() == ["view"] * 1000 + ["buy"] * 1000
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(send, [one, two] * 2, ["cart"] * 4))
+        assert behaviors()[2000:] == ["cart"] * 4000

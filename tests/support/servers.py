@@ -35,7 +35,27 @@ def flags(**settings):
     return [flag if value is True else f"{flag}={value}" for flag, value in named.items()]
 
 
-class Server:
+class Service:
+    """Shorthands over an HTTP client of the service."""
+
+    http: httpx.Client
+
+    def post(self, path, **body):
+        """The reply to a request that must succeed."""
+        response = self.http.post(path, json=body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def samples(self):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        """The sum over the series that have these labels."""
+        return sum(s.value for s in self.samples() if s.name == name and labels.items() <= s.labels.items())
+
+
+class Server(Service):
     """`with Server(models, tmp_path, store=url, workers=2) as server: server.http.get("/v1/models")`
 
     Keywords are flags of `penchant serve`. It runs in `folder`, which gets its log and its default store.
@@ -73,20 +93,6 @@ class Server:
 
     def client(self, **options):
         return httpx.Client(base_url=self.url, timeout=60, trust_env=False, verify=False, **options)
-
-    def post(self, path, **body):
-        """The reply to a request that must succeed."""
-        response = self.http.post(path, json=body)
-        assert response.status_code == 200, response.text
-        return response.json()
-
-    def samples(self):
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
-        return [sample for family in families for sample in family.samples]
-
-    def metric(self, name, **labels):
-        """The sum over the series that have these labels."""
-        return sum(s.value for s in self.samples() if s.name == name and labels.items() <= s.labels.items())
 
     def stop(self):
         """SIGTERM, and the exit code."""

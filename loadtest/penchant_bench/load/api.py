@@ -1,14 +1,14 @@
 """The server under test, for all but the load itself: looking at it, seeding it and cleaning up."""
 
 import os
-import time
-from typing import Any, Self
+from typing import Any
 
 import httpx
 
+from penchant.client import Client, RequestRefused, ServiceError
 from penchant.errors import Unavailable, UserError
 
-ATTEMPTS = 5
+RETRIES = 5
 
 
 class TooLarge(UserError):
@@ -33,36 +33,26 @@ def check_url(url: str) -> str:
     )
 
 
-class Api:
+class Api(Client):
     def __init__(self, url: str) -> None:
         self.url = check_url(url)
         # A kept connection stays with one replica, whose metrics can be subtracted.
         limits = httpx.Limits(keepalive_expiry=None)
-        self._http = httpx.Client(
-            base_url=self.url, headers=key_headers(), timeout=30, trust_env=False, limits=limits
+        super().__init__(
+            self.url, headers=key_headers(), timeout=30, retries=RETRIES, trust_env=False, limits=limits
         )
 
-    def call(self, method: str, path: str, body: object = None) -> httpx.Response:
-        """Every call here is safe to repeat, so a busy server gets a few more chances."""
-        for attempt in range(ATTEMPTS):
-            time.sleep(0.25 * attempt)
-            try:
-                response = self._http.request(method, path, json=body)
-            except httpx.TransportError as error:
-                problem = str(error) or type(error).__name__
-                continue
-            if response.is_success:
-                return response
-            problem = f"{response.status_code} {response.text[:300]!r}"
-            if response.status_code in (401, 403):
-                raise UserError(
-                    f"{method} {path} got {problem}. Set PENCHANT_API_KEY to a key that may write"
-                )
-            if response.status_code < 500:
-                raise (TooLarge if response.status_code == 413 else UserError)(
-                    f"{method} {path} got {problem}"
-                )
-        raise Unavailable(f"{self.url} did not serve {method} {path}: {problem}")
+    def call(self, method: str, path: str, body: Any = None) -> httpx.Response:
+        """With errors that are worded for the load test's user."""
+        try:
+            return self.send(method, path, body)
+        except RequestRefused as refusal:
+            problem = f"{method} {path} got {refusal.status} {str(refusal)[:300]!r}"
+            if refusal.status in (401, 403):
+                problem += ". Set PENCHANT_API_KEY to a key that may write"
+            raise (TooLarge if refusal.status == 413 else UserError)(problem) from None
+        except ServiceError as error:
+            raise Unavailable(f"{self.url} did not serve {method} {path}: {str(error)[:300]!r}") from None
 
     def json(self, method: str, path: str, body: object = None) -> Any:
         try:
@@ -71,9 +61,3 @@ class Api:
             raise
         except ValueError:
             raise UserError(f"{self.url}{path} did not answer in JSON. Is that a Penchant server?") from None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._http.close()

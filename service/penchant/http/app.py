@@ -34,10 +34,11 @@ def build_app(settings: Settings) -> FastAPI:
         redirect_slashes=False,
         docs_url=None,  # FastAPI's own pages load scripts from another site
         redoc_url=None,
-        telemetry={"metrics": False, "logs": False},  # traces only: /metrics and the log have the rest
+        # Its checks cost each request 5 µs, and OpenTelemetry's own instrumentation does not need it.
+        telemetry={"tracing": False, "metrics": False, "logs": False},
     )
     app.state.service = Service(settings)
-    app.add_middleware(ExchangeMiddleware, service=app.state.service, guard=guard)
+    app.add_middleware(ExchangeMiddleware, service=app.state.service, guard=guard, hot_routes=v1.hot.routes)
     # Added directly and first, because `include_router` would run them as ordinary routes.
     app.router.routes[:0] = [*v1.hot.routes, *v2.hot.routes]
     for router in (health.router, v1.router, v2.router, console.router, docs.router):

@@ -7,7 +7,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from penchant.errors import DeviceFault, StoreUnavailable, Unavailable, UserError
-from penchant.http.responses import json_response
+from penchant.http.responses import OrjsonResponse
 from penchant.http.schemas import describe_faults
 from penchant.serving import metrics
 from penchant.serving.refusals import Refusal
@@ -37,22 +37,23 @@ HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 for _reason in STATUS:
     metrics.REFUSALS.labels(_reason)
 
-
-def refusal_response(refusal: Refusal) -> Response:
-    metrics.REFUSALS.labels(refusal.reason).inc()
-    status = STATUS[refusal.reason]
-    return json_response({"error": str(refusal)}, status, HEADERS.get(status))
-
-
-def _refusing_as(reason: str) -> Any:
-    async def handler(request: Request, error: Exception) -> Response:
-        return refusal_response(Refusal(reason, str(error)))
-
-    return handler
+REASONS = {  # the first that fits
+    UserError: "invalid",
+    StoreUnavailable: "store_down",
+    DeviceFault: "device_fault",
+    Unavailable: "overloaded",
+}
+REFUSABLE = (Refusal, *REASONS)
 
 
-async def _refused(request: Request, refusal: Refusal) -> Response:
-    return refusal_response(refusal)
+def refusal_response(error: BaseException) -> Response:
+    """For any error that is REFUSABLE."""
+    if isinstance(error, Refusal):
+        reason = error.reason
+    else:
+        reason = next(reason for kind, reason in REASONS.items() if isinstance(error, kind))
+    metrics.REFUSALS.labels(reason).inc()
+    return OrjsonResponse({"error": str(error)}, STATUS[reason], HEADERS.get(STATUS[reason]))
 
 
 async def _invalid(request: Request, error: RequestValidationError) -> Response:
@@ -69,17 +70,9 @@ async def _http_exception(request: Request, error: HTTPException) -> Response:
             Refusal("wrong_method", "this path takes another method. /docs lists them")
         )
     else:
-        response = json_response({"error": error.detail}, error.status_code)
+        response = OrjsonResponse({"error": error.detail}, error.status_code)
     response.headers.update(error.headers or {})
     return response
 
 
-EXCEPTION_HANDLERS: dict[Any, Any] = {
-    Refusal: _refused,
-    UserError: _refusing_as("invalid"),
-    Unavailable: _refusing_as("overloaded"),
-    StoreUnavailable: _refusing_as("store_down"),
-    DeviceFault: _refusing_as("device_fault"),
-    RequestValidationError: _invalid,
-    HTTPException: _http_exception,
-}
+EXCEPTION_HANDLERS: dict[Any, Any] = {RequestValidationError: _invalid, HTTPException: _http_exception}

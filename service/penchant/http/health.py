@@ -5,7 +5,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from penchant.http import schemas
 from penchant.http.errors import HEADERS
-from penchant.http.responses import json_response
+from penchant.http.responses import OrjsonResponse
 from penchant.http.routes import CurrentService, new_router
 from penchant.serving import metrics
 from penchant.serving.service import Service
@@ -47,5 +47,5 @@ async def exposition(service: CurrentService) -> Response:
 
 def _verdict(service: Service, status: str, problem: str | None) -> Response:
     if problem:
-        return json_response({"error": problem}, 503, HEADERS[503])
-    return json_response({"status": status, "store": "up" if service.store_up else "down"})
+        return OrjsonResponse({"error": problem}, 503, HEADERS[503])
+    return OrjsonResponse({"status": status, "store": "up" if service.store_up else "down"})

@@ -5,8 +5,9 @@ import itertools
 import logging
 import re
 import secrets
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterable
 from time import perf_counter
+from typing import Any
 
 from starlette.datastructures import MutableHeaders
 from starlette.responses import Response
@@ -14,9 +15,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from penchant.http.auth import Guard
 from penchant.http.bodies import BodyReader
-from penchant.http.errors import refusal_response
+from penchant.http.errors import REFUSABLE, refusal_response
 from penchant.http.exchange import EXCHANGE, Exchange
-from penchant.http.responses import json_response
+from penchant.http.responses import OrjsonResponse
 from penchant.serving import metrics
 from penchant.serving.refusals import Refusal
 from penchant.serving.service import Service
@@ -36,8 +37,9 @@ PAGE_HEADERS = {
 
 
 class ExchangeMiddleware:
-    def __init__(self, app: ASGIApp, service: Service, guard: Guard) -> None:
+    def __init__(self, app: ASGIApp, service: Service, guard: Guard, hot_routes: Iterable[Any]) -> None:
         self.app = app
+        self._hot_routes = {route.path: route for route in hot_routes}
         self._service = service
         self._guard = guard
         self._bodies = BodyReader(service.settings.max_body_bytes)
@@ -61,13 +63,19 @@ class ExchangeMiddleware:
             return send(message)
 
         try:
-            if scope["path"].removeprefix(scope.get("root_path", "")) not in PROBES:
+            path = scope["path"].removeprefix(scope.get("root_path", ""))
+            if path not in PROBES:
                 self._guard.check_site(exchange.headers, (scope.get("server") or ("",))[0])
-            await self.app(scope, receive, send_marked)
+            if scope["method"] == "POST" and (route := self._hot_routes.get(path)):
+                # The router and the two layers before it would cost a small request 6% more.
+                scope["route"], scope["path_params"] = route, {}
+                await route.handle(scope, receive, send_marked)
+            else:
+                await self.app(scope, receive, send_marked)
         except (Exception, asyncio.CancelledError) as error:
             if replying:
                 raise
-            await _last_resort(error, exchange)(scope, receive, send_marked)
+            await _error_response(error, exchange)(scope, receive, send_marked)
         finally:
             self._bodies.release(exchange)
             del scope[EXCHANGE]  # they refer to each other, so the body would wait for the garbage collector
@@ -102,13 +110,12 @@ def _add_headers(start: Message, exchange: Exchange) -> None:
             headers.setdefault(name, value)
 
 
-def _last_resort(error: BaseException, exchange: Exchange) -> Response:
-    """The reply to what FastAPI's exception handlers did not see."""
+def _error_response(error: BaseException, exchange: Exchange) -> Response:
     if isinstance(error, asyncio.CancelledError):
         error = Refusal("deadline", "the server stopped before it could answer. Use another")
-    if isinstance(error, Refusal):
+    if isinstance(error, REFUSABLE):
         return refusal_response(error)
     request_id = exchange.request_id
     log.error("a request failed", exc_info=error, extra={"request_id": request_id, "route": _route(exchange)})
     message = f"a fault in the server. Its log has the cause, under the request id {request_id}"
-    return json_response({"error": message}, 500)
+    return OrjsonResponse({"error": message}, 500)

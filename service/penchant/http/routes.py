@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Annotated, Any
 from urllib.parse import unquote
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
 from pydantic import AfterValidator, Field
@@ -111,14 +111,12 @@ class GuardedRoute(APIRoute):
 
 
 class HotRoute(GuardedRoute):
-    """Calls its function without FastAPI's dependency solver, which costs a small request about 30 µs.
-    So the function takes only `exchange`, `body` and its path's parameters, and returns a `Response`."""
+    """A POST route that skips FastAPI's dependency solver, which costs a small request about 30 µs.
+    So its function takes only `exchange`, `body` and its path's parameters, and returns a `Response`."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.app = self._call_directly
-
-    async def _call_directly(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] != "POST":
+            raise HTTPException(405, headers={"allow": "POST"})
         exchange = scope[EXCHANGE]
         body = await self.admit(exchange)
         arguments = scope["path_params"] if body is None else {"body": body, **scope["path_params"]}

@@ -7,7 +7,7 @@ from fastapi import Response
 
 from penchant.history import Event, Item
 from penchant.http import schemas
-from penchant.http.responses import json_response
+from penchant.http.responses import OrjsonResponse
 from penchant.http.routes import (
     FULL_KEY,
     SCORING_KEY,
@@ -48,18 +48,19 @@ async def rank(body: schemas.RankRequest, exchange: CurrentExchange) -> Response
 @hot.post("/v1/events", dependencies=[FULL_KEY], response_model=schemas.Accepted)
 async def add_events(body: schemas.EventsRequest, exchange: CurrentExchange) -> Response:
     """Store what users did. Once this is answered, every later read sees the events."""
-    service, events = exchange.service, []
+    timed, untimed = [], []
     for position, event in enumerate(body.events):
-        timestamp = event.timestamp
-        if timestamp is None:
-            timestamp = service.stamps.next(event.user_id)
+        if event.timestamp is None:
+            untimed.append(Event(event.user_id, 0, event.item_id, event.behavior))
         else:
-            _check_time(timestamp, position)
-        events.append(Event(event.user_id, timestamp, event.item_id, event.behavior))
-    if events:
-        await service.store.add(events)
-    metrics.EVENTS.inc(len(events))
-    return json_response({"accepted": len(events)})
+            _check_time(event.timestamp, position)
+            timed.append(Event(event.user_id, event.timestamp, event.item_id, event.behavior))
+    if timed:
+        await exchange.service.store.add(timed)
+    if untimed:  # last, because only these would be stored twice by a retry
+        await exchange.service.store.append(untimed)
+    metrics.EVENTS.inc(len(body.events))
+    return OrjsonResponse({"accepted": len(body.events)})
 
 
 @router.post("/v1/items", dependencies=[FULL_KEY])
@@ -94,7 +95,9 @@ async def models(service: CurrentService) -> dict[str, Any]:
 
 async def _answer(request: ScoringRequest, exchange: CurrentExchange) -> Response:
     result = await exchange.service.scorer.answer(request, exchange)
-    return json_response(result.reply(exchange.request_id), 200, report_stages(result, exchange.scope["app"]))
+    return OrjsonResponse(
+        result.reply(exchange.request_id), 200, report_stages(result, exchange.scope["app"])
+    )
 
 
 def _check_time(timestamp: int, position: int) -> None:

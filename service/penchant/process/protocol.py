@@ -8,7 +8,7 @@ from typing import Any
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from uvicorn.protocols.http.flow_control import FlowControl
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
 from penchant.http.errors import refusal_response
 from penchant.http.exchange import ARRIVED
@@ -57,6 +57,7 @@ class GuardedProtocol(HttpToolsProtocol):
         self._awaited_since: float | None = None  # set while the next move is the client's
         self._header_bytes = 0  # since the last byte of a body
         self._unparsed = bytearray()
+        self._answering: RequestResponseCycle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -65,6 +66,7 @@ class GuardedProtocol(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._watch.cancel()
+        self.cycle = self._answering or self.cycle  # Uvicorn would tell only the last of pipelined requests
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -107,6 +109,7 @@ class GuardedProtocol(HttpToolsProtocol):
         return True  # keeps Uvicorn from answering the first reading
 
     def _start_asgi_task(self, cycle: Any, app: Any) -> None:
+        self._answering = cycle
         if cycle.scope["method"] == "POST":  # Penchant's replies to it always have a body
             cycle.transport = _OnePacket(cycle.transport)
         super()._start_asgi_task(cycle, app)

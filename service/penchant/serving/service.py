@@ -15,7 +15,6 @@ from penchant.serving.model_registry import ModelRegistry
 from penchant.serving.scoring import ScoringPipeline
 from penchant.serving.settings import Settings
 from penchant.stores import open_store
-from penchant.timestamps import Timestamps
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +28,6 @@ class Service(Collector):
         self.store = open_store(settings.store, settings.store_options())
         self.registry = ModelRegistry(settings, self.store)
         self.scorer = ScoringPipeline(settings, self.store, self.registry)
-        self.stamps = Timestamps()
         self.store_up: bool | None = None  # None until it has been asked
         self.draining = False
         self._refused = False  # the last poll failed for the store's settings, not for its absence

@@ -1,9 +1,10 @@
 """The interface of a store."""
 
+import itertools
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Hashable, Sequence
+from collections.abc import AsyncIterator, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -12,6 +13,8 @@ from penchant.history import MOST_ATTRIBUTES, Event, HistoryRule, Item
 
 # A local time mistaken for UTC is at most 14 hours ahead.
 FUTURE_ALLOWANCE_MS = 24 * 3600 * 1000
+# How far ahead of the clock `append` looks for a user's last event. A list takes a millisecond for each.
+APPEND_HORIZON_MS = 600_000
 ITEMS_PER_PAGE = 1000
 BYTES_PER_PAGE = 2**20  # a page ends with the item that reaches this
 
@@ -23,6 +26,12 @@ def check_timestamp(ms: int) -> None:
             f"the timestamp {ms} (milliseconds since 1970) is more than a day in the future: "
             "check its unit and the clock that made it"
         )
+
+
+def stamped(events: Sequence[Event], first_timestamps: Mapping[str, int]) -> list[Event]:
+    """Each user's events, a millisecond apart from that user's first timestamp on."""
+    clocks = {user_id: itertools.count(first) for user_id, first in first_timestamps.items()}
+    return [Event(user_id, next(clocks[user_id]), item_id, kind) for user_id, _, item_id, kind in events]
 
 
 def too_many_attributes(item_id: str) -> UserError:
@@ -62,7 +71,7 @@ class Cursor(NamedTuple):
 
 
 class Store(ABC):
-    """Any call may raise `StoreUnavailable`. Every write is safe to repeat."""
+    """Any call may raise `StoreUnavailable`. Every write but `append` is safe to repeat."""
 
     description: str  # never shows a password
     options: StoreOptions
@@ -82,6 +91,14 @@ class Store(ABC):
     @abstractmethod
     async def add(self, events: Sequence[Event]) -> None:
         """Once this returns, every later read sees the events."""
+
+    @abstractmethod
+    async def append(self, events: Sequence[Event]) -> None:
+        """Add events that came without timestamps, in this order. Unlike `add`, a repeat stores them again.
+
+        Each gets a millisecond of its own: from now, or after that user's last appended event, whichever
+        process wrote it. Their own `timestamp` is ignored.
+        """
 
     @abstractmethod
     async def delete_user(self, user_id: str) -> None: ...

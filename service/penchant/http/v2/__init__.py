@@ -8,7 +8,7 @@ from fastapi import Depends, Response
 from penchant.history import Attributes
 from penchant.http.errors import HEADERS
 from penchant.http.health import why_not_alive, why_not_ready
-from penchant.http.responses import json_response, to_json
+from penchant.http.responses import OrjsonResponse, to_json
 from penchant.http.routes import SCORING_KEY, CurrentExchange, CurrentService, HotRoute, new_router
 from penchant.http.tracing import report_stages
 from penchant.http.v2.tensors import HEADER_LENGTH, INFER_BODY, InferRequest, read_request
@@ -79,7 +79,7 @@ async def infer(model: str, exchange: CurrentExchange) -> Response:
     headers = report_stages(result, exchange.scope["app"])
     if not request.wants_binary():
         output["data"] = scores
-        return json_response(reply, headers=headers)
+        return OrjsonResponse(reply, headers=headers)
     raw = scores.astype("<f4", copy=False).tobytes()
     output["parameters"] = {"binary_data_size": len(raw)}
     head = to_json(reply)
@@ -155,5 +155,5 @@ def _context(request: InferRequest) -> Attributes | None:
 
 def _verdict(state: str, problem: str | None, **more: str) -> Response:
     if problem:
-        return json_response({**more, state: False, "error": problem}, 503, HEADERS[503])
-    return json_response({**more, state: True})
+        return OrjsonResponse({**more, state: False, "error": problem}, 503, HEADERS[503])
+    return OrjsonResponse({**more, state: True})

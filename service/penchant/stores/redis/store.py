@@ -6,13 +6,14 @@ by their members' bytes, and NUL sorts before any byte of an id, so the set is i
 
 import itertools
 import math
-from collections import defaultdict
+import time
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Hashable, Sequence
 from typing import Any
 
 from penchant.errors import StoreUnavailable
 from penchant.history import Event, HistoryRule, Item
-from penchant.stores.base import Cursor, Store, StoreOptions
+from penchant.stores.base import APPEND_HORIZON_MS, Cursor, Store, StoreOptions, stamped
 from penchant.stores.redis.catalogue import RedisCatalogue
 from penchant.stores.redis.client import RedisClient
 from penchant.stores.redis.markers import LossMarkers
@@ -44,6 +45,7 @@ class RedisStore(Store):
         self._catalogue = RedisCatalogue(self._client, prefix)
         self._markers = LossMarkers(self._client, prefix, clustered=parsed.topology == "cluster")
         self._users = prefix + "user:"
+        self._clocks = prefix + "clock:"
         self._idle_ms = math.ceil((options.expire_idle_seconds or 0) * 1000)
         self._sweep: AsyncIterator[list[str]] | None = None
         self._swept_once = False
@@ -90,6 +92,21 @@ class RedisStore(Store):
                 await self._client.pipeline(commands)
                 commands = []
         await self._client.pipeline(commands)
+
+    async def append(self, events: Sequence[Event]) -> None:
+        """A short-lived counter for each user hands out milliseconds. A retried command only skips some."""
+        now, firsts = time.time_ns() // 1_000_000, {}
+        counts = list(Counter(event.user_id for event in events).items())
+        for start in range(0, len(counts), step := COMMANDS_PER_EXCHANGE // 3):
+            commands: list[Command] = []
+            for user_id, count in counts[start : start + step]:
+                key = self._clocks + user_id
+                commands += [("ZADD", key, "GT", now, "next"), ("ZINCRBY", key, count, "next")]
+                commands += [("PEXPIRE", key, APPEND_HORIZON_MS)]
+            ends = (await self._client.pipeline(commands))[1::3]
+            for (user_id, count), end in zip(counts[start : start + step], ends, strict=True):
+                firsts[user_id] = int(float(end)) - count
+        await self.add(stamped(events, firsts))
 
     def _retention(self, key: str) -> list[Command]:
         """What follows each write. PERSIST lifts an expiry that earlier settings left."""

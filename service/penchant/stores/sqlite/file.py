@@ -45,8 +45,12 @@ class SqliteFile:
 
     def read(self, query: str, parameters: Sequence[object] = ()) -> list[Any]:
         """On the caller's thread: a reader never waits for a writer, and takes less than a thread hop."""
-        with self.rows(query, parameters) as rows:
-            return rows.fetchall()
+        if not self._replaced:
+            try:
+                return self._reader.execute(query, parameters).fetchall()
+            except sqlite3.DatabaseError as error:
+                raise self._read_error(error) from None
+        raise self._replaced_error()
 
     @contextmanager
     def rows(self, query: str, parameters: Sequence[object]) -> Iterator[sqlite3.Cursor]:
@@ -57,7 +61,10 @@ class SqliteFile:
             with closing(self._reader.execute(query, parameters)) as rows:
                 yield rows
         except sqlite3.DatabaseError as error:
-            raise StoreUnavailable(f"cannot read the store {self._path}: {_explain(error)}") from None
+            raise self._read_error(error) from None
+
+    def _read_error(self, error: sqlite3.DatabaseError) -> StoreUnavailable:
+        return StoreUnavailable(f"cannot read the store {self._path}: {_explain(error)}")
 
     async def check_in_place(self) -> None:
         """Raise if the file was deleted or replaced. Every write checks this too."""

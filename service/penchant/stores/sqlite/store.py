@@ -10,11 +10,13 @@ import orjson
 
 from penchant.history import MOST_ATTRIBUTES, Event, HistoryRule, Item
 from penchant.stores.base import (
+    APPEND_HORIZON_MS,
     BYTES_PER_PAGE,
     ITEMS_PER_PAGE,
     Cursor,
     Store,
     StoreOptions,
+    stamped,
     too_many_attributes,
 )
 from penchant.stores.sqlite.file import SqliteFile
@@ -34,6 +36,7 @@ FILTERED_HISTORY = f"""
         SELECT item_id FROM ({NEWEST})
         WHERE behavior = '' OR behavior IN (SELECT value FROM json_each(?4)) LIMIT ?5)"""
 EVENTS = f"SELECT json_group_array(json_array(timestamp, item_id, behavior)) FROM ({NEWEST})"
+LAST_AHEAD = f"SELECT max(timestamp) FROM events WHERE {USER} AND timestamp BETWEEN ?3 AND ?4"
 TRIM = f"""
     DELETE FROM events WHERE {USER} AND (timestamp, item_id, behavior) <= (
         {NEWEST.replace("LIMIT ?3", "LIMIT 1 OFFSET ?3")})"""
@@ -71,6 +74,18 @@ class SqliteStore(Store):
 
     async def add(self, events: Sequence[Event]) -> None:
         await self._file.write(partial(self._insert, events))
+
+    async def append(self, events: Sequence[Event]) -> None:
+        await self._file.write(partial(self._append, events))
+
+    def _append(self, events: Sequence[Event], db: sqlite3.Connection) -> None:
+        now, firsts = time.time_ns() // 1_000_000, {}
+        for user_id in {event.user_id for event in events}:
+            [last] = db.execute(
+                LAST_AHEAD, (self._namespace, user_id, now, now + APPEND_HORIZON_MS)
+            ).fetchone()
+            firsts[user_id] = now if last is None else last + 1
+        self._insert(stamped(events, firsts), db)
 
     def _insert(self, events: Sequence[Event], db: sqlite3.Connection) -> None:
         namespace, now = self._namespace, time.time()
