@@ -19,10 +19,10 @@ Kind = Literal["dien", "rtcn", "din", "lr", "fm", "widedeep", "deepfm"]
 Out = Annotated[Path, typer.Option(metavar="MODELS", help="The folder to publish <name>/<version>/ in.")]
 Name = Annotated[str | None, typer.Option(help="The model's name. Default: its kind.")]
 Events = Annotated[
-    Path, typer.Option(metavar="FILE", help="The log: user_id, item_id, timestamp, and so on.")
+    list[Path], typer.Option(metavar="FILE", help="The log: a file, a folder or a glob. Repeat it for more.")
 ]
 Items = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="item_id, category, title and other attributes.")
+    list[Path] | None, typer.Option(metavar="FILE", help="item_id, category, title and other attributes.")
 ]
 Ids = Annotated[Path | None, typer.Option(metavar="FILE", help="One id a line, in row order.")]
 Device = Annotated[Literal["auto", "cpu", "cuda"], typer.Option(help="Where to train.")]
@@ -38,7 +38,7 @@ def train(
     model: Annotated[Kind, typer.Option(help="The kind of model.")],
     out: Out,
     items: Items = None,
-    users: Annotated[Path | None, typer.Option(metavar="FILE", help="user_id and attributes.")] = None,
+    users: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="user_id and attributes.")] = None,
     name: Name = None,
     behaviors: Annotated[
         str | None, typer.Option(metavar="A,B", help="Keep only these. Default: all.")

@@ -9,3 +9,13 @@ from functools import lru_cache
 def column_name(text: str) -> str:
     """In lower case, with `_` between its words: `Device Type` is `device_type`."""
     return re.sub(r"[\s\-_\ufeff]+", "_", unicodedata.normalize("NFKC", text).casefold()).strip("_")
+
+
+def behavior_name(text: str) -> str:
+    """In lower case, exactly as DuckDB's `lower` gives it for a file."""
+    return text.replace("\u0130", "i").replace("\u03a3", "\u03c3").lower()
+
+
+def is_code(name: str) -> bool:
+    """Whether a column's digits name things rather than measure them."""
+    return name in ("category", "id") or name.endswith(("_id", "_ids", "code"))

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from datetime import date, timedelta
 
 import pytest
 
@@ -55,8 +56,9 @@ def test_only_clicks_are_stored_and_a_second_run_changes_nothing(penchant, store
     expected = [Event("007", NOON * SECOND, "hat", "buy"), Event("é", (NOON - 1) * SECOND, "☂")]
     for _ in range(2):
         code, out, err = penchant("ingest", log, "--column", "user_id=Customer")
-        assert (code, out) == (0, f"ingested 3 events into {store.store.description}\n")
+        assert (code, out) == (0, f"ingested 2 events into {store.store.description}\n")
         assert "1 with no user" in err and "1 row with label 0" in err and "3/3" in err
+        assert "1 of them is a repeat" in err and "ignored columns: device" in err
         assert store.everything() == expected
     store.add(expected)  # a posted event and an ingested one are the same event
     assert store.everything() == expected
@@ -108,7 +110,10 @@ def test_items_merge_into_the_live_catalogue(penchant, store, tmp_path):
 
 @pytest.mark.parametrize(
     ("last_event", "item_header", "cause"),
-    [("u,b,2999-01-01", "item_id", "in the future"), (f"u,b,{NOON}", "name", "no item_id column")],
+    [
+        (f"u,b,{date.today() + timedelta(3)}", "item_id", "in the future"),
+        (f"u,b,{NOON}", "name", "no item_id column"),
+    ],
 )
 def test_a_fault_in_either_file_stores_nothing(penchant, store, tmp_path, last_event, item_header, cause):
     log = write(tmp_path / "log.csv", "user_id,item_id,timestamp", f"u,a,{NOON}", last_event)
@@ -120,7 +125,8 @@ def test_a_fault_in_either_file_stores_nothing(penchant, store, tmp_path, last_e
 
 def test_a_log_with_no_clicks_stores_nothing(penchant, store, tmp_path):
     log = write(tmp_path / "log.csv", "user_id,item_id,timestamp,label", f"u,a,{NOON},0")
-    assert penchant("ingest", log)[:2] == (0, f"ingested 0 events into {store.store.description}\n")
+    code, out, err = penchant("ingest", log)
+    assert (code, out) == (2, "") and "every label is 0" in err
 
 
 @pytest.mark.parametrize("name", ["backup.parquet", "backup.csv.gz", "backup.jsonl"])

@@ -143,11 +143,11 @@ def test_json_keys_may_change_case_between_rows(load):
     assert rows == [("1", "S"), ("2", "M")]
 
 
-def test_the_last_row_of_an_item_wins_in_a_long_file(load):
+def test_the_last_value_of_an_item_wins_in_a_long_file(load):
     lines = "".join(f"{row % 3},c{row},Yes\n" for row in range(300_000))
     table, rows = load("item_id,category,available\n" + lines + "0,,0\n", reader=read_items)
-    assert rows == [("1", "c299998", "true"), ("2", "c299999", "true"), ("0", None, "false")]
-    assert sum(table.skipped.values()) == 299_998
+    assert rows == [("1", "c299998", "true"), ("2", "c299999", "true"), ("0", "c299997", "false")]
+    assert (table.rows, table.merged) == (3, 299_998)
 
 
 @pytest.mark.parametrize(
@@ -236,7 +236,7 @@ BAD = {
     "late-latin.csv": (LONG + b"\xe9,a,1\n", "--encoding"),
     "late-quote.csv": (LONG + b'u,a,"1\nu,b,2\n', "line 100002 .*quote"),
     "cut.parquet": (b"PAR1" + bytes(40), "whole"),
-    "book.xlsx": (b"PK\x03\x04" + bytes(40), "save the sheet as CSV"),
+    "book.xlsx": (b"PK\x03\x04" + bytes(40), "whole"),
 }
 
 

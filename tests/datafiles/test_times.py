@@ -51,9 +51,12 @@ SPELLINGS = {
     "1710441005123": EVENING + 123,
     "1710441005123456": EVENING + 123,
     "1710441005123456789": EVENING + 123,
-    "0": 0,
-    "-100": -100_000,
-    "45365": 45_365_000,
+    "2024-03-14T19:30:05+01:00[Europe/Paris]": EVENING,
+    "2024-03-14T18:30:05Z[UTC]": EVENING,
+    "2024-03-14 14:30:05 -0400 EDT": EVENING,
+    "2024-03-14 18:30:05.25 +0000 UTC": EVENING + 250,
+    "2024-03-15 00:00:05 +0530 +0530": EVENING,
+    "2024-03-14 19:30:05+01:00 Europe/Berlin": EVENING,
 }
 
 
@@ -77,6 +80,9 @@ def test_spellings_may_share_a_column(times):
     ("text", "expected"),
     [
         ("20240314", MIDNIGHT),
+        ("20240314.0", MIDNIGHT),
+        ("2024031418", MINUTE - 30 * 60_000),
+        ("20240314183005250", EVENING + 250),
         ("202403141830", MINUTE),
         ("20240314183005", EVENING),
         ("45365.770891", EVENING),
@@ -84,6 +90,39 @@ def test_spellings_may_share_a_column(times):
 )
 def test_a_column_of_dates_in_digits_is_not_epoch_time(times, text, expected):
     assert times([text]) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("texts", "order", "dates"),
+    [
+        (["240314", "240401"], "ymd", ["2024-03-14", "2024-04-01"]),
+        (["14102100", "14102123"], "ymd", ["2014-10-21", "2014-10-21 23:00"]),
+        (["14032024", "1042024"], "dmy", ["2024-03-14", "2024-04-01"]),
+        (["031424", "040124"], "mdy", ["2024-03-14", "2024-04-01"]),
+    ],
+)
+def test_other_dates_in_digits_need_their_order(times, texts, order, dates):
+    with pytest.raises(UserError, match=f"'{texts[0]}'.*--date-order {order}"):
+        times(texts)
+    assert times(texts, order) == times(dates)
+
+
+@pytest.mark.parametrize("positions", [[0, -100, 45365], range(99_000, 131_000, 7), range(0, 10**9, 10**7)])
+def test_positions_are_times(times, positions):
+    assert times(positions) == [1000 * position for position in positions]
+
+
+@pytest.mark.parametrize(
+    ("others", "stray"),
+    [
+        *((["14/03/2024 07:01"] * 2, cell) for cell in ("152", "20240314", "0001-01-01", "9999-12-31")),
+        *((["1710441005"] * 2, cell) for cell in ("0", "-1", "171044100", "17104410050")),
+        (["20240314", "20240315"], "20240231"),
+    ],
+)
+def test_a_time_that_makes_no_sense_in_its_column_is_shown(times, others, stray):
+    with pytest.raises(UserError, match=f"the timestamp '{stray}'"):
+        times([*others, stray])
 
 
 def test_a_posted_time_is_the_same_as_in_a_file(times):
@@ -95,6 +134,7 @@ def test_a_posted_time_is_the_same_as_in_a_file(times):
     numbers = [draw(10**digits) for digits in range(1, 19) for _ in range(10)]
     numbers += [float(f"{draw(-(10**9), 2 * 10**9)}.{draw(10**7):07}") for _ in range(200)]
     numbers += [EVENING + 0.5, EVENING + 1.5, 10**11 - 1, 10**11, 10**14, 10**17, EVENING * 10**6 - 1]
+    numbers += [10**digits for digits in range(8, 12)] + list(range(2 * 10**8, 22 * 10**8, 10**8))  # no gaps
     texts = list(map(str, numbers))
     assert list(map(posted, numbers)) == list(map(posted, texts)) == times(texts)
     for text in ("20240314", "202403141830", "20240314183005", "2024-03-14T18:30:05.9999+01:00"):

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from penchant.datafiles import connect, read_events, write_events
 from penchant.errors import StoreUnavailable, UserError
 from penchant.history import Event
+from penchant.names import behavior_name
 
 AWKWARD = [
     "007",
@@ -29,7 +30,7 @@ IDS = st.sampled_from(AWKWARD) | st.text(
     st.characters(codec="utf-8", min_codepoint=1), min_size=1, max_size=32
 )
 TIMES = st.integers(-62_135_596_800_000, 253_402_300_799_999)  # the years 1 to 9999
-EVENTS = st.lists(st.builds(Event, IDS, TIMES, IDS, IDS | st.just("")), max_size=30)
+EVENTS = st.lists(st.builds(Event, IDS, TIMES, IDS, IDS.map(behavior_name) | st.just("")), max_size=30)
 SUFFIXES = [".csv", ".tsv.gz", ".csv.zst", ".jsonl", ".jsonl.gz", ".parquet"]
 
 
@@ -37,7 +38,7 @@ SUFFIXES = [".csv", ".tsv.gz", ".csv.zst", ".jsonl", ".jsonl.gz", ".parquet"]
 @settings(max_examples=6, deadline=None, derandomize=True, database=None)
 @given(events=EVENTS)
 @example(events=[])
-@example(events=[Event(text, time, text, text) for time, text in enumerate(AWKWARD)])
+@example(events=[Event(text, time, text, behavior_name(text)) for time, text in enumerate(AWKWARD)])
 @example(events=[Event("\r\n", 20_240_314_000, "17850.0")])
 def test_a_dump_reads_back_exactly(tmp_path_factory, suffix, events):
     path = tmp_path_factory.mktemp("dump") / f"events{suffix}"

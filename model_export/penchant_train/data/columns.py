@@ -9,6 +9,7 @@ from duckdb import DuckDBPyConnection
 from penchant.datafiles import LoadedTable, column_name, quoted
 from penchant.errors import UserError
 from penchant.features import SEPARATOR, Feature, FeatureKind, number, parts, spelling
+from penchant.names import is_code
 from penchant.vocabulary import RESERVED, Vocabulary
 from penchant_train.data.entities import Column, Entities
 
@@ -98,6 +99,9 @@ def fit_feature(name: str, kind: str | None, column: Column, trained: np.ndarray
     if kind == "numeric":
         if not amounts:
             raise UserError(f"the column {name} holds no number, so it cannot be numeric")
+        if 2 * sum(count for _, count in amounts) <= sum(count for _, count in seen):
+            word = next(text for text, _ in seen if number(text) is None)
+            raise UserError(f"the column {name} cannot be numeric: it is mostly text, such as {word[:60]!r}")
         values, weights = zip(*amounts, strict=True)
         knots = np.quantile(values, np.linspace(0, 1, KNOTS), weights=weights, method="inverted_cdf")
         return Feature(name, "numeric", knots=tuple(np.unique(knots).tolist()))
@@ -109,8 +113,7 @@ def fit_feature(name: str, kind: str | None, column: Column, trained: np.ndarray
 def _guess_kind(name: str, texts: Sequence[str], amounts: Sequence[float]) -> str:
     if any(SEPARATOR in text for text in texts):
         return "multi"
-    is_code = name == "category" or name == "id" or name.endswith(("_id", "code"))
     # A few stray words, such as "n/a", do not make a price categorical.
-    if is_code or not amounts or len(amounts) < 0.9 * len(texts):
+    if is_code(name) or not amounts or len(amounts) < 0.9 * len(texts):
         return "categorical"
     return "numeric" if len(amounts) > FEW_NUMBERS or any(amount % 1 for amount in amounts) else "categorical"

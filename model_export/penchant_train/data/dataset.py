@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 from duckdb import DuckDBPyConnection
 
 from penchant import datafiles
 from penchant.errors import UserError
+from penchant.names import behavior_name
 from penchant_train.data.columns import code_values, parse_features, read_entities
 from penchant_train.data.entities import Column, Entities
 
@@ -18,9 +18,9 @@ MEMORY_LIMIT = "2GB"  # for DuckDB, which spills the rest to disk
 
 @dataclass(frozen=True)
 class Sources:
-    events: Path
-    items: Path | None = None
-    users: Path | None = None
+    events: datafiles.Paths
+    items: datafiles.Paths | None = None
+    users: datafiles.Paths | None = None
     layout: datafiles.Layout = field(default_factory=datafiles.Layout)
     behaviors: tuple[str, ...] | None = None
     context: Sequence[str] = ()  # features, each `name` or `name:kind`
@@ -69,13 +69,18 @@ class Dataset:
 
 def load_dataset(sources: Sources, say: Callable[[str], None] = lambda line: None) -> Dataset:
     with datafiles.connect(MEMORY_LIMIT) as db:
-        events = datafiles.read_events(db, sources.events, sources.layout)
+        declared = (*sources.context, *sources.item_features, *sources.user_features)
+        used = {datafiles.column_name(name) for text in declared for name in (text, text.rpartition(":")[0])}
+        events = datafiles.read_events(db, sources.events, sources.layout, used)
         say(events.summary())
         if not events.rows:
-            raise UserError(f"too little data: {sources.events} holds no events")
+            raise UserError(f"too little data: {datafiles.named(sources.events)} holds no events")
         _keep_behaviors(db, events, sources.behaviors, sources.check_behaviors)
-        item_table = datafiles.read_items(db, sources.items, sources.layout) if sources.items else None
-        user_table = datafiles.read_users(db, sources.users, sources.layout) if sources.users else None
+        [(filtered,)] = db.execute(f"SELECT {events.rows} - count(*) FROM kept").fetchall()
+        if filtered:
+            say(f"Filtered out {filtered:,} of them, which have other behaviours.")
+        item_table = datafiles.read_items(db, sources.items, sources.layout, used) if sources.items else None
+        user_table = datafiles.read_users(db, sources.users, sources.layout, used) if sources.users else None
         listed = item_table.extras if item_table else ()
         of_items = [*listed, *events.extras]
         of_users = [*(user_table.extras if user_table else ()), *events.extras]
@@ -89,16 +94,20 @@ def load_dataset(sources: Sources, say: Callable[[str], None] = lambda line: Non
         items = read_entities(db, "item", item_table, kept, say)
         users = read_entities(db, "user", user_table, kinds["user"], say)
         ignored = set(of_items + of_users).difference(kept, *kinds.values())
+        ignored.update(*(table.ignored for table in (events, item_table, user_table) if table))
         say(f"Ignored columns: {', '.join(sorted(ignored)) or 'none'}.")
         dataset = _targets(db, items, users, kinds, sources.behaviors)
     if not len(dataset.history):
-        raise UserError(f"every label in {sources.events} is 0, so there is no click to learn from")
+        raise UserError(
+            f"every label in {datafiles.named(sources.events)} is 0, so there is no click to learn from"
+        )
     return dataset
 
 
 def _keep_behaviors(
     db: DuckDBPyConnection, events: datafiles.LoadedTable, behaviors: tuple[str, ...] | None, check: bool
 ) -> None:
+    behaviors = behaviors and tuple(map(behavior_name, behaviors))
     db.execute("CREATE TABLE wanted AS SELECT unnest(?::VARCHAR[]) AS behavior", [["", *(behaviors or ())]])
     condition = "label = 0 OR behavior IN (FROM wanted)" if behaviors else "true"
     db.execute(f"CREATE VIEW kept AS FROM {events.name} WHERE {condition}")

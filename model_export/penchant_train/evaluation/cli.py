@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-Events = Annotated[Path, typer.Option(metavar="FILE", help="The log. With --test or --pairs, the past.")]
+Events = Annotated[
+    list[Path], typer.Option(metavar="FILE", help="The log. With --test or --pairs, the past.")
+]
 Test = Annotated[
     Path | None,
     typer.Option(
@@ -24,7 +26,9 @@ Test = Annotated[
 Pairs = Annotated[
     Path | None, typer.Option(metavar="FILE", help="The future as user_id, positive, negative.")
 ]
-Items = Annotated[Path | None, typer.Option(metavar="FILE", help="item_id, category and other attributes.")]
+Items = Annotated[
+    list[Path] | None, typer.Option(metavar="FILE", help="item_id, category and other attributes.")
+]
 Users = Annotated[
     int | None,
     typer.Option(min=1, metavar="N", help="Evaluate a sample of this many users. Default: 25,000."),

@@ -37,7 +37,9 @@ def load_holdout(
         return Holdout(log, read_pairs(pairs, sources.layout), f"the pairs in {pairs.name}")
     if test:
         later = Sources(test, layout=sources.layout, behaviors=sources.behaviors, context=sources.context)
-        return Holdout(log, load_dataset(replace(later, check_behaviors=False)), f"the events in {test.name}")
+        return Holdout(
+            log, load_dataset(replace(later, check_behaviors=False), say), f"the events in {test.name}"
+        )
     if log.has_impressions:
         held = log.timestamp > np.quantile(log.timestamp, 1 - NEWEST_SHARE)
         description = f"the newest {NEWEST_SHARE:.0%} of the impressions"
@@ -48,19 +50,19 @@ def load_holdout(
         description = "each user's last event"
     if not log.clicked[held].any() or not log.clicked[~held].any():
         raise UserError(
-            f"holding out {description} of {sources.events} leaves no click to predict, or none before it. "
-            "Use a longer log, or name the future with --test"
+            f"holding out {description} of {datafiles.named(sources.events)} leaves no click to predict, "
+            "or none before it. Use a longer log, or name the future with --test"
         )
     return Holdout(_part(log, ~held), _part(log, held), description)
 
 
 def read_pairs(path: Path, layout: datafiles.Layout) -> Pairs:
     with datafiles.connect() as db:
-        table = datafiles.read_users(db, path, layout)
+        table = datafiles.read_users(db, path, layout, features=())
         if not {"positive", "negative"} <= set(table.extras):
             raise UserError(f"{path} needs the columns user_id, positive and negative")
         rows = db.execute(f"SELECT user_id, positive, negative FROM {table.name} ORDER BY 1").fetchall()
-    if table.skipped or not rows or not all(map(all, rows)):
+    if table.skipped or table.merged or not rows or not all(map(all, rows)):
         raise UserError(f"{path} needs one row for each user, with no blank cell ({table.summary()})")
     return {user_id: (positive, negative) for user_id, positive, negative in rows}
 

@@ -106,7 +106,7 @@ def evaluate(
     seed: int = 0,
     say: Callable[[str], None] = lambda line: None,
 ) -> Findings:
-    holdout = load_holdout(_as_trained(sources, model), test, pairs)
+    holdout = load_holdout(_as_trained(sources, model), test, pairs, say)
     if sources.items:
         _add_new_items(model, holdout.past)
     trials = draw_trials(holdout, users, ranked_users, seed)

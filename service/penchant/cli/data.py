@@ -33,11 +33,12 @@ NamespaceOption = Annotated[
 @reads_files
 def ingest(
     layout: "Layout",
-    file: Annotated[
-        Path | None, typer.Argument(metavar="FILE", help="Events: CSV, TSV, JSON Lines or Parquet.")
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="FILE...", help="Events: files, folders or globs, in CSV, JSON or Parquet."),
     ] = None,
     items: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Items to merge into the live catalogue.")
+        list[Path] | None, typer.Option(metavar="FILE", help="Items to merge into the live catalogue.")
     ] = None,
     store: StoreOption = None,
     namespace: NamespaceOption = "default",
@@ -62,11 +63,11 @@ def ingest(
     from penchant.cli.transfer import ingest_files
     from penchant.stores import StoreOptions, open_store
 
-    if file is None and items is None:
+    if not files and not items:
         raise UserError("there is nothing to ingest: name a file of events, or one of items with --items")
     idle = expire_idle_days and expire_idle_days * 86400
     options = StoreOptions(namespace, PATIENCE_SECONDS, keep_events=keep_events, expire_idle_seconds=idle)
-    asyncio.run(ingest_files(open_store(store, options), file, items, layout))
+    asyncio.run(ingest_files(open_store(store, options), files or [], items or [], layout))
 
 
 @app.command()

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from penchant.errors import UserError
+from penchant.names import column_name
 
 if TYPE_CHECKING:
     from penchant.datafiles import Layout
@@ -26,7 +27,8 @@ def layout(
         _flag(
             "--column",
             "OURS=YOURS",
-            "What your file calls one of our columns, such as user_id=CustomerID. Repeat it for each.",
+            "What your file calls one of our columns, such as user_id=CustomerID or "
+            "item_id=properties.sku. order=NAME orders tied times. Repeat it for each.",
         ),
     ] = None,
     encoding: Annotated[
@@ -35,17 +37,46 @@ def layout(
     date_order: Annotated[
         str | None, _flag("--date-order", "ORDER", "How to read a date like 01/02/03: dmy, mdy or ymd.")
     ] = None,
+    decimal_mark: Annotated[
+        str | None, _flag("--decimal-mark", "MARK", "How to read a number like 1,299: point or comma.")
+    ] = None,
+    item_column: Annotated[
+        list[str] | None, _flag("--item-column", "OURS=YOURS", "As --column, for the items alone.")
+    ] = None,
+    user_column: Annotated[
+        list[str] | None, _flag("--user-column", "OURS=YOURS", "As --column, for the users alone.")
+    ] = None,
+    ignore_column: Annotated[
+        list[str] | None, _flag("--ignore-column", "NAME", "Leave this column out. Repeat it for more.")
+    ] = None,
+    no_header: Annotated[
+        bool, _flag("--no-header", None, "The first row is data, and the columns are named 1, 2, 3.")
+    ] = False,
 ) -> "Layout":
-    from penchant.datafiles import Layout, column_name
+    from penchant.datafiles import Layout
 
+    return Layout(
+        format and format.lower(),
+        _pairs("--column", column),
+        encoding,
+        date_order and date_order.lower(),
+        _pairs("--item-column", item_column),
+        _pairs("--user-column", user_column),
+        tuple(ignore_column or ()),
+        no_header,
+        decimal_mark and decimal_mark.lower(),
+    )
+
+
+def _pairs(flag: str, pairs: list[str] | None) -> dict[str, str]:
     names: dict[str, str] = {}
-    for pair in column or ():
+    for pair in pairs or ():
         ours, _, theirs = pair.partition("=")
         if not theirs.strip():
-            raise UserError(f"--column takes OURS=YOURS, such as user_id=CustomerID, not {pair!r}.")
+            raise UserError(f"{flag} takes OURS=YOURS, such as item_id=StockCode, not {pair!r}.")
         if names.setdefault(column_name(ours), theirs) != theirs:
-            raise UserError(f"--column names {ours} twice. Keep one.")
-    return Layout(format and format.lower(), names, encoding, date_order and date_order.lower())
+            raise UserError(f"{flag} names {ours} twice. Keep one.")
+    return names
 
 
 def reads_files(command: Callable[..., None]) -> Callable[..., None]:

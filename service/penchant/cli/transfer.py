@@ -10,7 +10,16 @@ from duckdb import DuckDBPyConnection, IOException
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from penchant.datafiles import Layout, LoadedTable, connect, quoted, read_events, read_items, write_events
+from penchant.datafiles import (
+    Layout,
+    LoadedTable,
+    connect,
+    named,
+    quoted,
+    read_events,
+    read_items,
+    write_events,
+)
 from penchant.datafiles.catalogue_dump import is_catalogue_dump, read_catalogue, write_catalogue
 from penchant.errors import StoreUnavailable, UserError
 from penchant.history import Event, Item
@@ -22,19 +31,24 @@ ITEMS_PER_BATCH = 200
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-async def ingest_files(store: Store, events: Path | None, items: Path | None, layout: Layout) -> None:
-    """Both files are read and checked whole before anything is written."""
+async def ingest_files(store: Store, events: list[Path], items: list[Path], layout: Layout) -> None:
+    """All files are read and checked whole before anything is written."""
     async with store:
         await store.ping()
         with connect() as db:
             with stderr.status("reading"):
-                event_table = events and _checked_events(db, events, layout)
-                dump = items if items and is_catalogue_dump(items) else None
+                event_table = _checked_events(db, events, layout) if events else None
+                dump = next(filter(is_catalogue_dump, items), None)
+                if dump and items[1:]:
+                    raise UserError(f"{dump} is a dump of a catalogue. Ingest it without other --items")
                 dumped = sum(1 for _ in read_catalogue(dump)) if dump else 0
                 item_table = read_items(db, items, layout) if items and not dump else None
-            for path, table in ((events, event_table), (items, item_table)):
-                if table:
-                    stderr.print(f"{path}: {table.summary()}")
+            if event_table:
+                _report(events, event_table, unused=event_table.extras)
+            if item_table:
+                _report(items, item_table)
+                if not item_table.rows and not event_table:  # a backup's catalogue may well be empty
+                    raise UserError(f"{named(items)}: nothing could be loaded, for it lists no items")
             try:
                 if dump:
                     await _load_items(store, read_catalogue(dump), dumped)
@@ -47,33 +61,43 @@ async def ingest_files(store: Store, events: Path | None, items: Path | None, la
                 raise StoreUnavailable(f"{error}. {again}") from None
 
 
-def _checked_events(db: DuckDBPyConnection, path: Path, layout: Layout) -> LoadedTable:
-    table = read_events(db, path, layout)
-    [(newest,)] = db.execute(f"SELECT max(timestamp) FROM {table.name} WHERE label = 1").fetchall()
+def _report(paths: list[Path], table: LoadedTable, unused: tuple[str, ...] = ()) -> None:
+    ignored = ", ".join([*unused, *table.ignored])
+    stderr.print(f"{named(paths)}: {table.summary()}" + (f"; ignored columns: {ignored}" if ignored else ""))
+
+
+def _checked_events(db: DuckDBPyConnection, paths: list[Path], layout: Layout) -> LoadedTable:
+    table = read_events(db, paths, layout)
+    [(newest, clicks)] = db.execute(f"SELECT max(timestamp), sum(label) FROM {table.name}").fetchall()
+    if not clicks:
+        cause = "every label is 0, and a history holds only clicks" if table.rows else "there are no rows"
+        raise UserError(f"{named(paths)}: nothing could be loaded, for {cause}")
     try:
-        check_timestamp(newest or 0)
-    except UserError as error:
-        raise UserError(f"{path}: {error}. Nothing was stored") from None
+        check_timestamp(newest)
+    except UserError:
+        raise UserError(
+            f"{named(paths)}: the timestamp {table.latest!r} is more than a day in the future: "
+            "check its unit and the clock that made it. Nothing was stored"
+        ) from None
     return table
 
 
 async def _load_events(store: Store, db: DuckDBPyConnection, table: LoadedTable) -> None:
     clicks = f"SELECT {', '.join(Event._fields)} FROM {table.name} WHERE label = 1"
-    [(total,)] = db.execute(f"SELECT count(*) FROM ({clicks})").fetchall()
-    if total < table.rows:
+    [(clicked,)] = db.execute(f"SELECT count(*) FROM ({clicks})").fetchall()
+    if clicked < table.rows:
         stderr.print(
-            f"left out {_count(table.rows - total, 'row')} with label 0: a history holds only clicks"
+            f"left out {_count(table.rows - clicked, 'row')} with label 0: a history holds only clicks"
         )
     with _progress() as progress:
-        task = progress.add_task("events", total=total)
+        task = progress.add_task("events", total=clicked)
         # Newest first, because Redis looks for a member's place from the oldest end of a small set.
         rows = db.execute(f"{clicks} ORDER BY user_id, timestamp DESC")
         while batch := rows.fetchmany(EVENTS_PER_BATCH):
             await store.add(cast(list[Event], batch))
             progress.advance(task, len(batch))
-    if total:
-        await store.mark_loaded()
-    print(f"ingested {_count(total, 'event')} into {_place(store)}")
+    await store.mark_loaded()
+    print(f"ingested {_count(clicked - table.repeats, 'event')} into {_place(store)}")
 
 
 async def _load_items(store: Store, items: Iterator[Item], total: int) -> None:

@@ -5,33 +5,27 @@ untidy files without a word, so such a file is first copied into a tidy one.
 """
 
 import csv
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
-from typing import TextIO
+from collections.abc import Iterator, Sequence
 
-from penchant.datafiles.files import File
-from penchant.datafiles.layout import Kind, Layout
-from penchant.datafiles.sources import MAX_COLUMNS, SPACE, Source, SourceColumn, check_width, tidied
+from penchant.datafiles.database import literal
+from penchant.datafiles.files import MAX_LINE_BYTES, File
+from penchant.datafiles.layout import EVENTS, Kind, Layout
+from penchant.datafiles.sources import (
+    MAX_COLUMNS,
+    SPACE,
+    Source,
+    SourceColumn,
+    check_width,
+    spells_nested,
+    text_as_json,
+    tidied,
+)
+from penchant.datafiles.tidying import Header, records, tidy_copy
 from penchant.datafiles.writing import DUMP_HEADER
 from penchant.errors import UserError
 
 SEPARATORS = (",", "\t", ";", "|", "::")
-MAX_LINE_BYTES = 2_000_000
 BLANKS = ("", "NULL", "null", "\\N", "NaN", "N/A", "n/a", "#N/A", "<NA>")  # as exports write a missing value
-
-
-class BadQuote(UserError):
-    """The file does not keep to standard quoting."""
-
-
-@dataclass(frozen=True)
-class Header:
-    above: int  # the lines before it
-    separator: str
-    cells: Sequence[str]
 
 
 def delimited_sources(file: File, lines: Sequence[str], layout: Layout, kind: Kind) -> Iterator[Source]:
@@ -43,24 +37,53 @@ def delimited_sources(file: File, lines: Sequence[str], layout: Layout, kind: Ki
     columns = _columns(header, layout, kind, verbatim=is_dump)
     quoting = header.separator != "::" and not layout.preset.typed_header
 
-    def source(file: File, separator: str, quote: str) -> Source:
+    notes = [f"the header is in line {header.above + 1}"] if header.above else []
+
+    def source(file: File, separator: str, quote: str, condition: str = "true") -> Source:
         types = ", ".join(f"c{at}: 'VARCHAR'" for at in range(len(columns)))
         rows = (
-            f"read_csv({file.arguments}, auto_detect = false, header = false, columns = {{{types}}},"
+            f"(FROM read_csv({file.arguments}, auto_detect = false, header = false, columns = {{{types}}},"
             f" delim = '{separator}', quote = '{quote}', escape = '{quote}',"
-            f" max_line_size = {MAX_LINE_BYTES}, buffer_size = {2 * MAX_LINE_BYTES})"
+            f" max_line_size = {MAX_LINE_BYTES}, buffer_size = {2 * MAX_LINE_BYTES}) WHERE {condition})"
         )
-        return Source(rows, columns, typed=is_dump)
+        return Source(rows, columns, is_dump, _is_header(header, layout, kind), notes)
 
     if not header.above:
-        yield source(file, header.separator, '"' if quoting else "")
-    yield source(_tidy_copy(file, header, quoting, lines), ",", '"')
+        condition = _no_rows_in_cells(header, lines[0]) if quoting and not is_dump else "true"
+        yield source(file, header.separator, '"' if quoting else "", condition)
+    yield source(tidy_copy(file, header, quoting, trusted=is_dump), ",", '"')
+
+
+def _no_rows_in_cells(header: Header, first_line: str) -> str:
+    """SQL that gives up on a cell in which a stray quote may have swallowed rows."""
+    width, line_end = len(header.cells), "chr(13)" if first_line.endswith("\r") else "chr(10)"
+    cases = " ".join(
+        f"WHEN contains(c{at}, {line_end}) AND len(string_split(c{at}, '{header.separator}')) >= {width}"
+        " THEN error('CSV to be tidied')"
+        for at in range(width)
+    )
+    return f"CASE {cases} ELSE true END"
+
+
+def _is_header(header: Header, layout: Layout, kind: Kind) -> str:
+    """SQL that is true for the header, wherever it is: joined exports repeat it."""
+    if not header.written:
+        return "false"
+    found = layout.find([_name(cell, layout) for cell in header.cells], kind)
+    headings = {at: cell.strip(SPACE) for at, cell in enumerate(header.cells) if cell.strip(SPACE)}
+    places = [found[name][0] for name in kind.required if name in found] or list(headings)
+    same = " AND ".join(f"trim(c{at}, '{SPACE}') = {literal(headings[at])}" for at in places)
+    return (
+        f"CASE WHEN contains(c{places[0]}, {literal(headings[places[0]])}) THEN {same} END"
+        if places
+        else "false"
+    )
 
 
 def _find_header(lines: Sequence[str], layout: Layout, kind: Kind) -> Header:
     """The first line with most of the names that we need; else the preset's; else the likeliest."""
     candidates = [
-        Header(above, separator, next(_records(lines[above:], separator)))
+        Header(above, separator, next(records(lines[above:], separator)), quoted='"' in line)
         for above, line in enumerate(lines)
         for separator in SEPARATORS
         if line.strip()
@@ -73,13 +96,28 @@ def _find_header(lines: Sequence[str], layout: Layout, kind: Kind) -> Header:
         return sum(name in found for name in kind.required)
 
     best = max(candidates, key=lambda header: (names_found(header), -header.above, len(header.cells)))
+    implied = layout.preset.headerless.get(kind, ())
+    if layout.no_header and (layout.columns or not implied):
+        # The flag serves every file, and the items of a log without a header may well have one.
+        named = layout.find([cell for cell in best.cells if not cell.strip().isdigit()], kind)
+        if kind is EVENTS or kind.required[0] not in named:
+            return _numbered(lines)
     if names_found(best):
         return best
-    implied = layout.preset.headerless.get(kind, ())
     for header in candidates:
         if len(header.cells) == len(implied) and header.cells[0].strip().isdigit():
-            return Header(0, header.separator, implied)
+            return Header(0, header.separator, implied, written=False)
     return max(candidates[: 10 * len(SEPARATORS)], key=lambda header: sum(map(bool, header.cells)))
+
+
+def _numbered(lines: Sequence[str]) -> Header:
+    """Split by the separator that gives every line the most cells."""
+    widths = {
+        separator: [len(cells) for cells in records(lines, separator) if "".join(cells).strip()] or [1]
+        for separator in SEPARATORS
+    }
+    separator = max(SEPARATORS, key=lambda separator: min(widths[separator][:-1] or widths[separator]))
+    return Header(0, separator, [str(at + 1) for at in range(max(widths[separator]))], written=False)
 
 
 def _name(cell: str, layout: Layout) -> str:
@@ -93,56 +131,12 @@ def _columns(header: Header, layout: Layout, kind: Kind, verbatim: bool) -> list
     for at, name in enumerate(names):
         cell, heading = f"c{at}", header.cells[at].strip(SPACE)
         if verbatim:
-            columns.append(SourceColumn(name, cell, heading=heading))
+            columns.append(SourceColumn(name, cell, f"to_json({cell})"))
             continue
         text = tidied(cell, BLANKS)
         if layout.preset.typed_header and heading.endswith("_seq") and at not in titles:
             text = f"regexp_replace({text}, ',? +', '|', 'g')"
         rounded = f"""(contains({cell}, '+') OR contains({cell}, '.'))
             AND regexp_full_match({cell}, ' *\\d([.,]\\d+[eE]\\+?|[eE]\\+)\\d+ *')"""
-        columns.append(SourceColumn(name, text, rounded, heading=heading))
+        columns.append(SourceColumn(name, text, text_as_json(text), rounded, spells_nested(cell)))
     return columns
-
-
-def _records(
-    lines: Iterable[str], separator: str, quoting: bool = True, strict: bool = False
-) -> Iterator[list[str]]:
-    if len(separator) > 1 or not quoting:
-        return (line.rstrip("\r\n").split(separator) for line in lines)
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
-
-
-def _tidy_copy(file: File, header: Header, quoting: bool, lines: Sequence[str]) -> File:
-    """Without the title, and with one kind of line end, one way to quote and rows of one length."""
-    copy = partial(_copy_records, header=header, quoting=quoting)
-    try:
-        return file.copy("tidy", copy)
-    except BadQuote:
-        # In a database's TSV a quote is a character like any other, and Spark puts \ before it.
-        with suppress(UserError):
-            if header.separator == "\t" and '"' not in lines[header.above]:
-                return file.copy("tidy", partial(copy, quoting=False))
-            return file.copy("tidy", lambda text, to: copy((line.replace('\\"', '""') for line in text), to))
-        raise
-
-
-def _copy_records(text: Iterable[str], copy: TextIO, header: Header, quoting: bool) -> None:
-    width, writer = len(header.cells), csv.writer(copy)
-    writer.writerow([""] * width)  # DuckDB takes the first line end for the file's, even a quoted one
-    records = _records(itertools.islice(text, header.above, None), header.separator, quoting, strict=True)
-    line = header.above + 1
-    try:
-        for count, cells in enumerate(records, 1):
-            if len(cells) != width:
-                if "".join(cells[width:]).strip():
-                    raise UserError(
-                        f"line {line} ({header.separator.join(cells)[:100]!r}) has more cells than the "
-                        "header. Put quotes around a cell that holds the separator."
-                    )
-                cells = (cells + [""] * width)[:width]
-            writer.writerow(cells)
-            line = header.above + 1 + getattr(records, "line_num", count)
-    except csv.Error:
-        raise BadQuote(
-            f'line {line} has a quote that does not end its cell. Inside a quoted cell, write " as "".'
-        ) from None

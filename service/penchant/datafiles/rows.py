@@ -12,11 +12,13 @@ from penchant.datafiles.times import doubtful, plain_time
 from penchant.history import MAX_ID_BYTES
 
 IDS = ("user_id", "item_id")
+SINGLE = (*IDS, "timestamp", "behavior", "label")  # one value in each row
 NEEDED = {"user_id": "no user", "item_id": "no item", "timestamp": "no time", "label": "no label"}
 # R and Python write these for a missing value. In a further column they may be a country or a colour.
 MISSING = ("NA", "nan", "None")
 YES = ("1", "true", "t", "yes", "y")
 NO = ("0", "false", "f", "no", "n")
+NESTED = "is a list or an object"
 
 
 def rows_query(source: Source, columns: Mapping[str, SourceColumn], kind: Kind) -> str:
@@ -24,12 +26,14 @@ def rows_query(source: Source, columns: Mapping[str, SourceColumn], kind: Kind) 
     cells = [f"{column.text} AS {quoted(name)}" for name, column in columns.items()]
     values = {name: _id(name) for name in kind.required if name in IDS}
     cells += [f'{columns[name].rounded} AS "{name} rounded"' for name in values]
+    singles = [name for name in (*kind.required, *kind.optional) if name in columns and name in SINGLE]
+    cells += [f'{columns[name].nested} AS "{name} nested"' for name in singles]
     helpers, finish = "", "*"
     if kind is EVENTS:
         typed_time = columns["timestamp"].milliseconds
         cells.append(f'{typed_time or "NULL"} AS "typed time"')
         values["timestamp"] = '"typed time"' if typed_time else plain_time("timestamp")
-        values["behavior"] = f"coalesce({_bounded('behavior')}, '')" if "behavior" in columns else "''"
+        values["behavior"] = f"coalesce(lower({_bounded('behavior')}), '')" if "behavior" in columns else "''"
         values["label"] = f"({_truth('label') if 'label' in columns else 1})::TINYINT"
         helpers = ', timestamp AS "time text"'
         finish = f"""* REPLACE (CASE WHEN {doubtful("timestamp")} THEN "time text" END AS "time text")"""
@@ -38,6 +42,10 @@ def rows_query(source: Source, columns: Mapping[str, SourceColumn], kind: Kind) 
         values.setdefault(name, extra)
     if kind is ITEMS and "available" in columns:
         values["available"] = f"({_truth('available')})::VARCHAR"
+    for name in singles:
+        nested = _refusal(name, f"{NESTED}. Name a value inside it, as in --column {name}=COLUMN.KEY.")
+        values[name] = f'CASE WHEN "{name} nested" THEN {nested} ELSE {values[name]} END'
+    cells.append(f'{source.is_header} AS "is header"')
 
     # A row that is left out, such as a total, is not checked.
     checked = [
@@ -51,11 +59,8 @@ def rows_query(source: Source, columns: Mapping[str, SourceColumn], kind: Kind) 
 
 def _reason_to_skip(source: Source, columns: Mapping[str, SourceColumn], kind: Kind) -> str:
     """NULL for a row to keep, and '' for an empty one or a header, which nobody need hear of."""
-    reasons = {f"coalesce({', '.join(map(quoted, columns))}) IS NULL": ""}
-    if all(columns[name].heading for name in kind.required):  # joined exports repeat their header
-        reasons[
-            " AND ".join(f"{name} = {literal(columns[name].heading or '')}" for name in kind.required)
-        ] = ""
+    own = [quoted(name) for name, column in columns.items() if not column.partition] or ["0"]
+    reasons = {f"coalesce({', '.join(own)}) IS NULL": "", '"is header"': ""}
     for name in kind.required + kind.optional:
         if name in NEEDED and name in columns:
             reasons[f"{name} IS NULL" + ("" if source.typed else f" OR {among(name, MISSING)}")] = NEEDED[

@@ -1,26 +1,27 @@
-"""Load a file into a DuckDB table under our names, with every value checked."""
+"""Read events, items or users into a DuckDB table, and account for every row and column."""
 
-import io
 import re
-import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-import duckdb
-
-from penchant.datafiles.database import Database, has_row, one_row, rewrite
-from penchant.datafiles.delimited import delimited_sources
-from penchant.datafiles.files import File
+from penchant.datafiles.database import Database, among, has_row, one_row, quoted, rewrite
 from penchant.datafiles.layout import EVENTS, ITEMS, USERS, Kind, Layout
+from penchant.datafiles.loading import Part, load_files
 from penchant.datafiles.messages import explained
-from penchant.datafiles.rows import IDS, rows_query
-from penchant.datafiles.sources import Source, json_source, parquet_source
+from penchant.datafiles.numbers import gaps, settle_numbers
+from penchant.datafiles.paths import Paths, find_files, named
+from penchant.datafiles.rows import IDS, MISSING, NO, YES
+from penchant.datafiles.ties import break_ties, count_ties
 from penchant.datafiles.times import settle_times
+from penchant.errors import UserError
+from penchant.names import column_name, is_code
 
-START_LINES, START_CHARACTERS = 100, 2**18  # where the header must be
 USUAL = Layout()
+LABEL_NAME = re.compile(
+    r"y|(.*_)?(is|was|has|did)?(click(s|ed)?|clk|target|label|converted|conversion|response|outcome)"
+    r"(_?(flag|through|yn|\d))?"
+)
 
 
 @dataclass(frozen=True)
@@ -30,74 +31,113 @@ class LoadedTable:
     rows: int
     skipped: Mapping[str, int]  # reason -> rows left out
     labelled: bool = False  # the events have a label column
+    ignored: tuple[str, ...] = ()  # the columns that --ignore-column left out
+    merged: int = 0  # rows that went into another row of the same item or user
+    tied: int = 0  # clicks that share their user and time with another
+    repeats: int = 0  # clicks that an earlier row already gives
+    latest: str | None = None  # the cell of the latest time, if that is in the future
+    notes: tuple[str, ...] = ()
 
     def summary(self) -> str:
-        read = f"read {self.rows:,} row{'s' * (self.rows != 1)}"
-        reasons = ", ".join(f"{rows:,} with {reason}" for reason, rows in self.skipped.items())
-        return f"{read}; skipped {reasons}" if reasons else read
+        clauses = [f"read {self.rows:,} row{'s' * (self.rows != 1)}"]
+        if self.skipped:
+            clauses.append("skipped " + ", ".join(f"{n:,} with {why}" for why, n in self.skipped.items()))
+        if self.merged:
+            clauses.append(f"merged {self.merged:,} more into another row of the same id")
+        if self.repeats:
+            clauses.append(f"{self.repeats:,} of them {'are repeats' if self.repeats > 1 else 'is a repeat'}")
+        if self.tied:
+            clauses.append(
+                f"{self.tied:,} events are tied in time with another of their user, and go by item id "
+                "unless --column order=NAME orders them"
+            )
+        return "; ".join([*clauses, *self.notes])
 
 
-def read_events(db: Database, path: str | Path, layout: Layout = USUAL) -> LoadedTable:
-    """user_id, item_id, timestamp (ms), behavior ('' if none), label (1 if none), then the extras."""
-    return _read(db, Path(path), layout, EVENTS)
+def read_events(
+    db: Database, paths: Paths, layout: Layout = USUAL, features: Collection[str] = ()
+) -> LoadedTable:
+    """user_id, item_id, timestamp (ms), behavior ('' if none), label (1 if none), then the extras.
+
+    features: the extras that will be used. Their numbers are made plain, and none is taken for a label.
+    """
+    with explained(named(paths)):
+        table, parts = _read(db, paths, layout, EVENTS)
+        labelled = ["label" in part.names for part in parts]
+        if not all(labelled):
+            _refuse_unnamed_label(db, table.name, [name for name in table.extras if name not in features])
+        latest = settle_times(db, table.name, layout.date_order, all(part.typed for part in parts))
+        notes = list(table.notes)
+        if "order" in layout.columns:
+            notes.append(f"the order column moved {break_ties(db, table.name):,} tied times apart")
+            table = replace(table, extras=tuple(name for name in table.extras if name != "order"))
+        for name in settle_numbers(db, table.name, _measures(table, features), layout.decimal_mark):
+            notes += gaps(db, table.name, name)
+        tied, repeats = count_ties(db, table.name)
+    return replace(
+        table, labelled=any(labelled), tied=tied, repeats=repeats, latest=latest, notes=tuple(notes)
+    )
 
 
-def read_items(db: Database, path: str | Path, layout: Layout = USUAL) -> LoadedTable:
-    """item_id, then the extras. An id's last row wins. `available` is 'true', 'false' or NULL."""
-    return _read(db, Path(path), layout, ITEMS)
+def read_items(
+    db: Database, paths: Paths, layout: Layout = USUAL, features: Collection[str] | None = None
+) -> LoadedTable:
+    """item_id, then the extras. `available` is 'true', 'false' or NULL.
+
+    features: the extras whose numbers are made plain. Default: all.
+    """
+    return _read_attributes(db, paths, layout.of(ITEMS), ITEMS, features)
 
 
-def read_users(db: Database, path: str | Path, layout: Layout = USUAL) -> LoadedTable:
-    """user_id, then the extras. An id's last row wins."""
-    return _read(db, Path(path), layout, USERS)
+def read_users(
+    db: Database, paths: Paths, layout: Layout = USUAL, features: Collection[str] | None = None
+) -> LoadedTable:
+    """user_id, then the extras."""
+    return _read_attributes(db, paths, layout.of(USERS), USERS, features)
 
 
-def _read(db: Database, path: Path, layout: Layout, kind: Kind) -> LoadedTable:
-    table = f"{kind.name}_{uuid.uuid4().hex}"
-    suffixes = [suffix.lower() for suffix in path.suffixes[-2:]]
-    encoding = layout.encoding_of(suffixes)
-    with explained(path, encoding), tempfile.TemporaryDirectory(prefix="penchant-") as scratch:
-        file = File.at(path, encoding, Path(scratch))
-        source, names = _load_first(db, table, _sources(db, file, suffixes, layout, kind), layout, kind)
-        skipped = _remove_skipped(db, table)
-        if not source.typed:
-            _remove_points(db, table, [name for name in (*IDS, "category") if name in names])
-        if kind is EVENTS:
-            settle_times(db, table, layout.date_order)
-        elif repeats := _keep_last(db, table, kind.required[0]):
-            skipped["an id that a later row repeats"] = repeats
+def _read_attributes(
+    db: Database, paths: Paths, layout: Layout, kind: Kind, features: Collection[str] | None
+) -> LoadedTable:
+    with explained(named(paths)):
+        table, _ = _read(db, paths, layout, kind)
+        numeric = settle_numbers(db, table.name, _measures(table, features), layout.decimal_mark)
+        merged = _merge(db, table, kind.required[0])
+        notes = (*table.notes, *(note for name in numeric for note in gaps(db, table.name, name)))
+    return replace(table, rows=table.rows - merged, merged=merged, notes=notes)
+
+
+def _read(db: Database, paths: Paths, layout: Layout, kind: Kind) -> tuple[LoadedTable, list[Part]]:
+    name, files = f"{kind.name}_{uuid.uuid4().hex}", find_files(paths)
+    parts = load_files(db, name, files, layout, kind)
+    names = dict.fromkeys(column for part in parts for column in part.names)
+    skipped = _remove_skipped(db, name)
     ours = kind.required + (kind.optional if kind is EVENTS else ())
-    extras = tuple(name for name in names if name not in ours)
-    (rows,) = one_row(db, f"SELECT count(*) FROM {table}")
-    return LoadedTable(table, extras, rows, skipped, labelled=kind is EVENTS and "label" in names)
+    table = LoadedTable(
+        name,
+        extras=tuple(column for column in names if column not in ours),
+        rows=one_row(db, f"SELECT count(*) FROM {name}")[0],
+        skipped=skipped,
+        ignored=tuple(dict.fromkeys(column_name(column) for part in parts for column in part.ignored)),
+        notes=(
+            *([f"they come from {len(files):,} files"] if files[1:] else []),
+            *dict.fromkeys(note for part in parts for note in part.notes),
+        ),
+    )
+    if skipped and not table.rows:
+        raise UserError(f"nothing could be loaded: {table.summary()}. Check the file and --column.")
+    for column in {column for part in parts for column in part.followed}:
+        if table.rows and not has_row(db, name, f"{quoted(column)}::VARCHAR != ''"):
+            raise UserError(f"no row has a value at {layout.columns.get(column, column)!r}. Check the path.")
+    if not all(part.typed for part in parts):
+        _remove_points(db, name, [column for column in (*IDS, "category") if column in names])
+    return table, parts
 
 
-def _sources(db: Database, file: File, suffixes: list[str], layout: Layout, kind: Kind) -> Iterator[Source]:
-    """Ways to read the file, the fastest first."""
-    if file.packing == "parquet":
-        return iter([parquet_source(db, file)])
-    with file.open() as text:
-        lines = io.StringIO(text.read(START_CHARACTERS), newline="").readlines()[:START_LINES]
-    if {".json", ".jsonl", ".ndjson"} & set(suffixes) or re.match(r'\s*(\[\s*)?\{\s*"', "".join(lines)):
-        return iter([json_source(db, file, layout, kind)])
-    return delimited_sources(file, lines, layout, kind)
-
-
-def _load_first(
-    db: Database, table: str, sources: Iterator[Source], layout: Layout, kind: Kind
-) -> tuple[Source, list[str]]:
-    """Load the first source that parses, and name its columns."""
-    for source in sources:
-        positions = layout.positions([column.name for column in source.columns], kind)
-        columns = {name: source.columns[at] for name, at in positions.items()}
-        try:
-            db.execute(f"CREATE TABLE {table} AS {rows_query(source, columns, kind)}")
-            return source, list(columns)
-        except duckdb.InvalidInputException as error:
-            failure = error
-            if "CSV" not in str(error):
-                break
-    raise failure
+def _measures(table: LoadedTable, features: Collection[str] | None) -> list[str]:
+    """The extras that may hold amounts."""
+    used = [name for name in table.extras if features is None or name in features]
+    return [name for name in used if name not in ITEMS.optional and not is_code(name)]
 
 
 def _remove_skipped(db: Database, table: str) -> dict[str, int]:
@@ -120,6 +160,26 @@ def _remove_points(db: Database, table: str, names: list[str]) -> None:
         rewrite(db, table, ", ".join(f"split_part({name}, '.', 1) AS {name}" for name in floats))
 
 
-def _keep_last(db: Database, table: str, key: str) -> int:
-    last = f"SELECT max(rowid) FROM {table} GROUP BY {key}"
-    return one_row(db, f"DELETE FROM {table} WHERE rowid NOT IN ({last})")[0]
+def _refuse_unnamed_label(db: Database, table: str, names: Sequence[str]) -> None:
+    for name in filter(LABEL_NAME.fullmatch, names):
+        word = f"regexp_replace(lower({quoted(name)}), '\\.0+$', '')"
+        others = f"NOT {among(word, YES + NO + tuple(map(str.lower, MISSING)))}"
+        if has_row(db, table, among(word, NO)) and not has_row(db, table, others):
+            raise UserError(
+                f"the column {name} looks like a label, and without one every row counts as a click. "
+                f"Pass --column label={name} if it is one, or else --ignore-column {name}."
+            )
+
+
+def _merge(db: Database, table: LoadedTable, key: str) -> int:
+    """Give each id one row, with the last value of each column that is not blank. Counts the rows saved."""
+    repeated = f"SELECT {key} FROM {table.name} GROUP BY {key} HAVING count(*) > 1"
+    if not db.execute(f"{repeated} LIMIT 1").fetchall():
+        return 0
+    values = "".join(f", arg_max({quoted(name)}, rowid)" for name in table.extras)
+    db.execute(f"""CREATE OR REPLACE TABLE {table.name} AS SELECT * EXCLUDE ("last row") FROM (
+        SELECT *, rowid AS "last row" FROM {table.name} ANTI JOIN ({repeated}) USING ({key})
+        UNION ALL
+        SELECT {key} {values}, max(rowid) FROM {table.name} SEMI JOIN ({repeated}) USING ({key})
+        GROUP BY {key}) ORDER BY "last row\"""")
+    return table.rows - one_row(db, f"SELECT count(*) FROM {table.name}")[0]

@@ -101,7 +101,7 @@ def _read(what: str, path: Path | None, key: str, fields: Sequence[Field]) -> tu
     read = datafiles.read_items if what == "item" else datafiles.read_users
     wanted = {field.attribute for field in fields} | ({"title"} if what == "item" else set())
     with datafiles.connect() as db:
-        table = read(db, path, datafiles.Layout(columns={f"{what}_id": key}))
+        table = read(db, path, datafiles.Layout(columns={f"{what}_id": key}), features=())
         names = [name for name in table.extras if name in wanted]
         selected = ", ".join([f"{what}_id", *map(datafiles.quoted, names)])
         rows = db.execute(f"SELECT {selected} FROM {table.name} ORDER BY rowid").fetchall()
