@@ -131,11 +131,11 @@ def load(
     if not find_spec("locust"):  # only looked for: importing it would patch this process
         raise ModuleNotFoundError(name="locust")
     _stop_cleanly_on_signals()
-    effort, thresholds = (
-        trial.Effort(seconds, connections, processes),
+    settings, thresholds = (
+        trial.TrialSettings(seconds, connections, processes),
         Thresholds(p99, max_failures, min_rate),
     )
-    if not run.load_test(url, profile, effort, thresholds, steps if find_rate else 0, out):
+    if not run.load_test(url, profile, settings, thresholds, steps if find_rate else 0, out):
         raise typer.Exit(1)
     return None
 

@@ -104,7 +104,7 @@ class Fixtures(ExitStack):
         """The kind's default recipe, reading the whole reference history."""
         return self.random_bundle(kind, kind, history_length=self.reference.steps)
 
-    def shelf(self, *bundles: Path) -> Path:
+    def models_folder(self, *bundles: Path) -> Path:
         """A folder of models for `--models`."""
         folder = self.new_folder()
         for bundle in bundles:
@@ -135,7 +135,7 @@ class Fixtures(ExitStack):
         **settings: object,
     ) -> AbstractContextManager[Server]:
         """`penchant serve` on the CPU, on Redis unless `store` is among the settings."""
-        usual = {"models": self.shelf(*bundles), "port": 0, "shutdown_delay": 0, "device": "cpu"}
+        usual = {"models": self.models_folder(*bundles), "port": 0, "shutdown_delay": 0, "device": "cpu"}
         settings = usual | {"store": settings.get("store") or self.redis} | settings
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
         return http_server([*PENCHANT, "serve", *flags], cores or self.timed_core, variables)

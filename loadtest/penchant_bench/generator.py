@@ -16,7 +16,7 @@ from httptools import HttpResponseParser
 from penchant.errors import Unavailable
 
 MOST_CONNECTIONS = 800  # `select` takes no descriptor above 1023
-PATIENCE_SECONDS = 60
+TIMEOUT_SECONDS = 60
 DROPPED = 0  # the status of a request whose connection broke
 
 
@@ -27,7 +27,7 @@ class Target(NamedTuple):
     messages: Sequence[bytes]
 
 
-class Reply(NamedTuple):
+class TimedReply(NamedTuple):
     due: float  # seconds from the start of the run
     seconds: float  # from when it was due, however late it was sent
     status: int
@@ -88,18 +88,18 @@ class Generator:
             raise Unavailable(f"a benchmark's request got status {reply.status}: {body.decode()[:500]}")
         return body
 
-    def saturate(self, seconds: float, connections: int) -> list[Reply]:
+    def saturate(self, seconds: float, connections: int) -> list[TimedReply]:
         """A closed loop: each connection sends its next request as soon as it has its reply."""
-        start, replies = perf_counter(), list[Reply]()
+        start, replies = perf_counter(), list[TimedReply]()
         while not replies or perf_counter() < start + seconds:
             while len(self._busy) < connections:
                 self._send(perf_counter())
             replies += self._collect(start)
         return replies + self._drain(start)
 
-    def offer(self, arrivals: Iterable[float]) -> list[Reply]:
+    def offer(self, arrivals: Iterable[float]) -> list[TimedReply]:
         """An open loop: a request at each of these rising times, whether or not earlier ones are answered."""
-        start, replies = perf_counter(), list[Reply]()
+        start, replies = perf_counter(), list[TimedReply]()
         for arrival in arrivals:
             replies += self._collect(start, 0) if self._busy else []
             while len(self._busy) >= MOST_CONNECTIONS:
@@ -114,22 +114,22 @@ class Generator:
         self._busy[connection] = due
         connection.sendall(next(self._messages))
 
-    def _collect(self, start: float, wait: float = PATIENCE_SECONDS) -> list[Reply]:
+    def _collect(self, start: float, wait: float = TIMEOUT_SECONDS) -> list[TimedReply]:
         ready, _, _ = select(self._busy, (), (), wait)
-        if not ready and wait == PATIENCE_SECONDS:
-            raise Unavailable(f"the server under test has not answered for {PATIENCE_SECONDS} s")
+        if not ready and wait == TIMEOUT_SECONDS:
+            raise Unavailable(f"the server under test has not answered for {TIMEOUT_SECONDS} s")
         replies = []
         for connection in ready:
             if (status := connection.read()) is not None:
                 due = self._busy.pop(connection)
-                replies.append(Reply(due - start, perf_counter() - due, status))
+                replies.append(TimedReply(due - start, perf_counter() - due, status))
                 if status == DROPPED:
                     connection.close()
                 else:
                     self._idle.append(connection)
         return replies
 
-    def _drain(self, start: float) -> list[Reply]:
+    def _drain(self, start: float) -> list[TimedReply]:
         replies = []
         while self._busy:
             replies += self._collect(start)

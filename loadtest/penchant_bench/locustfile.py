@@ -22,7 +22,7 @@ from locust.runners import MasterRunner, WorkerRunner
 from penchant.errors import Unavailable, UserError
 from penchant_bench.load import population
 from penchant_bench.load.api import Api, key_headers
-from penchant_bench.load.outcome import OUTCOME_FILE, PLAN_FILE, REPLY_SECONDS, Strain, bucket
+from penchant_bench.load.outcome import OUTCOME_FILE, PLAN_FILE, REPLY_SECONDS, GeneratorUsage, bucket
 from penchant_bench.load.profile import Profile
 from penchant_bench.load.traffic import PATHS, Traffic
 
@@ -30,16 +30,16 @@ locust.stats.bucket_response_time = bucket  # type: ignore[assignment]
 logging.getLogger("httpx").setLevel(logging.WARNING)  # or seeding would log each request
 
 
-class Generator:
+class TrafficSource:
     """What one process's connections share: the traffic, and one schedule of arrivals."""
 
-    current: "Generator | None" = None
+    current: "TrafficSource | None" = None
 
     def __init__(self, options: Any) -> None:
         profile = Profile.among(options)
         self.traffic = Traffic(population.Plan(**options.plan), profile)
         self.rate = profile.rate / options.generators
-        self.strain = Strain()
+        self.usage = GeneratorUsage()
         self.stopping = False
         self._started = self._due = time.perf_counter()
         self._cpu_at_start = time.process_time()
@@ -51,13 +51,13 @@ class Generator:
 
     @classmethod
     def finish(cls) -> list[dict[str, Any]]:
-        """The strain on this process, if it sent anything."""
+        """This process's usage, if it sent anything."""
         if not (generator := cls.current):
             return []
         cls.current = None
-        generator.strain.seconds = time.perf_counter() - generator._started
-        generator.strain.cpu_seconds = time.process_time() - generator._cpu_at_start
-        return [generator.strain.to_plain()]
+        generator.usage.seconds = time.perf_counter() - generator._started
+        generator.usage.cpu_seconds = time.process_time() - generator._cpu_at_start
+        return [generator.usage.to_plain()]
 
 
 class Visitor(FastHttpUser):
@@ -65,7 +65,9 @@ class Visitor(FastHttpUser):
     insecure = False
 
     def on_start(self) -> None:
-        self.generator = Generator.current = Generator.current or Generator(self.environment.parsed_options)
+        self.generator = TrafficSource.current = TrafficSource.current or TrafficSource(
+            self.environment.parsed_options
+        )
         self.headers = {"Content-Type": "application/json", **key_headers()}
         self.wait()
 
@@ -99,13 +101,13 @@ class Visitor(FastHttpUser):
             return 0
         late = 1000 * max(0, time.perf_counter() - self.due)
         if self.queued:
-            self.generator.strain.queued += 1
+            self.generator.usage.queued += 1
         else:
-            self.generator.strain.lateness[bucket(late)] += 1
+            self.generator.usage.lateness[bucket(late)] += 1
         return late
 
 
-class Conductor:
+class Coordinator:
     """Starts and ends a test, on the master or on a lone process."""
 
     def __init__(self, environment: Any) -> None:
@@ -113,7 +115,7 @@ class Conductor:
         self._options = environment.parsed_options
         self._distributed = isinstance(self._runner, MasterRunner)
         self._seeded: list[tuple[str, str]] = []
-        self._strains: list[dict[str, Any]] = []
+        self._usages: list[dict[str, Any]] = []
         self._halted = 0
         events.test_start.add_listener(self._start)
         events.test_stop.add_listener(self._clean_up)
@@ -150,11 +152,11 @@ class Conductor:
             time.sleep(0.02)
 
     def _note_halt(self, msg: Any, **_: Any) -> None:
-        self._strains += msg.data
+        self._usages += msg.data
         self._halted += 1
 
     def _clean_up(self, **_: Any) -> None:
-        self._strains += Generator.finish()
+        self._usages += TrafficSource.finish()
         for url, run in list(self._seeded):
             with Api(url) as api:
                 population.remove(api, run)
@@ -168,29 +170,29 @@ class Conductor:
                     (each.name, list(each.response_times.items()), each.num_failures) for each in entries
                 ],
                 "faults": [(each.name, each.parse_error(each.error), each.occurrences) for each in errors],
-                "strains": self._strains,
+                "usages": self._usages,
             }
             Path(self._options.exchange, OUTCOME_FILE).write_bytes(orjson.dumps(outcome))
 
 
 @events.test_stopping.add_listener
-def _send_no_more(**_: Any) -> None:
+def _stop_sending(**_: Any) -> None:
     """Locust kills a user that it saw waiting, even if that user has woken and sent a request since."""
-    if Generator.current:
-        Generator.current.stopping = True
+    if TrafficSource.current:
+        TrafficSource.current.stopping = True
 
 
 def _halt(environment: Any, **_: Any) -> None:
     environment.runner.stop()
-    environment.runner.send_message("halted", Generator.finish())
+    environment.runner.send_message("halted", TrafficSource.finish())
 
 
 @events.init.add_listener
-def _take_a_role(environment: Any, **_: Any) -> None:
+def _set_up_process(environment: Any, **_: Any) -> None:
     if isinstance(environment.runner, WorkerRunner):
         environment.runner.register_message("halt", _halt)
     else:
-        Conductor(environment)
+        Coordinator(environment)
 
 
 @events.init_command_line_parser.add_listener
@@ -200,6 +202,8 @@ def _add_options(parser: Any) -> None:
             f"--{setting.name}", type=setting.type, default=setting.default, **setting.metadata
         )
     parser.add_argument(
-        "--exchange", include_in_web_ui=False, help="The folder where `penchant load` talks to us."
+        "--exchange",
+        include_in_web_ui=False,
+        help="Used by `penchant load`: a folder for the plan and the outcome.",
     )
     parser.set_defaults(stop_timeout=2)  # so that no event is still on its way when the users are removed

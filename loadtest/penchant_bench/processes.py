@@ -29,7 +29,7 @@ Command = Sequence[object]
 
 
 class Process:
-    """A running program. It gets none of the user's own Penchant settings, so it never meets their store."""
+    """A running program. It gets none of the user's own Penchant settings, so it never opens their store."""
 
     def __init__(
         self,

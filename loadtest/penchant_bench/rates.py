@@ -14,7 +14,7 @@ import orjson
 from penchant.errors import Unavailable
 from penchant.reporting.report import Row
 from penchant.reporting.timing import interleave
-from penchant_bench.generator import Generator, Reply, Target, post
+from penchant_bench.generator import Generator, Target, TimedReply, post
 from penchant_bench.processes import Server
 from penchant_bench.workloads import Request
 
@@ -72,7 +72,7 @@ def _turn(name: str, generator: Generator, connections: int, seconds: float) -> 
     return Rate(statuses[200] / elapsed, percentile_ms(replies, 50), spent / elapsed)
 
 
-def percentile_ms(replies: Sequence[Reply], percent: float) -> float:
+def percentile_ms(replies: Sequence[TimedReply], percent: float) -> float:
     return 1000 * float(np.percentile([reply.seconds for reply in replies], percent))
 
 

@@ -14,7 +14,7 @@ from penchant_bench.fixtures import Fixtures
 
 
 def run_suites(names: Sequence[str], fixtures: Fixtures, out: Path) -> None:
-    """A suite that fails costs none of the others their results."""
+    """If a suite fails, the others still run and are reported."""
     report, failures = Report("Penchant benchmarks"), []
     _check_writable(out)
     print("\n".join(f"{name}: {value}" for name, value in report.hardware.items()), flush=True)

@@ -9,7 +9,7 @@ import pytest
 
 from penchant.errors import Unavailable
 from penchant_bench import generator as module
-from penchant_bench.generator import DROPPED, Generator, Reply, Target, post
+from penchant_bench.generator import DROPPED, Generator, Target, TimedReply, post
 from penchant_bench.rates import compare_rates, poisson_arrivals
 from penchant_bench.suites.overload import normal_from
 
@@ -84,6 +84,6 @@ def test_arrivals_are_poisson():
 
 
 def test_normal_means_a_run_of_quick_successes():
-    replies = [Reply(due, 9 if due == 12 else 1, 503 if due == 5 else 200) for due in range(30)]
+    replies = [TimedReply(due, 9 if due == 12 else 1, 503 if due == 5 else 200) for due in range(30)]
     assert normal_from(replies, slowest=2) == 13
     assert normal_from(replies[:22], slowest=2) is None

@@ -7,13 +7,13 @@ import pytest
 
 from penchant.errors import UserError
 from penchant_bench.load.api import check_url, key_headers
-from penchant_bench.load.outcome import Outcome, Strain, Tally, bucket, percentile
+from penchant_bench.load.outcome import GeneratorUsage, Outcome, Tally, bucket, percentile
 from penchant_bench.load.population import Plan
 from penchant_bench.load.profile import Profile
 from penchant_bench.load.stages import mean_milliseconds
 from penchant_bench.load.thresholds import Thresholds, search
 from penchant_bench.load.traffic import Call, Traffic
-from penchant_bench.load.trial import Trial
+from penchant_bench.load.trial import LoadTrial
 
 PLAN = Plan("loadtest-0123456789ab-100", ["dien", "rtcn"], ["rtcn"], [f"i{item}" for item in range(40)])
 SCORE = Call("score", {"model": "dien", "candidates": ["a", "b"]})
@@ -21,9 +21,9 @@ RANK = SCORE._replace(kind="rank")
 GOOD = {"model": "dien", "scores": [0.9, 0.1], "items": ["b", "a"], "history_length": 5}
 
 
-def outcome(latencies, failed=0, **strain):
+def outcome(latencies, failed=0, **usage):
     tallies = {name: Tally(Counter(counts), failed) for name, counts in latencies.items()}
-    return Outcome(tallies, [], [Strain(**{"seconds": 1.0} | strain)])
+    return Outcome(tallies, [], [GeneratorUsage(**{"seconds": 1.0} | usage)])
 
 
 def test_traffic_is_mixed_skewed_and_spread():
@@ -114,7 +114,7 @@ def test_failures_and_silence_miss_the_default_thresholds():
 
 
 @pytest.mark.parametrize(
-    ("strain", "limit"),
+    ("usage", "limit"),
     [
         ({"cpu_seconds": 0.5, "lateness": Counter({1.0: 100})}, None),
         ({"cpu_seconds": 0.95}, "95% of its core"),
@@ -122,15 +122,17 @@ def test_failures_and_silence_miss_the_default_thresholds():
         ({"queued": 30}, "30% of requests waited"),
     ],
 )
-def test_a_generator_at_its_limit_says_so(strain, limit):
-    limits = outcome({"events": {10.0: 100}}, **strain).generator_limits()
+def test_a_generator_at_its_limit_says_so(usage, limit):
+    limits = outcome({"events": {10.0: 100}}, **usage).generator_limits()
     assert [limit in found for found in limits] == ([True] if limit else [])
 
 
 @pytest.mark.parametrize(("knee", "found"), [(700, 687.5), (10, None)])
 def test_the_search_closes_in_on_the_knee(knee, found):
     def run(rate):
-        return Trial(rate, outcome({"score dien": {5.0 if rate <= knee else 500.0: int(rate) or 1000}}), {})
+        return LoadTrial(
+            rate, outcome({"score dien": {5.0 if rate <= knee else 500.0: int(rate) or 1000}}), {}
+        )
 
     trials, best = search(run, Thresholds(p99_ms=50), steps=5)
     assert len(trials) == 6

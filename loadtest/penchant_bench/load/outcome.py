@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-PLAN_FILE, OUTCOME_FILE = "plan.json", "outcome.json"  # how `penchant load` and its locust talk
+PLAN_FILE, OUTCOME_FILE = "plan.json", "outcome.json"  # passed between `penchant load` and locust
 REPLY_SECONDS = 10
 BUSY_CORE = 0.9
 LATE_MS = 2.0  # gevent's timers alone can be a millisecond late
@@ -43,8 +43,8 @@ class Tally:
 
 
 @dataclass
-class Strain:
-    """How hard one generator process had to work."""
+class GeneratorUsage:
+    """One generator process's CPU time, and how late it sent requests."""
 
     cpu_seconds: float = 0.0
     seconds: float = 0.0
@@ -55,7 +55,7 @@ class Strain:
         return {**vars(self), "lateness": list(self.lateness.items())}
 
     @classmethod
-    def from_plain(cls, plain: dict[str, Any]) -> "Strain":
+    def from_plain(cls, plain: dict[str, Any]) -> "GeneratorUsage":
         return cls(plain["cpu_seconds"], plain["seconds"], Counter(dict(plain["lateness"])), plain["queued"])
 
 
@@ -63,12 +63,12 @@ class Strain:
 class Outcome:
     tallies: dict[str, Tally]  # by the name of the call
     faults: list[tuple[str, str, int]]  # the call, what was wrong, and how often
-    strains: list[Strain]
+    usages: list[GeneratorUsage]
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Outcome":
         tallies = {name: Tally(Counter(dict(times)), failed) for name, times, failed in plain["tallies"]}
-        return cls(tallies, plain["faults"], list(map(Strain.from_plain, plain["strains"])))
+        return cls(tallies, plain["faults"], list(map(GeneratorUsage.from_plain, plain["usages"])))
 
     @property
     def total(self) -> Tally:
@@ -76,7 +76,7 @@ class Outcome:
 
     @property
     def seconds(self) -> float:
-        return max(strain.seconds for strain in self.strains)
+        return max(usage.seconds for usage in self.usages)
 
     @property
     def throughput(self) -> float:
@@ -93,15 +93,15 @@ class Outcome:
     def generator_limits(self) -> list[str]:
         """Why the figures may describe the generator, and not the server."""
         limits = []
-        busiest = max(strain.cpu_seconds / strain.seconds for strain in self.strains if strain.seconds)
+        busiest = max(usage.cpu_seconds / usage.seconds for usage in self.usages if usage.seconds)
         if busiest > BUSY_CORE:
             limits.append(f"it used {busiest:.0%} of its core. Add --processes, or run it elsewhere")
-        late = percentile(sum((strain.lateness for strain in self.strains), Counter()), 99) or 0
+        late = percentile(sum((usage.lateness for usage in self.usages), Counter()), 99) or 0
         if late > max(LATE_MS, (percentile(self.total.latencies, 99) or 0) / 2):
             limits.append(
                 f"it was {late:g} ms late at p99, which is most of the latency. Give it a free core"
             )
-        queued = sum(strain.queued for strain in self.strains) / max(self.total.requests, 1)
+        queued = sum(usage.queued for usage in self.usages) / max(self.total.requests, 1)
         if queued > 0.01:
             limits.append(
                 f"{queued:.0%} of requests waited for a connection. Unless the server was past its capacity, "

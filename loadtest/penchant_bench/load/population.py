@@ -92,7 +92,7 @@ def remove(api: Api, run: str) -> None:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Ctrl-C and its kin take effect afterwards."""
+    """Delays SIGINT, SIGTERM and SIGHUP until the block ends."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
     try:
         yield

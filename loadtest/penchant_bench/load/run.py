@@ -10,11 +10,16 @@ from penchant_bench.load import population, tables
 from penchant_bench.load.api import Api
 from penchant_bench.load.profile import Profile
 from penchant_bench.load.thresholds import Thresholds, search
-from penchant_bench.load.trial import Effort, Trial, run_trial
+from penchant_bench.load.trial import LoadTrial, TrialSettings, run_trial
 
 
 def load_test(
-    url: str, profile: Profile, effort: Effort, thresholds: Thresholds, search_steps: int, out: Path | None
+    url: str,
+    profile: Profile,
+    settings: TrialSettings,
+    thresholds: Thresholds,
+    search_steps: int,
+    out: Path | None,
 ) -> bool:
     """Whether every threshold was met."""
     report = Report("Penchant load test")
@@ -22,15 +27,15 @@ def load_test(
     with Api(url) as api:
         plan = population.make_plan(api, profile)
 
-        def run(rate: float) -> Trial:
-            return run_trial(api, plan, replace(profile, rate=rate), effort)
+        def run(rate: float) -> LoadTrial:
+            return run_trial(api, plan, replace(profile, rate=rate), settings)
 
         try:
             population.seed(api, plan, profile)
             if search_steps:
                 parts, missed = _find_rate(run, thresholds, search_steps)
             else:
-                parts, missed = _hold(run(profile.rate), thresholds)
+                parts, missed = _judge(run(profile.rate), thresholds)
             report.sections.append(Section("Results", parts))
             print(report.sections[0].text(), flush=True)
             _write(out, "wb", report.json())
@@ -39,13 +44,13 @@ def load_test(
     return not missed
 
 
-def _hold(trial: Trial, thresholds: Thresholds) -> tuple[list[Table], list[str]]:
+def _judge(trial: LoadTrial, thresholds: Thresholds) -> tuple[list[Table], list[str]]:
     missed = thresholds.missed_by(trial.outcome) + thresholds.too_slow(trial.outcome.throughput)
     return [*tables.of_trial(trial), _verdict([], missed, trial)], missed
 
 
 def _find_rate(
-    run: Callable[[float], Trial], thresholds: Thresholds, steps: int
+    run: Callable[[float], LoadTrial], thresholds: Thresholds, steps: int
 ) -> tuple[list[Table], list[str]]:
     trials, best = search(run, thresholds, steps)
     if best is None:
@@ -60,7 +65,7 @@ def _find_rate(
     return [tables.of_search(trials, thresholds), *shown, _verdict(found, missed, ceiling)], missed
 
 
-def _verdict(highest: list[str], missed: list[str], limiting: Trial) -> Table:
+def _verdict(highest: list[str], missed: list[str], limiting: LoadTrial) -> Table:
     findings = {
         "highest rate": highest,
         "the generator was a limit": limiting.outcome.generator_limits(),

@@ -25,7 +25,7 @@ def read_stages(api: Api) -> Reading:
 
 
 def mean_milliseconds(before: Reading, after: Reading) -> dict[tuple[str, str], float]:
-    """By model and stage. Empty if anything fell, for then two different processes answered."""
+    """By model and stage. Empty if a counter fell, which means that two different processes answered."""
     if any(after.get(series, 0) < value for series, value in before.items()):
         return {}
     gain = {series: value - before.get(series, 0) for series, value in after.items()}

@@ -6,10 +6,10 @@ from penchant.reporting.report import Row, Table
 from penchant_bench.load.outcome import Tally, percentile
 from penchant_bench.load.stages import STAGES
 from penchant_bench.load.thresholds import Thresholds
-from penchant_bench.load.trial import Trial
+from penchant_bench.load.trial import LoadTrial
 
 
-def of_trial(trial: Trial) -> list[Table]:
+def of_trial(trial: LoadTrial) -> list[Table]:
     outcome = trial.outcome
     by_model = [
         {"model": model}
@@ -32,7 +32,7 @@ def of_trial(trial: Trial) -> list[Table]:
     return tables
 
 
-def of_search(trials: Sequence[Trial], thresholds: Thresholds) -> Table:
+def of_search(trials: Sequence[LoadTrial], thresholds: Thresholds) -> Table:
     rows = [
         {"pace": _pace(trial)}
         | _cells(trial.outcome.total, trial.outcome.seconds)
@@ -43,7 +43,7 @@ def of_search(trials: Sequence[Trial], thresholds: Thresholds) -> Table:
     return Table("The search", rows)
 
 
-def _pace(trial: Trial) -> str:
+def _pace(trial: LoadTrial) -> str:
     return f"at {trial.rate:,.1f} requests a second" if trial.rate else "as fast as replies come"
 
 

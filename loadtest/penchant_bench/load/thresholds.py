@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from penchant_bench.load.outcome import Outcome, percentile
-from penchant_bench.load.trial import Trial
+from penchant_bench.load.trial import LoadTrial
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,8 @@ class Thresholds:
 
 
 def search(
-    run: Callable[[float], Trial], thresholds: Thresholds, steps: int
-) -> tuple[list[Trial], Trial | None]:
+    run: Callable[[float], LoadTrial], thresholds: Thresholds, steps: int
+) -> tuple[list[LoadTrial], LoadTrial | None]:
     """Every trial, and the best that met the thresholds. It bisects below a closed loop's rate."""
     trials, best = [run(0)], None
     low, high = 0.0, trials[0].outcome.throughput

@@ -47,7 +47,7 @@ class Traffic:
         return Call(kind, body | {"k": K} if kind == "rank" else body)
 
     def fault_in(self, call: Call, status: int, content: bytes) -> str | None:
-        """What is wrong with a reply, in words that are the same for all its like."""
+        """What is wrong with a reply. The text holds no details, so that locust can group failures by it."""
         if status != 200:
             return f"status {status}"
         try:

@@ -25,33 +25,33 @@ KEEP_ALIVE_SECONDS = 20
 
 
 @dataclass(frozen=True)
-class Effort:
+class TrialSettings:
     seconds: int
     connections: int | None
     processes: int
 
 
 @dataclass
-class Trial:
+class LoadTrial:
     rate: float  # 0 for a closed loop
     outcome: Outcome
     stage_ms: dict[tuple[str, str], float]  # by model and stage
 
 
-def run_trial(api: Api, plan: Plan, profile: Profile, effort: Effort) -> Trial:
+def run_trial(api: Api, plan: Plan, profile: Profile, settings: TrialSettings) -> LoadTrial:
     pace = f"{profile.rate:,.4g} requests a second" if profile.rate else "as fast as replies come"
-    print(f"sending for {effort.seconds} s, {pace}", file=sys.stderr, flush=True)
+    print(f"sending for {settings.seconds} s, {pace}", file=sys.stderr, flush=True)
     with tempfile.TemporaryDirectory(prefix="penchant-load-") as name:
         folder = Path(name)
         (folder / PLAN_FILE).write_bytes(orjson.dumps(plan))
         before = _reading(api)
-        _run_locust(api, folder, _flags(profile, effort))
+        _run_locust(api, folder, _flags(profile, settings))
         found = folder / OUTCOME_FILE
         outcome = Outcome.from_plain(orjson.loads(found.read_bytes())) if found.exists() else None
-        if not outcome or not outcome.strains:
+        if not outcome or not outcome.usages:
             raise Unavailable(f"locust failed:\n{(folder / 'log').read_text(errors='replace')[-2000:]}")
     after = _reading(api)
-    return Trial(profile.rate, outcome, {} if before is None else mean_milliseconds(before, after or {}))
+    return LoadTrial(profile.rate, outcome, {} if before is None else mean_milliseconds(before, after or {}))
 
 
 def _reading(api: Api) -> Reading | None:
@@ -61,15 +61,15 @@ def _reading(api: Api) -> Reading | None:
     return None
 
 
-def _flags(profile: Profile, effort: Effort) -> list[str]:
-    usual = effort.processes * (OPEN_CONNECTIONS if profile.rate else CLOSED_CONNECTIONS)
-    connections = max(effort.connections or usual, effort.processes)
+def _flags(profile: Profile, settings: TrialSettings) -> list[str]:
+    usual = settings.processes * (OPEN_CONNECTIONS if profile.rate else CLOSED_CONNECTIONS)
+    connections = max(settings.connections or usual, settings.processes)
     flags = [*profile.flags(), f"--users={connections}", f"--spawn-rate={connections}"]
-    flags += [f"--run-time={effort.seconds}", f"--stop-timeout={REPLY_SECONDS}"]
-    if effort.processes > 1:
+    flags += [f"--run-time={settings.seconds}", f"--stop-timeout={REPLY_SECONDS}"]
+    if settings.processes > 1:
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = listener.getsockname()[1]
-        flags += [f"--processes={effort.processes}", "--master-bind-host=127.0.0.1"]
+        flags += [f"--processes={settings.processes}", "--master-bind-host=127.0.0.1"]
         flags += [f"--master-bind-port={port}", f"--master-port={port}"]
     return flags
 

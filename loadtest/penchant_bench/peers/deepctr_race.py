@@ -2,7 +2,7 @@
 
     python -m penchant_bench.peers.deepctr_race --events events.csv --items items.csv --pairs test_pairs.csv
 
-Both train in this process, on one thread, and are marked on the same pairs by the same code. Neither is
+Both train in this process, on one thread, and are evaluated on the same pairs by the same code. Neither is
 charged for reading the files or for scoring the pairs. DeepCTR-Torch is not charged for building its samples,
 nor for the epochs after its best. Penchant is charged for all of `fit`, validation and calibration included.
 """
@@ -43,13 +43,13 @@ STEPS, WIDTH, INITIAL_SPREAD, LEARNING_RATE, BATCH = 20, 16, 0.05, 4e-3, 512
 PATIENCE = 2
 
 
-class Lap(NamedTuple):
+class TrainingResult(NamedTuple):
     epochs: int
     auc: float
     cpu_seconds: float
 
 
-class Peer:
+class DeepCtrPeer:
     """DeepCTR-Torch's DIEN with the AUGRU and the auxiliary loss, over item ids and categories."""
 
     def __init__(self, past: Dataset, seed: int, alpha: float) -> None:
@@ -116,19 +116,21 @@ class Peer:
         return inputs | {"length": (history != PADDING).sum(1, dtype=np.int32)}
 
 
-def peer_laps(past: Dataset, trials: list[Trial], most_epochs: int, seed: int, alpha: float) -> Iterator[Lap]:
+def train_peer(
+    past: Dataset, trials: list[Trial], most_epochs: int, seed: int, alpha: float
+) -> Iterator[TrainingResult]:
     """One training, until it stops improving. Its seconds add up."""
-    peer, seconds, best = Peer(past, seed, alpha), 0.0, Lap(0, 0, 0)
+    peer, seconds, best = DeepCtrPeer(past, seed, alpha), 0.0, TrainingResult(0, 0, 0)
     for epoch in range(1, most_epochs + 1):
         seconds += peer.epoch()
-        lap = Lap(epoch, peer.auc(trials), seconds)
-        yield lap
-        best = lap if lap.auc > best.auc else best
+        result = TrainingResult(epoch, peer.auc(trials), seconds)
+        yield result
+        best = result if result.auc > best.auc else best
         if epoch - best.epochs >= PATIENCE:
             return
 
 
-def penchant_laps(past: Dataset, trials: list[Trial], seed: int) -> Iterator[Lap]:
+def train_penchant(past: Dataset, trials: list[Trial], seed: int) -> Iterator[TrainingResult]:
     """Each a training from scratch, because the learning rate's schedule spans the epochs."""
     for epochs in count(1):
         recipe = recipe_for_log("dien", past, popularity_prior=False, epochs=epochs, seed=seed)
@@ -138,17 +140,17 @@ def penchant_laps(past: Dataset, trials: list[Trial], seed: int) -> Iterator[Lap
         with tempfile.TemporaryDirectory(prefix="penchant-") as models:
             served = Served(Model.load(export(scorer, Path(models)), device="cpu", threads=1))
             auc = mark_clicks(served, trials)[GIVEN](np.ones(len(trials)))["AUC"]
-        yield Lap(epochs, auc, seconds)
+        yield TrainingResult(epochs, auc, seconds)
 
 
-def verdict(theirs: list[Lap], ours: list[Lap]) -> str:
-    best, last = max(theirs, key=lambda lap: lap.auc), ours[-1]
+def verdict(theirs: list[TrainingResult], ours: list[TrainingResult]) -> str:
+    best, last = max(theirs, key=lambda result: result.auc), ours[-1]
     lines = [f"DeepCTR-Torch's best AUC was {best.auc:.4f}, after {best.cpu_seconds:.1f} CPU seconds."]
     if theirs[-1].epochs - best.epochs < PATIENCE:
         lines.append("It may still have been improving when --peer-epochs stopped it.")
     if last.auc <= best.auc:
         return "\n".join([*lines, f"Penchant did not pass it in {last.epochs} epochs."])
-    spent = sum(lap.cpu_seconds for lap in ours)
+    spent = sum(result.cpu_seconds for result in ours)
     lines += [
         f"Penchant passed it with {last.auc:.4f}, in a training of {last.cpu_seconds:.1f} CPU seconds.",
         f"Ratio: {best.cpu_seconds / last.cpu_seconds:.1f}. "
@@ -173,21 +175,21 @@ def race(
     past, trials = holdout.past, draw_trials(holdout).asked
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
-    theirs: list[Lap] = []
-    ours: list[Lap] = []
+    theirs: list[TrainingResult] = []
+    ours: list[TrainingResult] = []
     with threadpool_limits(1):
-        for lap in peer_laps(past, trials, peer_epochs, seed, peer_alpha):
-            print(f"DeepCTR-Torch: {lap}", file=sys.stderr)
-            theirs.append(lap)
-        for lap in penchant_laps(past, trials, seed):
-            print(f"Penchant: {lap}", file=sys.stderr)
-            ours.append(lap)
-            if lap.auc > max(rival.auc for rival in theirs) or lap.epochs == epochs:
+        for result in train_peer(past, trials, peer_epochs, seed, peer_alpha):
+            print(f"DeepCTR-Torch: {result}", file=sys.stderr)
+            theirs.append(result)
+        for result in train_penchant(past, trials, seed):
+            print(f"Penchant: {result}", file=sys.stderr)
+            ours.append(result)
+            if result.auc > max(each.auc for each in theirs) or result.epochs == epochs:
                 break
     rows: list[Row] = [
-        {"library": name, "epochs": lap.epochs, "AUC": lap.auc, "CPU seconds": lap.cpu_seconds}
-        for name, laps in (("DeepCTR-Torch", theirs), ("Penchant", ours))
-        for lap in laps
+        {"library": name, "epochs": result.epochs, "AUC": result.auc, "CPU seconds": result.cpu_seconds}
+        for name, results in (("DeepCTR-Torch", theirs), ("Penchant", ours))
+        for result in results
     ]
     print(
         Table(f"DIEN on {len(trials):,} pairs, on one thread", rows, verdict(theirs, ours), digits=4).text()

@@ -21,12 +21,12 @@ KEY_PREFIX = "peer:"  # of a list of item ids, the cheapest history that Redis c
 HISTORY_LENGTH = 100
 
 
-class ScoreRequest(BaseModel):
+class PeerRequest(BaseModel):
     user_id: str
     candidates: list[str]
 
 
-class ScoreReply(BaseModel):
+class PeerReply(BaseModel):
     scores: list[float]
 
 
@@ -39,11 +39,11 @@ def application(redis_url: str, folder: str | None = None) -> FastAPI:
 
     # On one core, scoring on the event loop beats handing over to a thread.
     @app.post("/v1/score")
-    async def score(request: ScoreRequest) -> ScoreReply:
+    async def score(request: PeerRequest) -> PeerReply:
         history = await redis.lrange(KEY_PREFIX + request.user_id, -HISTORY_LENGTH, -1)
         if not peers:
-            return ScoreReply(scores=[0.5] * len(request.candidates))
-        return ScoreReply(
+            return PeerReply(scores=[0.5] * len(request.candidates))
+        return PeerReply(
             scores=peers[len(history)].score(request.user_id, request.candidates, history).tolist()
         )
 

@@ -128,7 +128,7 @@ def _score_command(fixtures: Fixtures) -> Table:
             *PENCHANT,
             "score",
             "--models",
-            fixtures.shelf(fixtures.reference_bundle),
+            fixtures.models_folder(fixtures.reference_bundle),
             "--device",
             "cpu",
             file,

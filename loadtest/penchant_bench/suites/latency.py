@@ -1,4 +1,4 @@
-"""The tail of latency at half of capacity, when requests arrive as they do in life: at random."""
+"""The tail of latency at half of capacity, with Poisson arrivals."""
 
 from penchant.reporting.report import Row, Section, Table
 from penchant_bench.fixtures import Fixtures

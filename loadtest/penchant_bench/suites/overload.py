@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from penchant.reporting.report import Plot, Row, Section, Table
 from penchant_bench.fixtures import Fixtures
-from penchant_bench.generator import Generator, Reply
+from penchant_bench.generator import Generator, TimedReply
 from penchant_bench.rates import asking, capacity, percentile_ms, poisson_arrivals
 from penchant_bench.workloads import draw_requests
 
@@ -60,14 +60,14 @@ def run(fixtures: Fixtures) -> Section:
     )
 
 
-def normal_from(replies: Sequence[Reply], slowest: float) -> float | None:
+def normal_from(replies: Sequence[TimedReply], slowest: float) -> float | None:
     """When the first of a run of quick successes was due."""
     normal = [reply.status == 200 and reply.seconds <= slowest for reply in replies]
     starts = range(len(replies) - NORMAL_IN_A_ROW + 1)
     return next((replies[at].due for at in starts if all(normal[at : at + NORMAL_IN_A_ROW])), None)
 
 
-def _timeline(replies: Sequence[Reply]) -> dict[str, list[tuple[float, float]]]:
+def _timeline(replies: Sequence[TimedReply]) -> dict[str, list[tuple[float, float]]]:
     counts = Counter((reply.status, math.ceil(reply.due + reply.seconds)) for reply in replies)
     seconds = range(1, math.ceil(replies[-1].due) + 1)
     statuses = sorted({status for status, _ in counts})

@@ -121,7 +121,7 @@ def _unwrapped(checkpoint: Mapping[str, Any]) -> Weights:
 
 
 def _check_layout(weights: Weights) -> None:
-    """Against a model of the same widths. A tensor too many is a layer whose loss would change the scores."""
+    """Compare with a model of the same widths. Dropping an extra tensor could change the scores."""
     expected = _layout(weights)
     for name, shape in expected.items():
         found = _tensor(weights, name).shape
@@ -185,7 +185,7 @@ def _perceptron(weights: Weights, name: str) -> Perceptron:
 def _item_ids(ids: Sequence[str] | None, count: int) -> Sequence[str]:
     if ids is None:
         return [str(row) for row in range(1, count + 1)]
-    # Were a padding line counted as an item, one lost line would shift every id by a row.
+    # A padding line is also known by its name, or a file that lacks one id would shift all by a row.
     names_padding = len(ids) == count + 1 or any(first.lower() in PADDING_NAMES for first in ids[:1])
     real = ids[names_padding:]
     if len(real) != count:

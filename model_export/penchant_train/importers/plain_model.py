@@ -28,9 +28,9 @@ class PlainDien(nn.Module):
         user_width, state_width = user_width or width, state_width or width
         self.user_embedding = nn.Embedding(users, user_width)
         self.item_embedding = nn.Embedding(items + 1, width, padding_idx=0)
-        self.extractor = Extractor(width)
-        self.attention = Attention(width, attention_layers)
-        self.evolution = Evolution(width, state_width)
+        self.extractor = PlainExtractor(width)
+        self.attention = PlainAttention(width, attention_layers)
+        self.evolution = PlainEvolution(width, state_width)
         self.predictor = _network(user_width + width + state_width, *head_layers)
 
     def forward(self, user: Tensor, history: Tensor, length: Tensor, candidate: Tensor) -> Tensor:
@@ -42,7 +42,7 @@ class PlainDien(nn.Module):
         return self.predictor(torch.cat([self.user_embedding(user), query, interest], 1)).squeeze(1)
 
 
-class Extractor(nn.Module):
+class PlainExtractor(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.cell = nn.GRUCell(width, width)
@@ -55,7 +55,7 @@ class Extractor(nn.Module):
         return torch.stack(states[1:], 1)
 
 
-class Attention(nn.Module):
+class PlainAttention(nn.Module):
     def __init__(self, width: int, layers: Sequence[int]) -> None:
         super().__init__()
         self.network = _network(4 * width, *layers)
@@ -68,7 +68,7 @@ class Attention(nn.Module):
         return scores.masked_fill(~valid, -1e30).softmax(1) * valid
 
 
-class AugruCell(nn.Module):
+class PlainAugruCell(nn.Module):
     def __init__(self, width: int, state_width: int) -> None:
         super().__init__()
         self.input_linear = nn.Linear(width, 3 * state_width)
@@ -82,10 +82,10 @@ class AugruCell(nn.Module):
         return state + attention * torch.sigmoid(input_u + hidden_u) * (new - state)
 
 
-class Evolution(nn.Module):
+class PlainEvolution(nn.Module):
     def __init__(self, width: int, state_width: int) -> None:
         super().__init__()
-        self.cell = AugruCell(width, state_width)
+        self.cell = PlainAugruCell(width, state_width)
 
     def forward(self, steps: Tensor, attention: Tensor) -> Tensor:
         """steps: [N, T, D]; attention: [N, T] -> [N, H]"""

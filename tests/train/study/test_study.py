@@ -14,7 +14,7 @@ import penchant_train
 from penchant.cli import build_app
 from penchant.simulation import Shop, write
 from penchant_bench.peers import deepctr_race
-from penchant_bench.peers.deepctr_race import Lap, race, verdict
+from penchant_bench.peers.deepctr_race import TrainingResult, race, verdict
 from penchant_train.data.dataset import Sources
 from penchant_train.evaluation.evaluate import mark_clicks
 from penchant_train.evaluation.holdout import load_holdout
@@ -131,8 +131,13 @@ def test_the_race_trains_both_libraries(tmp_path, capsys, monkeypatch):
 
 
 def test_the_race_charges_the_peer_only_up_to_its_best_epoch():
-    theirs = [Lap(1, 0.7, 50), Lap(2, 0.8, 100), Lap(3, 0.79, 150), Lap(4, 0.78, 200)]
-    won = verdict(theirs, [Lap(1, 0.75, 5), Lap(2, 0.81, 20)])
+    theirs = [
+        TrainingResult(1, 0.7, 50),
+        TrainingResult(2, 0.8, 100),
+        TrainingResult(3, 0.79, 150),
+        TrainingResult(4, 0.78, 200),
+    ]
+    won = verdict(theirs, [TrainingResult(1, 0.75, 5), TrainingResult(2, 0.81, 20)])
     assert "Ratio: 5.0" in won and "too: 4.0" in won and "still" not in won
-    lost = verdict(theirs[:2], [Lap(1, 0.8, 5)])
+    lost = verdict(theirs[:2], [TrainingResult(1, 0.8, 5)])
     assert "did not pass" in lost and "still have been improving" in lost

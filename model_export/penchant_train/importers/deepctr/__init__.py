@@ -1,7 +1,7 @@
 """DeepCTR-Torch's DIEN and DIN. They are imported live, because a `state_dict` lacks the columns' order.
 
-`columns` reads a model's inputs, `owners` finds their values, `embeddings` and `network` move the weights,
-and `probes` holds the result to the source. None imports DeepCTR-Torch.
+`columns` reads a model's inputs, and `column_roles` finds where their values come from. `embeddings` and
+`network` copy the weights, and `probes` compares the scores. None imports DeepCTR-Torch.
 """
 
 import sys
@@ -16,10 +16,10 @@ from penchant.bundle import Card
 from penchant.errors import UserError
 from penchant.history import HistoryRule
 from penchant_train.export.publishing import export
-from penchant_train.importers.deepctr.column_roles import Owners, find_owners
+from penchant_train.importers.deepctr.column_roles import ColumnRoles, assign_roles
 from penchant_train.importers.deepctr.columns import Codes, read_columns
 from penchant_train.importers.deepctr.embeddings import fill_embeddings
-from penchant_train.importers.deepctr.network import Source
+from penchant_train.importers.deepctr.network import DeepCtrNetwork
 from penchant_train.importers.deepctr.probes import compare
 from penchant_train.models.scorer import Scorer
 
@@ -49,25 +49,25 @@ def import_model(
         raise UserError(f"behaviors is a list, such as [{behaviors!r}]")
     # The caller may be in the middle of training, so their random numbers are left as they were.
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        source = Source(model)
+        source = DeepCtrNetwork(model)
         columns = read_columns(model, source.kind, source.head.layers[0].weight, vocabularies or {})
-        owners = find_owners(columns, item, user, _path(items), _path(users))
-        print(owners.report(), file=sys.stderr)
-        card = _card(source.kind, HistoryRule(columns.steps, tuple(behaviors) if behaviors else None), owners)
-        scorer = Scorer(source.recipe(columns, owners), card, owners.items.entities, owners.users.entities)
-        fill_embeddings(scorer, columns, owners)
-        source.fill_network(scorer, columns, owners)
-        return export(scorer, Path(out), name, lambda bundle: compare(model, bundle, columns, owners))
+        roles = assign_roles(columns, item, user, _path(items), _path(users))
+        print(roles.report(), file=sys.stderr)
+        card = _card(source.kind, HistoryRule(columns.steps, tuple(behaviors) if behaviors else None), roles)
+        scorer = Scorer(source.recipe(columns, roles), card, roles.items.entities, roles.users.entities)
+        fill_embeddings(scorer, columns, roles)
+        source.fill_network(scorer, columns, roles)
+        return export(scorer, Path(out), name, lambda bundle: compare(model, bundle, columns, roles))
 
 
-def _card(kind: str, history: HistoryRule, owners: Owners) -> Card:
+def _card(kind: str, history: HistoryRule, roles: ColumnRoles) -> Card:
     return Card(
         kind=kind,
         history=history,
         labels="imported",
-        item_features=owners.items.features,
-        user_features=owners.users.features,
-        context_features=tuple(field.feature for field in owners.context),
+        item_features=roles.items.features,
+        user_features=roles.users.features,
+        context_features=tuple(field.feature for field in roles.context),
     )
 
 

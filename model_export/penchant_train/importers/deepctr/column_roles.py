@@ -1,4 +1,4 @@
-"""Whose value each column is: the item's, the user's, or the request's."""
+"""Sorts a model's columns into item attributes, user attributes and request context."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -16,8 +16,8 @@ Texts = dict[str, dict[str, str]]  # a file's values, by column and then by id
 
 
 @dataclass
-class Owner:
-    """The items or the users."""
+class EntityColumns:
+    """The columns and the values of the items, or of the users."""
 
     key: Field | None  # the id's column
     fields: list[Field]  # in the order in which our vector joins them, `key` among them
@@ -34,21 +34,21 @@ class Owner:
 
 
 @dataclass
-class Owners:
-    items: Owner
-    users: Owner
+class ColumnRoles:
+    items: EntityColumns
+    users: EntityColumns
     context: list[Field]
 
     def report(self) -> str:
         groups = {"Item": self.items.fields, "User": self.users.fields, "Context": self.context}
         lines = [f"{what} columns: {_names(fields) or 'none'}." for what, fields in groups.items()]
-        items, users = (len(owner.entities.vocabulary.ids) for owner in (self.items, self.users))
+        items, users = (len(entity.entities.vocabulary.ids) for entity in (self.items, self.users))
         return " ".join([*lines, f"{items:,} items, {users:,} users."])
 
 
-def find_owners(
+def assign_roles(
     columns: Columns, item: str, user: str | None, items: Path | None, users: Path | None
-) -> Owners:
+) -> ColumnRoles:
     others = [field for field in columns.fields if field not in columns.query]
     item_key = _key("item", item, columns.query)
     user_key = (
@@ -76,9 +76,9 @@ def find_owners(
     if user_key:
         _check_values(user_key, user_ids, users)
     known_users = list(user_key.rows) if user_key else []
-    return Owners(
-        _owner(item_key, columns.query + of_item, known_items + item_ids, item_texts, items),
-        _owner(
+    return ColumnRoles(
+        _entity_columns(item_key, columns.query + of_item, known_items + item_ids, item_texts, items),
+        _entity_columns(
             user_key, [user_key, *of_user] if user_key else of_user, known_users + user_ids, user_texts, users
         ),
         [field for field in others if field not in of_item + of_user],
@@ -111,40 +111,42 @@ def _read(what: str, path: Path | None, key: str, fields: Sequence[Field]) -> tu
     return [row[0] for row in rows], texts
 
 
-def _owner(key: Field | None, fields: list[Field], ids: list[str], texts: Texts, path: Path | None) -> Owner:
+def _entity_columns(
+    key: Field | None, fields: list[Field], ids: list[str], texts: Texts, path: Path | None
+) -> EntityColumns:
     ids = list(dict.fromkeys(filter(None, ids)))
     attributes = {
         name: Column.of([""] * RESERVED + [values.get(id_, "") for id_ in ids])
         for name, values in texts.items()
     }
-    owner = Owner(key, fields, Entities(Vocabulary(ids), attributes))
-    for name, field in owner.attributes.items():
+    entity = EntityColumns(key, fields, Entities(Vocabulary(ids), attributes))
+    for name, field in entity.attributes.items():
         values = attributes[name].values
         if field.kind == "multi":
             values = [part for text in values for part in parts(text)]
         _check_values(field, values, path, known=set(field.feature.values))
-    return owner
+    return entity
 
 
 def _check_values(
     field: Field, values: Iterable[str], path: Path | None, known: set[str] | None = None
 ) -> None:
-    """A value that is newer than the model is fine. A file in another code than the model's is not."""
+    """Accepts values that are newer than the model, but not a file that is encoded differently."""
     values = list(filter(None, values))
     if field.kind == "linear":
         if words := [text for text in values if number(text) is None]:
             raise UserError(f"{path}: {field.name} is a dense column, and {words[0][:40]!r} is no number")
         return
-    strays = [text for text in values if text not in (known or field.rows)]
-    if strays and not field.encoded:
+    unknown = [text for text in values if text not in (known or field.rows)]
+    if unknown and not field.encoded:
         raise UserError(
-            f"{path}: the {field.name} {strays[0][:40]!r} is none of the model's row numbers, "
+            f"{path}: the {field.name} {unknown[0][:40]!r} is none of the model's row numbers, "
             f"{min(field.rows.values())} to {max(field.rows.values())}. If the column was label-encoded, "
             f"pass vocabularies={{{field.name!r}: {{value: row, ...}}}}"
         )
-    if strays and len(strays) == len(values):
+    if unknown and len(unknown) == len(values):
         raise UserError(
-            f"{path}: no {field.name} is in vocabularies[{field.name!r}]. The file has {strays[0][:40]!r}, "
+            f"{path}: no {field.name} is in vocabularies[{field.name!r}]. The file has {unknown[0][:40]!r}, "
             f"and the vocabulary {next(iter(field.rows))[:40]!r}. Give the file the values before encoding"
         )
 

@@ -28,7 +28,7 @@ class Field:
     rows: dict[str, int] = field(default_factory=dict)
     encoded: bool = False  # `rows` came from the user, and are not just the row numbers
     length_input: int | None = None  # where the source takes the number of its values
-    past: "Field | None" = None  # its `hist_` twin
+    past: "Field | None" = None  # the matching `hist_` column
 
     @property
     def width(self) -> int:
@@ -147,14 +147,14 @@ def _sparse_field(model: Any, column: Any, head: Tensor) -> Field:
 
 def _number_rows(fields: Sequence[Field], vocabularies: Mapping[str, Codes]) -> None:
     names = [one.name for one in fields]
-    if strays := [name for name in vocabularies if name not in names]:
-        raise UserError(f"vocabularies: {strays[0]!r} is none of the sparse columns {', '.join(names)}")
+    if unknown := [name for name in vocabularies if name not in names]:
+        raise UserError(f"vocabularies: {unknown[0]!r} is none of the sparse columns {', '.join(names)}")
     for one in fields:
         size = min(len(one.table), len((one.past or one).table))
         one.encoded = one.name in vocabularies
         one.rows = _rows(one.name, vocabularies[one.name] if one.encoded else range(size), size)
         if one.kind == "multi":
-            padding = 0 if one.length_input is None else None  # as the library has it
+            padding = 0 if one.length_input is None else None  # the library masks row 0 in this case
             one.rows = {value: row for value, row in one.rows.items() if value and row != padding}
         if not one.rows:
             raise UserError(f"vocabularies[{one.name!r}] names no row. Give the column's values")
@@ -168,7 +168,7 @@ def _rows(name: str, codes: Codes, size: int) -> dict[str, int]:
         raise UserError(f"{what} is a {type(codes).__name__}. Give a dict from value to row, or a list")
     else:
         pairs = [(value, row) for row, value in enumerate(codes)]
-        if len(pairs) != size:  # whether the spare rows come first or last is anyone's guess
+        if len(pairs) != size:  # the spare rows could come first or last
             raise UserError(
                 f"{what} lists {len(pairs):,} values for {size:,} rows. Put None for each row without a "
                 "value, as in [None, *encoder.classes_] where row 0 is padding, or give a dict of rows"

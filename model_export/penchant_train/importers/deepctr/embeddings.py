@@ -10,48 +10,48 @@ from torch import Tensor
 
 from penchant.vocabulary import RESERVED, UNKNOWN
 from penchant_train.importers.copy_weights import fill, with_reserved_rows
-from penchant_train.importers.deepctr.column_roles import Owner, Owners
+from penchant_train.importers.deepctr.column_roles import ColumnRoles, EntityColumns
 from penchant_train.importers.deepctr.columns import Columns, Field
 from penchant_train.models.embedding import EntityEmbedding
 from penchant_train.models.scorer import Scorer
 
-Places = dict[Field, tuple[int, Tensor]]  # each field's first column in our vector, and its table
+Placements = dict[Field, tuple[int, Tensor]]  # each field's first column in our vector, and its table
 
 
-def fill_embeddings(scorer: Scorer, columns: Columns, owners: Owners) -> None:
-    candidate = _side_by_side(owners.items.fields)
-    history = _side_by_side(columns.keys, past=True)
-    _fill_entities(scorer.history, owners.items, candidate)
+def fill_embeddings(scorer: Scorer, columns: Columns, roles: ColumnRoles) -> None:
+    candidate = _concatenated(roles.items.fields)
+    history = _concatenated(columns.keys, past=True)
+    _fill_entities(scorer.history, roles.items, candidate)
     # A hist_ column has a table of its own, unless its embedding_name says otherwise.
     if not all(
         start == candidate[field][0] and torch.equal(table, field.table)
         for field, (start, table) in history.items()
     ):
         scorer.candidate = copy.deepcopy(scorer.history)
-        _fill_entities(scorer.history, owners.items, history)
-    _fill_entities(scorer.user, owners.users, _side_by_side(owners.users.fields))
-    _fill_features(scorer.context, owners.context, _side_by_side(owners.context))
+        _fill_entities(scorer.history, roles.items, history)
+    _fill_entities(scorer.user, roles.users, _concatenated(roles.users.fields))
+    _fill_features(scorer.context, roles.context, _concatenated(roles.context))
 
 
-def _side_by_side(fields: Sequence[Field], past: bool = False) -> Places:
+def _concatenated(fields: Sequence[Field], past: bool = False) -> Placements:
     tables = [field.past.table if past and field.past else field.table for field in fields]
     starts = accumulate((table.shape[1] for table in tables), initial=0)
     return {field: (start, table) for field, table, start in zip(fields, tables, starts, strict=False)}
 
 
-def _fill_entities(embedding: EntityEmbedding, owner: Owner, places: Places) -> None:
+def _fill_entities(embedding: EntityEmbedding, entity: EntityColumns, places: Placements) -> None:
     embedding.ids.weight.zero_()
-    if owner.key:
-        start, table = places[owner.key]
-        rows = torch.tensor([owner.key.rows.get(id_, -1) for id_ in owner.entities.vocabulary.ids])
+    if entity.key:
+        start, table = places[entity.key]
+        rows = torch.tensor([entity.key.rows.get(id_, -1) for id_ in entity.entities.vocabulary.ids])
         vectors = with_reserved_rows(table[rows[rows >= 0]])
         known = (rows >= 0).cumsum(0) - 1 + RESERVED
         order = torch.cat([torch.arange(RESERVED), torch.where(rows >= 0, known, UNKNOWN)])
         fill(embedding.ids.weight[:, start:], vectors[order])
-    _fill_features(embedding.features, list(owner.attributes.values()), places)
+    _fill_features(embedding.features, list(entity.attributes.values()), places)
 
 
-def _fill_features(embeddings: Any, fields: Sequence[Field], places: Places) -> None:
+def _fill_features(embeddings: Any, fields: Sequence[Field], places: Placements) -> None:
     for embedding, field in zip(embeddings, fields, strict=True):
         embedding.weight.zero_()
         if field in places:

@@ -1,4 +1,4 @@
-"""The source's layers, as ours.
+"""Copies a DeepCTR-Torch model's layers into Penchant's network.
 
 An item's vector may be wider here, by the attributes that have no history. Only the head reads those:
 every other weight is padded with zeros.
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from penchant.errors import UserError
 from penchant_train.importers import copy_weights
 from penchant_train.importers.copy_weights import Dense, Perceptron
-from penchant_train.importers.deepctr.column_roles import Owners
+from penchant_train.importers.deepctr.column_roles import ColumnRoles
 from penchant_train.importers.deepctr.columns import Columns, Field
 from penchant_train.models.dien import Din
 from penchant_train.models.network import Values
@@ -24,7 +24,7 @@ from penchant_train.models.scorer import Scorer
 ELEMENTWISE = (nn.Sigmoid, nn.Tanh, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU)
 
 
-class Source:
+class DeepCtrNetwork:
     """A DeepCTR-Torch model, with batch norm folded."""
 
     def __init__(self, model: Any) -> None:
@@ -51,19 +51,19 @@ class Source:
     def _pools(self) -> bool:
         return self._gru_type in (None, "gru")
 
-    def recipe(self, columns: Columns, owners: Owners) -> Recipe:
+    def recipe(self, columns: Columns, roles: ColumnRoles) -> Recipe:
         return recipe_for(
             "din" if self._pools else "dien",
             evolution="gru" if self._pools else self._gru_type,
             history_length=columns.steps,
-            width=_width(owners.items.fields),
+            width=_width(roles.items.fields),
             state_width=_width(columns.query),
-            user_width=_width(owners.users.fields),
-            context_width=_width(owners.context) or 1,
+            user_width=_width(roles.users.fields),
+            context_width=_width(roles.context) or 1,
             **copy_weights.architecture(self.attention, self.head),
         )
 
-    def fill_network(self, scorer: Scorer, columns: Columns, owners: Owners) -> None:
+    def fill_network(self, scorer: Scorer, columns: Columns, roles: ColumnRoles) -> None:
         if self._pools:
             scorer.network = Pooling(scorer.recipe, scorer.profile_width, grus=2 if self._gru_type else 0)
         network: Any = scorer.network
@@ -71,7 +71,7 @@ class Source:
         copy_weights.fill_attention(network.stages.attend, self.attention, query_first=True)
         candidate, profile = (
             torch.cat([columns.interest[:, :0], *(field.head for field in fields)], 1)
-            for fields in (owners.items.fields, owners.users.fields + owners.context)
+            for fields in (roles.items.fields, roles.users.fields + roles.context)
         )
         copy_weights.fill_head(network, self.head, candidate, columns.interest, profile)
         if self._gru_type:
@@ -117,7 +117,7 @@ class Dice(nn.Module):
 
     def __init__(self, source: Any) -> None:
         super().__init__()
-        self.scale, self.shift = map(nn.Parameter, _as_line(source.bn))
+        self.scale, self.shift = map(nn.Parameter, _scale_and_shift(source.bn))
         self.slope = nn.Parameter(source.alpha.flatten().cpu().clone())
 
     def forward(self, values: Tensor) -> Tensor:
@@ -128,7 +128,7 @@ class Dice(nn.Module):
 def _perceptron(dnn: Any, last: Dense, option: str) -> Perceptron:
     layers = [_dense(linear) for linear in dnn.linears]
     for at, norm in enumerate(dnn.bn if dnn.use_bn else ()):
-        scale, shift = _as_line(norm)
+        scale, shift = _scale_and_shift(norm)
         layers[at] = Dense(layers[at].weight * scale.unsqueeze(1), layers[at].bias * scale + shift)
     return Perceptron([*layers, last], [_activation(layer, option) for layer in dnn.activation_layers])
 
@@ -148,7 +148,7 @@ def _activation(layer: Any, option: str) -> nn.Module:
     raise UserError(f"{option}={name} cannot be imported. Train with one of: {known}")
 
 
-def _as_line(norm: Any) -> tuple[Tensor, Tensor]:
+def _scale_and_shift(norm: Any) -> tuple[Tensor, Tensor]:
     """The scale and shift that a batch norm applies once training is over."""
     scale = norm.weight / (norm.running_var + norm.eps).sqrt()
     return scale.cpu(), (norm.bias - norm.running_mean * scale).cpu()

@@ -1,4 +1,4 @@
-"""Made-up requests, scored by the source model and by the bundle."""
+"""Random requests, scored by the source model and by the bundle."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from penchant.errors import UserError
 from penchant.features import SEPARATOR, parts, spelling
 from penchant.model import Model
 from penchant.vocabulary import RESERVED
-from penchant_train.importers.deepctr.column_roles import Owner, Owners
+from penchant_train.importers.deepctr.column_roles import ColumnRoles, EntityColumns
 from penchant_train.importers.deepctr.columns import Columns, Field
 
 TOLERANCE = 1e-5
@@ -21,11 +21,11 @@ Inputs = dict[Field, Sequence[float]]  # what the source takes for each field: r
 Known = list[tuple[str, Inputs]]
 
 
-def compare(source: Any, bundle: Model, columns: Columns, owners: Owners) -> None:
+def compare(source: Any, bundle: Model, columns: Columns, roles: ColumnRoles) -> None:
     random = np.random.default_rng(0)
-    items = _known(owners.items, "item", random)
-    users = _known(owners.users, "user", random) if owners.users.fields else [("anyone", {})]
-    context_values = {field: list(field.rows) for field in owners.context}
+    items = _known(roles.items, "item", random)
+    users = _known(roles.users, "user", random) if roles.users.fields else [("anyone", {})]
+    context_values = {field: list(field.rows) for field in roles.context}
     size = max(stop for _, stop in source.feature_index.values())
 
     def draw(known: Known, count: int) -> Known:
@@ -37,7 +37,7 @@ def compare(source: Any, bundle: Model, columns: Columns, owners: Owners) -> Non
         [(user_id, user)], history, candidates = draw(users, 1), draw(items, length), draw(items, CANDIDATES)
         context, request = {}, dict(user)
         for field, values in context_values.items():
-            context[field.name], request[field] = _made_up(field, values, random)
+            context[field.name], request[field] = _random_value(field, values, random)
         past = [inputs for _, inputs in history[-steps:]]
         rows += [_source_row(size, columns, request | inputs, past) for _, inputs in candidates]
         candidate_ids, history_ids = ([id_ for id_, _ in drawn] for drawn in (candidates, history))
@@ -50,27 +50,27 @@ def compare(source: Any, bundle: Model, columns: Columns, owners: Owners) -> Non
         )
 
 
-def _known(owner: Owner, what: str, random: np.random.Generator) -> Known:
-    """Some of those whose every value the source has a row for."""
-    ids, known = owner.entities.vocabulary.ids, []
+def _known(entity: EntityColumns, what: str, random: np.random.Generator) -> Known:
+    """A sample of the items or users whose values all have a row in the source model."""
+    ids, known = entity.entities.vocabulary.ids, []
     codes = {
         field: {spelling(text): row for text, row in field.rows.items()}
-        for field in owner.attributes.values()
+        for field in entity.attributes.values()
     }
     for at in random.permutation(len(ids)):
-        texts = owner.entities.attributes_at(at + RESERVED)
+        texts = entity.entities.attributes_at(at + RESERVED)
         inputs = {
             field: _encode(field, texts.get(name, ""), codes[field])
-            for name, field in owner.attributes.items()
+            for name, field in entity.attributes.items()
         }
-        if owner.key:
-            inputs[owner.key] = _encode(owner.key, ids[at], owner.key.rows)
+        if entity.key:
+            inputs[entity.key] = _encode(entity.key, ids[at], entity.key.rows)
         if None not in inputs.values():
             known.append((ids[at], inputs))
         if len(known) == SAMPLE:
             break
     if not known:
-        names = ", ".join(field.name for field in owner.fields)
+        names = ", ".join(field.name for field in entity.fields)
         raise UserError(
             f"no {what} has a value that the model knows in each of {names}. Fill in the {what}s file"
         )
@@ -85,7 +85,9 @@ def _encode(field: Field, text: str, codes: dict[str, int]) -> Sequence[float] |
     return [codes[value] for value in values] if fits else None
 
 
-def _made_up(field: Field, values: list[str], random: np.random.Generator) -> tuple[str, Sequence[float]]:
+def _random_value(
+    field: Field, values: list[str], random: np.random.Generator
+) -> tuple[str, Sequence[float]]:
     if field.kind == "linear":
         amount = random.random()
         return str(amount), [amount]
