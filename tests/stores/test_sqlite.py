@@ -8,11 +8,12 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 from penchant.errors import StoreUnavailable, UserError
-from penchant.history import Event, HistoryRule
+from penchant.history import Event, HistoryRule, Item
 from penchant.stores import open_store
 from support.stores import BlockingStore
 
@@ -150,6 +151,17 @@ def test_a_long_history_takes_no_more_steps_than_a_short_one(path, rule):
         for user in "ab":
             store.history(user, rule)
     assert 0 < steps.count("b") < 2 * steps.count("a")
+
+
+def test_a_file_of_schema_2_opens_whole(path):
+    shutil.copy(Path(__file__).with_name("schema-2.sqlite"), path)
+    with BlockingStore(f"sqlite:///{path}") as store:
+        assert store.everything() == [Event("u", 1, "a", "buy")]
+        assert store.changed_items(None)[0] == [
+            Item("a", {"title": None}),
+            Item("b", {}, True),
+            Item("c", {}, False),
+        ]
 
 
 def test_files_that_are_not_ours_are_refused_and_left_alone(tmp_path):
