@@ -155,7 +155,7 @@ function footer({ info, stages, attention, history_length: steps, degraded }) {
     element("div", {}, element("dt", {}, stage.name), element("dd", {}, stage.ms.toFixed(2))),
   );
   const notes = [
-    degraded ? "The store is down, so no history was read." : `Read ${steps} event${steps === 1 ? "" : "s"}.`,
+    degraded ? "The store is down or was emptied, so history is missing." : `Read ${steps} event${steps === 1 ? "" : "s"}.`,
     attention && steps && "Strips are attention, oldest to newest: what moved the state, not causal contribution.",
     !attention && steps && "This model has no attention to show.",
     info.scores === "click_rate" ? "Scores are click rates." : "Scores rank items, and are not click rates.",
