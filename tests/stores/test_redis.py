@@ -238,6 +238,7 @@ def test_the_documented_acl_allows_everything(tmp_path, clustered):
         for retention in ({"keep_events": 5, "expire_idle_seconds": 60}, {}):
             with BlockingStore(url, **retention) as store:
                 store.add(one_click_each(1))
+                store.append([Event("u0", 2, "a")])
                 store.put_items([Item("a", retention)])
                 store.expire()
                 store.delete_user("u0")
