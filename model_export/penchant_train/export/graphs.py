@@ -14,6 +14,7 @@ from torch.nn.utils import parametrize
 
 from penchant.bundle import Cost, Stage
 from penchant_train.models.attention import BilinearAttention, MlpAttention, Pool
+from penchant_train.models.dien import Dien
 from penchant_train.models.evolution import Evolution, Scan
 from penchant_train.models.heads import InterestHead, Tower
 from penchant_train.models.network import AXES, STAGE_OUTPUTS, Network, Values, inputs_of
@@ -130,7 +131,14 @@ def stages_of(network: Network) -> tuple[tuple[Stage, ...], dict[str, np.ndarray
         if stage.kernel
         for name, weight in network.stages[stage.name].state_dict().items()
     }
-    return (Stage(name="encode"), *stages), weights
+    # Only kernels can read what the encoder's kernel gives.
+    if type(network) is not Dien or not all(stage.kernel for stage in stages):
+        return (Stage(name="encode"), *stages), weights
+    fading = network.taste.power().item() if network.taste else 0.0
+    settings = {"profile_width": network.bias.profile_width, "fading": fading}
+    own = {name: weight for name, weight in network.state_dict().items() if not name.startswith("stages.")}
+    weights |= {f"encode.{name}": weight.numpy() for name, weight in own.items()}
+    return (Stage(name="encode", type="gru_encoder", kernel=settings), *stages), weights
 
 
 def _describe(name: str, module: nn.Module) -> Stage:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from penchant_train.models.attention import BilinearAttention, MlpAttention, Pool
 from penchant_train.models.evolution import Evolution, Scan
 from penchant_train.models.heads import InterestHead, ProfileBias
-from penchant_train.models.network import Network, Values, ages, fading_sum, newest, valid_steps
+from penchant_train.models.network import FADING, Network, Values, ages, fading_sum, newest, valid_steps
 from penchant_train.models.recipe import Recipe
 
 
@@ -23,9 +23,13 @@ class Taste(nn.Module):
         for parameter in self.step.parameters():
             parameter.data *= 0.1
 
+    def power(self) -> Tensor:
+        """An item's weight falls with this power of its age."""
+        return FADING * self.fading.exp()
+
     def forward(self, history: Tensor, steps: Tensor, age: Tensor) -> Tensor:
         """history: [B, T, D]; steps: [B, T, step_width]; age: [B, P, T] -> [B, P, D]"""
-        return fading_sum(history, age, self.fading.exp()) + self.step(newest(steps, age))
+        return fading_sum(history, age, self.power()) + self.step(newest(steps, age))
 
 
 class InterestNetwork(Network):

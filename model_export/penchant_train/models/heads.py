@@ -27,11 +27,11 @@ class ProfileBias(nn.Module):
     def __init__(self, profile_width: int, width: int) -> None:
         super().__init__()
         self.layer = nn.Linear(max(profile_width, 1), width)
-        self._blank = profile_width == 0
+        self.profile_width = profile_width
 
     def forward(self, profile: Tensor, length: Tensor) -> Tensor:
         """[B, P, U] -> [B, P, width]"""
-        return self.layer((0 * length).unsqueeze(2).to(profile.dtype) if self._blank else profile)
+        return self.layer(profile if self.profile_width else (0 * length).unsqueeze(2).to(profile.dtype))
 
 
 class InterestHead(nn.Module):

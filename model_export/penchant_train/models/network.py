@@ -21,6 +21,7 @@ AXES = {
     "attention": "BTC",
 }
 STAGE_OUTPUTS = {"attend": "attention", "evolve": "interest", "pool": "interest", "head": "logits"}
+FADING = 0.8  # the power of its age with which an item's weight falls, before training
 
 
 class Network(nn.Module, ABC):
@@ -80,10 +81,10 @@ def mean(steps: Tensor, age: Tensor) -> Tensor:
     return visible @ steps / visible.sum(2, keepdim=True).clamp(min=1)
 
 
-def fading_sum(steps: Tensor, age: Tensor, pace: Tensor | float = 1.0) -> Tensor:
+def fading_sum(steps: Tensor, age: Tensor, power: Tensor | float = FADING) -> Tensor:
     """steps: [B, T, D] -> [B, P, D], under weights that fall by a power of age and have length 1"""
     places = age.to(steps.dtype).clamp(min=0) + 1
-    weights = torch.exp(-0.8 * pace * places.log()) * (age >= 0)
+    weights = torch.exp(-power * places.log()) * (age >= 0)
     return weights / (weights * weights).sum(2, keepdim=True).clamp(min=1).sqrt() @ steps
 
 

@@ -14,6 +14,7 @@ class Scored(NamedTuple):
 class Engine(ABC):
     name: str
     device: str
+    precision = "exact"  # or "fast", which rounds the operands of the largest products to 16-bit integers
 
     @abstractmethod
     def encode(self, history: np.ndarray, profile: np.ndarray) -> Any:

@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from penchant.bundle import Bundle, Stage
+from penchant.bundle import Bundle, Cost, Stage
 from penchant.engines.base import Engine, Scored
 from penchant.engines.graphs import Graph
 
 Values = dict[str, np.ndarray]
-Runner = Callable[[Values], Values]
 
 TILE_PAIRS = 128 * 1024  # of a history step and a candidate
 TILE_MULTIPLY_ADDS = 16_000_000  # of the head
@@ -29,19 +28,13 @@ class OnnxEngine(Engine):
 
     def __init__(self, bundle: Bundle) -> None:
         self._cost = bundle.manifest.cost
-        self._encode, *self._stages = (self._runner(bundle, stage) for stage in bundle.manifest.stages)
+        self._encode, *self._stages = (graph_runner(bundle, stage) for stage in bundle.manifest.stages)
 
     def encode(self, history: np.ndarray, profile: np.ndarray) -> State:
-        steps = len(history)
-        if not steps:
-            history = np.zeros((1, history.shape[1]), np.float32)  # a GRU needs a step, even a masked one
-        inputs = {"history": history[None], "length": np.array([[steps]]), "profile": profile[None, None]}
-        return State(steps, self._encode(inputs))
+        return State(len(history), self._encode(encoder_inputs(history, profile)))
 
     def tile(self, steps: int) -> int:
-        if self._cost.per_pair:
-            return min(512, max(64, TILE_PAIRS // max(steps, 1) // 64 * 64))
-        return max(512, TILE_MULTIPLY_ADDS // self._cost.per_candidate)
+        return tile_for(self._cost, steps)
 
     def score(self, state: State, candidates: np.ndarray, explain: bool) -> Scored:
         values = {**state.values, "candidates": candidates[None]}
@@ -50,9 +43,23 @@ class OnnxEngine(Engine):
         attention = values.get("attention")
         return Scored(values["logits"][0], None if attention is None else attention[0, : state.steps].T)
 
-    def _runner(self, bundle: Bundle, stage: Stage) -> Runner:
-        graph = Graph(bundle.graph(stage.name))
-        return partial(RUNNERS[stage.type], graph) if stage.type in RUNNERS else graph
+
+def encoder_inputs(history: np.ndarray, profile: np.ndarray) -> Values:
+    steps = len(history)
+    if not steps:
+        history = np.zeros((1, history.shape[1]), np.float32)  # a GRU needs a step, even a masked one
+    return {"history": history[None], "length": np.array([[steps]]), "profile": profile[None, None]}
+
+
+def tile_for(cost: Cost, steps: int) -> int:
+    if cost.per_pair:
+        return min(512, max(64, TILE_PAIRS // max(steps, 1) // 64 * 64))
+    return max(512, TILE_MULTIPLY_ADDS // cost.per_candidate)
+
+
+def graph_runner(bundle: Bundle, stage: Stage) -> Callable[[Values], Values]:
+    graph = Graph(bundle.graph(stage.name))
+    return partial(RUNNERS[stage.type], graph) if stage.type in RUNNERS else graph
 
 
 def _in_pieces(graph: Graph, values: Values) -> Values:

@@ -2,8 +2,17 @@
 
 from typing import Any
 
+import numpy as np
+
 from penchant.bundle import Bundle
-from penchant.engines.weights import AttentionWeights, EvolutionWeights, Floats, HeadWeights, Layer
+from penchant.engines.weights import (
+    AttentionWeights,
+    EncoderWeights,
+    EvolutionWeights,
+    Floats,
+    HeadWeights,
+    Layer,
+)
 
 
 class StageWeights:
@@ -17,6 +26,10 @@ class StageWeights:
             if name.startswith(f"{stage}.")
         }
 
+    def linear(self, name: str, suffix: str = "") -> Layer:
+        weight = self.tensors[f"{name}.weight{suffix}"]
+        return Layer(weight, self.tensors.get(f"{name}.bias{suffix}", np.zeros(len(weight), np.float32)), 1)
+
     def tower(self) -> tuple[float, tuple[Layer, ...]]:
         """The slope after the first layer, which is summed in parts, and the layers that follow."""
         first, *slopes = self.settings["slopes"]
@@ -24,6 +37,34 @@ class StageWeights:
             Layer(self.tensors[f"tower.{2 * at + 1}.weight"], self.tensors[f"tower.{2 * at + 1}.bias"], slope)
             for at, slope in enumerate([*slopes, 1.0])
         )
+
+
+def encoder_weights(bundle: Bundle) -> EncoderWeights:
+    encode, attend, evolve = (StageWeights(bundle, name) for name in ("encode", "attend", "evolve"))
+    scan, drive = evolve.settings["variant"] == "scan", evolve.linear("input")
+    readers = {"drive": drive if scan else Layer(drive.weight, 0 * drive.bias, 1)}
+    if "step.weight" in attend.tensors:
+        readers["offsets"] = attend.linear("step")
+    elif narrowing(bundle) is None:
+        readers["keys"] = attend.linear("key")
+    profile = encode.linear("bias.layer")
+    return EncoderWeights(
+        input=encode.linear("extractor", "_ih_l0"),
+        hidden=encode.linear("extractor", "_hh_l0"),
+        readers=readers,
+        scan=scan,
+        profile=Layer(profile.weight[:, : encode.settings["profile_width"]], profile.bias, 1),
+        taste=encode.linear("taste.step") if "taste.fading" in encode.tensors else None,
+        fading=encode.settings["fading"],
+    )
+
+
+def narrowing(bundle: Bundle) -> Floats | None:
+    """W' [S, D], where bilinear attention is cheaper as `h . (W'q)` and the encoder's kernel can give h."""
+    key = StageWeights(bundle, "attend").tensors.get("key.weight")
+    return (
+        key.T if key is not None and key.shape[1] < len(key) and "encode" in bundle.manifest.kernel else None
+    )
 
 
 def attention_weights(bundle: Bundle) -> AttentionWeights:

@@ -23,6 +23,19 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class EncoderWeights:
+    """A GRU with torch's gates r, z and n, and linear layers over its states, which are S wide."""
+
+    input: Layer  # [3S, D]
+    hidden: Layer  # [3S, S]
+    readers: dict[str, Layer]  # by the name of the value that each gives at every step
+    scan: bool  # the drive is a scan's, and so is activated: u, and then u * n
+    profile: Layer  # gives the head's `bias`
+    taste: Layer | None  # reads the last state, and is added to the items' fading sum
+    fading: float  # an item's weight in that sum falls with this power of its age
+
+
+@dataclass(frozen=True)
 class AttentionWeights:
     """How step t is scored against a candidate q.
 

@@ -84,7 +84,7 @@ def test_the_bundle_gives_the_librarys_scores(publish, kind, options, fused):
     source = enlarged(kind(every_column(), PAIRED, **options))
     model = assert_same_scores(publish(source), source)
     assert (model.name, model.manifest.labels) == (kind.__name__.lower(), "imported")
-    assert model.manifest.kernel.keys() - {"head"} == fused
+    assert model.manifest.kernel.keys() - {"encode", "head"} == fused
     assert model.engine.name == ("fused" if fused else "onnx")
 
 

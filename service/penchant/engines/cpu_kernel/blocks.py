@@ -1,12 +1,13 @@
 """A Numba type for a small matrix that lives in vector registers.
 
-A block has a row for each unit of a layer and a lane for each candidate. Its arithmetic is elementwise and
-broadcasts like NumPy's, over scalars and single rows. Its shape is part of its type, so every operation
-unrolls into plain vector instructions, and `rows` and `vectors` must be constants.
+A block's arithmetic is elementwise and broadcasts like NumPy's, over scalars and single rows. Its shape is
+part of its type, so every operation unrolls into plain vector instructions, and `rows` and `vectors` must
+be constants.
 """
 
 import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
@@ -14,7 +15,16 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from penchant.engines.cpu_kernel.vectors import FLOATS, INTEGERS, Definition, Memory, multiply_add, splat
+from penchant.engines.cpu_kernel.compiler import LANES
+from penchant.engines.cpu_kernel.vectors import (
+    FLOATS,
+    INTEGERS,
+    Definition,
+    Memory,
+    call,
+    multiply_add,
+    splat,
+)
 
 
 class Block(types.Type):
@@ -153,3 +163,35 @@ def at_most(_: Any, block: Any, bound: Any) -> Definition:
 def low_bits_as_exponent(_: Any, block: Any) -> Definition:
     """Shift each float's lowest bits up into its exponent, which leaves a power of two."""
     return _elementwise(lambda b, x: b.bitcast(b.shl(b.bitcast(x, INTEGERS), INTEGERS(23)), FLOATS), block)
+
+
+@intrinsic
+def sqrt(_: Any, block: Any) -> Definition:
+    return _elementwise(lambda b, x: call(b, f"llvm.sqrt.v{LANES}f32", FLOATS, x), block)
+
+
+@intrinsic
+def low_halves(_: Any, first: Any, second: Any) -> Definition:
+    """The lowest 16 bits of a float from each block, side by side in the place of one float."""
+
+    def join(b: Any, low: ir.Value, high: ir.Value) -> ir.Value:
+        halves = ir.VectorType(ir.IntType(16), 2 * LANES)
+        order = [at for lane in range(LANES) for at in (2 * lane, 2 * (LANES + lane))]
+        mask = ir.VectorType(ir.IntType(32), 2 * LANES)(order)
+        return b.bitcast(b.shuffle_vector(b.bitcast(low, halves), b.bitcast(high, halves), mask), FLOATS)
+
+    return _elementwise(join, first, second)
+
+
+@intrinsic
+def total(_: Any, block: Any) -> Definition:
+    """The sum of all of a block's numbers."""
+
+    def emit(_context: Any, builder: Any, _: Any, values: Any) -> Any:
+        vector = reduce(builder.fadd, cgutils.unpack_tuple(builder, values[0]))
+        scalar = FLOATS.element
+        found = call(builder, f"llvm.vector.reduce.fadd.v{LANES}f32", scalar, scalar(0), vector)
+        found.fastmath.add("reassoc")  # as a tree, not lane after lane
+        return found
+
+    return types.float32(block), emit

@@ -6,7 +6,8 @@ from numpy.typing import NDArray
 from penchant.compiling import inline
 from penchant.engines.cpu_kernel.activations import SIGMOID_SCALE, TANH_SCALE, sigmoid, tanh
 from penchant.engines.cpu_kernel.blocks import Block, fma, load, part, store
-from penchant.engines.cpu_kernel.layout import aligned_zeros, pack
+from penchant.engines.cpu_kernel.layout import aligned_empty
+from penchant.engines.cpu_kernel.precision import Panels, pack_panels
 from penchant.engines.weights import EvolutionWeights, Floats
 
 AUGRU, AGRU, AIGRU = range(3)
@@ -15,11 +16,12 @@ VARIANTS = {"augru": AUGRU, "agru": AGRU, "aigru": AIGRU}
 _R, _U, _N = range(3)
 GATES = {AUGRU: (_R, _U, _N), AGRU: (_R, _N), AIGRU: (_R, _U, _N)}
 
-# The order of the rows and their scales, then in that order: the hidden weights' panels and both biases.
-Cell = tuple[NDArray[np.intp], Floats, Floats, Floats, Floats]
+# The order of the rows and their scales, then in that order: the hidden weights' panels, the weight that
+# a 1 in them stands for, and both biases.
+Cell = tuple[NDArray[np.intp], Floats, Panels, float, Floats, Floats]
 
 
-def pack_cell(weights: EvolutionWeights, units: int) -> Cell:
+def pack_cell(weights: EvolutionWeights, units: int, fast: bool) -> Cell:
     """Give each panel every gate of `units` units, and fold in the scales that the activations expect."""
     width = weights.hidden_weight.shape[1]
     gates = GATES[VARIANTS[weights.variant]]
@@ -32,15 +34,15 @@ def pack_cell(weights: EvolutionWeights, units: int) -> Cell:
         ]
     )
     scale = np.where(order // width == _N, TANH_SCALE, SIGMOID_SCALE).astype(np.float32)
-    panels = pack(weights.hidden_weight[order] * scale[:, None], len(gates) * units)
-    return order, scale, panels, weights.hidden_bias[order] * scale, weights.input_bias[order] * scale
+    panels = pack_panels(weights.hidden_weight[order] * scale[:, None], len(gates) * units, fast)
+    return order, scale, *panels, weights.hidden_bias[order] * scale, weights.input_bias[order] * scale
 
 
 @inline
 def input_terms(drive: Floats, cell: Cell, variant: int) -> Floats:
     """Drive [T, 3H] in the cell's order and scale. AIGRU adds its bias later, after attention."""
-    order, scale, _, _, bias = cell
-    terms = aligned_zeros((len(drive), len(order)))
+    order, scale, _, _, _, bias = cell
+    terms = aligned_empty((len(drive), len(order)))
     for step in range(len(drive)):
         for row in range(len(order)):
             terms[step, row] = drive[step, order[row]] * scale[row]
@@ -53,7 +55,7 @@ def input_terms(drive: Floats, cell: Cell, variant: int) -> Floats:
 def open_gates(scratch: Floats, panel: int, inputs: Block, hidden: Block, variant: int, rows: int) -> None:
     """Apply the reset gate to a panel's sums, `rows` rows a gate, and leave the rest for `update_state`.
 
-    Scratch holds three matrices of one shape: the state, and what goes into u and into n.
+    Scratch starts with three matrices of one shape: the state, and what goes into u and into n.
     """
     r = sigmoid(part(inputs + hidden, _R, rows))
     store(scratch[_N], panel * rows, 0, fma(r, part(hidden, -1, rows), part(inputs, -1, rows)))

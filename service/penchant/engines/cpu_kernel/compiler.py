@@ -14,9 +14,16 @@ _HAS = set(FEATURES.split(","))
 
 LANES = 16 if "+avx512f" in _HAS else 8 if "+avx" in _HAS else 4  # floats in a vector register
 REGISTERS = 32 if "+avx512f" in _HAS or TRIPLE.startswith(("aarch64", "arm64")) else 16
+INTEGER_PRODUCTS = "+avx512vnni" in _HAS or ("+avxvnni" in _HAS and LANES == 8)
 
 # Any float32 matrix converts to this type, writable or not and whatever its strides, so it compiles once.
 MATRIX = types.Array(types.float32, 2, "A", readonly=True)
+
+SUBROUTINE: dict[str, Any] = {
+    "jit_options": {"_nrt": False, "forceinline": True, "error_model": "numpy"},
+    "strict": False,
+    "prefer_literal": True,
+}
 
 
 def subroutine(function: Function) -> Function:
@@ -24,6 +31,5 @@ def subroutine(function: Function) -> Function:
 
     It may not allocate, and in return its array views cost no atomic reference counts.
     """
-    options = {"_nrt": False, "forceinline": True, "error_model": "numpy"}
-    overload(function, jit_options=options, strict=False, prefer_literal=True)(lambda *_: function)
+    overload(function, **SUBROUTINE)(lambda *_: function)
     return function

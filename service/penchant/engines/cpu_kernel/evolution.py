@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 from numba import typeof, types
 
-from penchant.compiling import compile_kernel, inline
+from penchant.compiling import compile_kernel
 from penchant.engines.cpu_kernel.blocks import fma, load, spread, store, zeros
 from penchant.engines.cpu_kernel.cell import (
     AIGRU,
@@ -19,7 +19,8 @@ from penchant.engines.cpu_kernel.cell import (
     update_state,
 )
 from penchant.engines.cpu_kernel.compiler import LANES, MATRIX, REGISTERS, subroutine
-from penchant.engines.cpu_kernel.layout import aligned_zeros, in_wide_tiles
+from penchant.engines.cpu_kernel.layout import DEPTH_STEP, aligned_zeros, copy, in_wide_tiles, round_up
+from penchant.engines.cpu_kernel.precision import operand
 from penchant.engines.cpu_kernel.product import product
 from penchant.engines.weights import EvolutionWeights, Floats
 
@@ -36,13 +37,13 @@ _ARRAYS = types.float32[:, ::1], MATRIX, MATRIX  # interest, drive, attention
 class Evolution:
     """Runs the recurrence for each candidate. One instance serves any number of threads."""
 
-    def __init__(self, weights: EvolutionWeights) -> None:
+    def __init__(self, weights: EvolutionWeights, fast: bool = False) -> None:
         self._width = weights.hidden_weight.shape[1]
         variant = VARIANTS[weights.variant]
-        cell = pack_cell(weights, UNITS)
+        cell = pack_cell(weights, UNITS, fast)
         self._for_many = self._for_few = _compile_tiled(variant, typeof(cell)), cell
-        if self._width > MODEST_WIDTH:
-            self._for_few = _compile_one_by_one(variant, typeof(cell)), pack_cell(weights, TILE)
+        if self._width > MODEST_WIDTH and not fast:  # it has no integer form, and would round differently
+            self._for_few = _compile_one_by_one(variant, typeof(cell)), pack_cell(weights, TILE, False)
 
     def __call__(self, drive: Floats, attention: Floats) -> Floats:
         """The last state [C, H], from drive [T, 3H] and attention [T, C]."""
@@ -64,17 +65,17 @@ def _compile_tiled(variant: int, cell_type: types.Type) -> Callable[..., None]:
         steps, candidates = attention.shape
         terms = input_terms(drive, cell, variant)
         focus = aligned_zeros((steps, TILE))
-        scratch = aligned_zeros((3, terms.shape[1] // rows * UNITS, TILE))
+        scratch = aligned_zeros((4, round_up(interest.shape[1], DEPTH_STEP), TILE))
         wide = in_wide_tiles(candidates, VECTORS)
         first = 0
         while first < candidates:
             count = min(TILE if first < wide else LANES, candidates - first)
-            _copy(focus, attention[:, first:], steps, count)
+            copy(focus, attention[:, first:], steps, count)
             if first < wide:
                 _run_tile(scratch, focus, terms, cell, variant, rows, VECTORS)
             else:
                 _run_tile(scratch, focus, terms, cell, variant, rows, 1)
-            _copy(interest[first:], scratch[0].T, count, interest.shape[1])
+            copy(interest[first:], scratch[0].T, count, interest.shape[1])
             first += count
 
     return compile_kernel(tiled, *_ARRAYS, cell_type, variant=variant)
@@ -85,14 +86,17 @@ def _run_tile(
     scratch: Floats, attention: Floats, terms: Floats, cell: Cell, variant: int, rows: int, vectors: int
 ) -> None:
     """Leave in `scratch[0]` the last state [H, lanes] of a tile, given its attention [T, lanes]."""
-    _, _, panels, hidden_bias, input_bias = cell
+    _, _, panels, unit, hidden_bias, input_bias = cell
     state = scratch[0]
-    for unit in range(len(state)):
-        store(state, unit, 0, zeros(1, vectors))
+    for row in range(len(state)):
+        store(state, row, 0, zeros(1, vectors))
     for step in range(len(terms)):
         a = load(attention, step, 0, 1, vectors)
+        source, scale = operand(panels, unit, state, scratch[3], vectors)
+        depth = panels.shape[1] if step else 0  # the first state is zero
         for panel in range(len(panels)):
-            hidden = product(spread(hidden_bias, panel * rows, rows, vectors), panels[panel], state)
+            hidden = spread(hidden_bias, panel * rows, rows, vectors)
+            hidden = product(hidden, panels[panel, :depth], source, scale)
             inputs = spread(terms[step], panel * rows, rows, vectors)
             if variant == AIGRU:
                 inputs = fma(a, inputs, spread(input_bias, panel * rows, rows, vectors))
@@ -106,7 +110,7 @@ def _compile_one_by_one(variant: int, cell_type: types.Type) -> Callable[..., No
 
     def one_by_one(interest: Floats, drive: Floats, attention: Floats, cell: Cell) -> None:
         """Units in the lanes, and a row for each gate. It rounds exactly as `tiled` does."""
-        _, _, panels, hidden_bias, input_bias = cell
+        _, _, panels, _, hidden_bias, input_bias = cell
         count, width, _ = panels.shape
         weights = panels.reshape(count, width * gates, TILE)
         hidden_rows, input_rows = hidden_bias.reshape(-1, TILE), input_bias.reshape(-1, TILE)
@@ -118,21 +122,13 @@ def _compile_one_by_one(variant: int, cell_type: types.Type) -> Callable[..., No
                 a = zeros(1, VECTORS) + attention[step, candidate]
                 for panel in range(count):
                     hidden = load(hidden_rows, panel * gates, 0, gates, VECTORS)
-                    for k in range(width):
+                    for k in range(width if step else 0):
                         hidden = fma(load(weights[panel], k * gates, 0, gates, VECTORS), state[0, k], hidden)
                     inputs = load(terms[step], panel * gates, 0, gates, VECTORS)
                     if variant == AIGRU:
                         inputs = fma(a, inputs, load(input_rows, panel * gates, 0, gates, VECTORS))
                     open_gates(scratch, panel, inputs, hidden, variant, 1)
                 update_state(scratch, a, variant, VECTORS)
-            _copy(interest[candidate:], state, 1, width)
+            copy(interest[candidate:], state, 1, width)
 
     return compile_kernel(one_by_one, *_ARRAYS, cell_type, variant=variant)
-
-
-@inline
-def _copy(target: Floats, source: Floats, rows: int, columns: int) -> None:
-    """Copy the corner of a matrix. Numba's slice assignment does the same, but is slow to compile."""
-    for row in range(rows):
-        for column in range(columns):
-            target[row, column] = source[row, column]

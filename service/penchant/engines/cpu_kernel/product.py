@@ -3,22 +3,35 @@
 from typing import Any
 
 from llvmlite import ir
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from penchant.engines.cpu_kernel.vectors import Definition, Memory, multiply_add
+from penchant.engines.cpu_kernel.vectors import (
+    FLOATS,
+    INTEGERS,
+    Definition,
+    Memory,
+    multiply_add,
+    multiply_add_pairs,
+)
 
 
 @intrinsic
-def product(_: Any, total: Any, panel: Any, tile: Any) -> Definition:
-    """The block `total + panel.T @ tile`, for weights [K, rows or more] and inputs [K or more, lanes].
+def product(_: Any, total: Any, panel: Any, tile: Any, scale: Any) -> Definition:
+    """The block `total + panel.T @ tile`, for a panel [K, rows or more] and a tile [K or more, lanes].
 
-    The sums stay in registers throughout. Each weight is read once for all of the tile's vectors, and each
-    input once for all of the panel's rows, so the multipliers do not wait for memory.
+    The sums stay in registers throughout. Each number of the panel is read once for all of the tile's
+    vectors, and each of the tile once for all of the panel's rows, so the multipliers never wait for memory.
+
+    `scale` is None for floats. Otherwise both hold pairs of 16-bit integers, and it multiplies their product.
     """
+    exact = scale == types.none
+    assert panel.dtype == (types.float32 if exact else types.int16)
+    instruction = multiply_add if exact else multiply_add_pairs
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        sums = cgutils.alloca_once_value(builder, values[0])
+        sums = cgutils.alloca_once_value(builder, values[0] if exact else context.get_constant_null(total))
         weights, inputs = (
             Memory(context, builder, panel, values[1]),
             Memory(context, builder, tile, values[2]),
@@ -28,16 +41,23 @@ def product(_: Any, total: Any, panel: Any, tile: Any) -> Definition:
             vectors = inputs.read(start, total.vectors)
             old = iter(cgutils.unpack_tuple(builder, builder.load(sums)))
             new = [
-                multiply_add(builder, weight, vector, next(old))
+                instruction(builder, weight, vector, next(old))
                 for weight in weights.splats(start, total.rows)
                 for vector in vectors
             ]
             builder.store(cgutils.pack_array(builder, new), sums)
             end_of_loop = builder.block
         _forbid_unrolling(end_of_loop.terminator)
-        return builder.load(sums)
+        if exact:
+            return builder.load(sums)
+        found, addends, scales = (
+            cgutils.unpack_tuple(builder, block) for block in (builder.load(sums), values[0], values[3])
+        )
+        floats = [builder.sitofp(builder.bitcast(vector, INTEGERS), FLOATS) for vector in found]
+        cells = zip(floats, scales * total.rows, addends, strict=True)
+        return cgutils.pack_array(builder, [multiply_add(builder, *cell) for cell in cells])
 
-    return total(total, panel, tile), emit
+    return total(total, panel, tile, scale), emit
 
 
 def _forbid_unrolling(branch: ir.Instruction) -> None:

@@ -6,7 +6,7 @@ from functools import cache
 from penchant.compiling import compile_kernel
 from penchant.engines.cpu_kernel.blocks import fma, load, spread, store, zeros
 from penchant.engines.cpu_kernel.compiler import LANES, MATRIX, REGISTERS, subroutine
-from penchant.engines.cpu_kernel.layout import aligned_zeros
+from penchant.engines.cpu_kernel.layout import aligned_empty, aligned_zeros, round_up
 from penchant.engines.weights import Floats
 
 # The state of this many candidates, by this many vectors of units, stays in registers through all steps.
@@ -32,7 +32,7 @@ def _compile() -> Callable[..., Floats]:
     def scan(drive: Floats, attention: Floats) -> Floats:
         steps, candidates = attention.shape
         width = drive.shape[1] // 2
-        interest = aligned_zeros((candidates, (width + STRIP - 1) // STRIP * STRIP))
+        interest = aligned_empty((candidates, round_up(width, STRIP)))
         gates = aligned_zeros((2, steps, STRIP))
         whole = candidates // ROWS * ROWS
         for unit in range(0, width, STRIP):

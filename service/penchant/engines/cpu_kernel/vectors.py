@@ -22,17 +22,32 @@ def splat(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
     return builder.shuffle_vector(first, first, INTEGERS(None))
 
 
+def call(builder: ir.IRBuilder, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
+    """Call one of LLVM's intrinsic functions."""
+    kind = ir.FunctionType(result, [operand.type for operand in operands])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
+
+
 def multiply_add(builder: ir.IRBuilder, *operands: ir.Value) -> ir.Value:
-    kind = ir.FunctionType(FLOATS, [FLOATS] * 3)
-    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LANES}f32")
-    return builder.call(function, operands)
+    return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, *operands)
+
+
+def multiply_add_pairs(builder: ir.IRBuilder, left: ir.Value, right: ir.Value, sums: ir.Value) -> ir.Value:
+    """Add to each 32-bit integer of `sums` the dot product of two pairs of 16-bit integers. It needs VNNI."""
+    operands = (builder.bitcast(vector, INTEGERS) for vector in (sums, left, right))
+    return builder.bitcast(
+        call(builder, f"llvm.x86.avx512.vpdpwssd.{32 * LANES}", INTEGERS, *operands), FLOATS
+    )
 
 
 class Memory:
-    """Reads and writes an array of 32-bit numbers, checked under NUMBA_BOUNDSCHECK."""
+    """Reads and writes an array 32 bits at a time: a float, or a pair of 16-bit integers.
+
+    It checks bounds under NUMBA_BOUNDSCHECK.
+    """
 
     def __init__(self, context: Any, builder: ir.IRBuilder, kind: types.Array, array: ir.Value) -> None:
-        assert kind.dtype.bitwidth == 32
+        self._group = 32 // kind.dtype.bitwidth
         self._context, self._builder, self._kind = context, builder, kind
         self._array = context.make_array(kind)(context, builder, array)
         self.shape = cgutils.unpack_tuple(builder, self._array.shape)
@@ -57,6 +72,6 @@ class Memory:
 
     def _locate(self, start: list[ir.Value], offset: int, item: ir.Type) -> ir.Value:
         builder, check = self._builder, bool(numba.config.BOUNDSCHECK)
-        index = [*start[:-1], builder.add(start[-1], cgutils.intp_t(offset))]
+        index = [*start[:-1], builder.add(start[-1], cgutils.intp_t(offset * self._group))]
         found = cgutils.get_item_pointer(self._context, builder, self._kind, self._array, index, False, check)
         return builder.bitcast(found, item.as_pointer())
