@@ -34,7 +34,7 @@ from penchant.vocabulary import RESERVED, UNKNOWN, Vocabulary
 
 log = logging.getLogger(__name__)
 
-PROBE_TOLERANCE = 2e-5
+PROBE_TOLERANCE = {"exact": 2e-5, "fast": 2e-3}
 WORK_TO_SPREAD = 40_000_000  # multiply-adds; below this the hand-over costs more than it saves
 LANES = 64  # candidates are split at multiples of the kernels' widest tile
 
@@ -46,7 +46,14 @@ class Model:
 
     engine: Engine
 
-    def __init__(self, path: Path, engine: str = "auto", device: str = "auto", threads: int | None = None):
+    def __init__(
+        self,
+        path: Path,
+        engine: str = "auto",
+        device: str = "auto",
+        threads: int | None = None,
+        precision: str = "exact",
+    ):
         bundle = Bundle(path)
         self.name = path.absolute().parent.name
         self.version = int(path.name) if VERSION.fullmatch(path.name) else 0
@@ -59,7 +66,7 @@ class Model:
         self._feature_tables = bundle.tensors("features")
         self._threads = threads or available_cpus()
         self._pool = ThreadPoolExecutor(self._threads, "penchant-tile")
-        self.engine = start_engine(bundle, engine, device, self._reproduce_probes, self._rehearse)
+        self.engine = start_engine(bundle, engine, device, self._reproduce_probes, self._rehearse, precision)
 
     @classmethod
     def load(
@@ -69,15 +76,16 @@ class Model:
         engine: str = "auto",
         device: str = "auto",
         threads: int | None = None,
+        precision: str = "exact",
     ) -> "Model":
         """Open `MODELS/name` at its pinned or newest sound version, or exactly `MODELS/name/version`."""
         path = Path(path)
         if (path / MANIFEST).exists():
-            return cls(path, engine, device, threads)
+            return cls(path, engine, device, threads, precision)
         faults = []
         for version in wanted_versions(path, pinned_version(path)):
             try:
-                model = cls(version_folder(path, version), engine, device, threads)
+                model = cls(version_folder(path, version), engine, device, threads, precision)
             except BundleError as fault:
                 faults.append(fault)
                 continue
@@ -239,7 +247,7 @@ class Model:
         for probe in self.manifest.probes:
             scores = self.score(probe.user_id, probe.candidates, history=probe.history, context=probe.context)
             error = float(np.abs(scores - probe.scores).max())
-            if error > PROBE_TOLERANCE:
+            if error > PROBE_TOLERANCE[engine.precision]:
                 raise BundleError(
                     f"the {engine.name} engine on {engine.device} misses a probe score of {self.name} "
                     f"version {self.version} by {error:.1e}. Try another --engine, or export the model anew"

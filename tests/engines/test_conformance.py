@@ -10,10 +10,13 @@ import torch
 
 from penchant import Model
 from penchant.bundle import Bundle
+from penchant.engines.cpu_kernel import INTEGER_PRODUCTS
 from penchant.engines.cuda.driver import why_no_gpu
 from penchant.engines.cuda.onnx import BucketedEngine, why_no_provider
 from penchant.engines.cuda.plan import Blocks
 from penchant.engines.stage_weights import attention_weights, evolution_weights
+from penchant.errors import UserError
+from penchant.model import PROBE_TOLERANCE
 from penchant_train.export.publishing import export
 from support import formulas, simulator
 from support.conformance import (
@@ -79,6 +82,46 @@ def test_on_the_cpu(subject_of, name, engine):
     model = Model.load(path, engine=engine, device="cpu", threads=1)
     assert (model.engine.name, model.engine.device) == (engine, "cpu")
     conform(model, cases)
+
+
+@pytest.mark.skipif(not INTEGER_PRODUCTS, reason="needs a CPU with VNNI")
+@pytest.mark.parametrize("name", ["dien-default", "dien-augru-mlp", "dien-aigru-mlp-deep", "din-mlp"])
+def test_at_the_fast_precision(subject_of, name):
+    path, cases = subject_of(name)
+    fast, exact = (Model.load(path, device="cpu", precision=precision) for precision in ("fast", "exact"))
+    assert (fast.engine.precision, exact.engine.precision) == ("fast", "exact")
+    found = np.concatenate([fast.answer(case.query).scores for case in cases])
+    np.testing.assert_allclose(found, np.concatenate([case.scores for case in cases]), rtol=0, atol=2e-3)
+    assert (found != np.concatenate([exact.answer(case.query).scores for case in cases])).any()
+
+
+@pytest.mark.parametrize(
+    ("name", "engine", "vnni", "cause"),
+    [
+        ("dien-scan", "auto", True, "nothing else would gain"),
+        ("rtcn", "auto", True, "nothing else would gain"),
+        ("dien-default", "onnx", True, "only the fused engine"),
+        ("dien-default", "auto", False, "no VNNI"),
+    ],
+)
+def test_where_fast_gains_nothing_it_runs_exact_and_says_so(
+    subject_of, name, engine, vnni, cause, caplog, monkeypatch
+):
+    monkeypatch.setattr("penchant.engines.cpu_kernel.INTEGER_PRODUCTS", vnni)
+    path, cases = subject_of(name)
+    model = Model.load(path, engine=engine, device="cpu", precision="fast")
+    assert model.engine.precision == "exact" and cause in caplog.text
+    check_against_torch(model, cases)
+
+
+@pytest.mark.skipif(not INTEGER_PRODUCTS, reason="needs a CPU with VNNI")
+def test_a_fast_engine_that_misses_its_probes_gives_way_to_the_exact_one(subject_of, caplog, monkeypatch):
+    monkeypatch.setitem(PROBE_TOLERANCE, "fast", 0)
+    path, _ = subject_of("dien-augru-mlp")
+    assert Model.load(path, device="cpu", precision="fast").engine.precision == "exact"
+    assert "misses a probe" in caplog.text
+    with pytest.raises(UserError, match="exact or fast"):
+        Model.load(path, precision="half")
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -15,15 +15,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import penchant
-from penchant.engines.cpu_kernel import Attention, Evolution, Scan, blocks
+from penchant.engines.cpu_kernel import INTEGER_PRODUCTS, Attention, Encoder, Evolution, Head, Scan, blocks
 from penchant.engines.cpu_kernel.compiler import LANES
-from penchant.engines.weights import AttentionWeights, EvolutionWeights, Layer
+from penchant.engines.weights import AttentionWeights, EncoderWeights, EvolutionWeights, HeadWeights, Layer
 from support import formulas
 
 VARIANTS = ["augru", "agru", "aigru"]
 BILINEAR, PLAIN = (), (80, 40)
 
 quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
+with_vnni = pytest.mark.skipif(not INTEGER_PRODUCTS, reason="needs a CPU with VNNI")
 seeds = st.integers(0, 2**32).map(np.random.default_rng)
 
 
@@ -54,6 +55,18 @@ def evolution_case(rng, variant, steps, count, width, gain=1.0):
     biases = normal(rng, 2, 3 * width)
     weights = EvolutionWeights(variant, biases[0], matrix(rng, 3 * width, width, gain), biases[1])
     return weights, (normal(rng, steps, 3 * width, scale=gain), rng.random((steps, count), np.float32))
+
+
+def layer(rng, outputs, inputs, slope=1.0):
+    return Layer(matrix(rng, outputs, max(inputs, 1))[:, :inputs], normal(rng, outputs), slope)
+
+
+def head_case(rng, count, width, state_width, sizes, products):
+    first = [matrix(rng, sizes[0], inputs) for inputs in (width, state_width)]
+    more = (matrix(rng, sizes[0], width), matrix(rng, width, state_width)) if products else (None, None)
+    layers = layer(rng, sizes[1], sizes[0], 0.25), layer(rng, 1, sizes[1])
+    shapes = (count, width), (count, state_width), (1, sizes[0]), (1, width)
+    return HeadWeights(*first, *more, -0.5, layers), [normal(rng, *shape) for shape in shapes]
 
 
 def assert_close(found, expected, tolerance=2e-6):
@@ -103,6 +116,80 @@ def test_the_scan_follows_the_formulas(rng, steps, count, width):
     drive = formulas.scan_drive(matrix(rng, 2 * width, 4), 0, normal(rng, steps, 4)).astype(np.float32)
     attention = rng.random((steps, count), np.float32)
     assert_close(Scan()(drive, attention), formulas.scan(drive, attention))
+
+
+@quick
+@given(rng=seeds, steps=st.integers(0, 20), widths=st.tuples(*[st.integers(1, 70)] * 4), data=st.data())
+def test_the_encoder_follows_the_formulas(rng, steps, widths, data):
+    width, step_width, state_width, units = widths
+    scan, taste, profile_width = (
+        data.draw(kind) for kind in (st.booleans(), st.booleans(), st.integers(0, 9))
+    )
+    weights = EncoderWeights(
+        layer(rng, 3 * step_width, width),
+        layer(rng, 3 * step_width, step_width),
+        {"offsets": layer(rng, units, step_width), "drive": layer(rng, 2 * state_width, step_width)},
+        scan,
+        layer(rng, units, profile_width),
+        layer(rng, width, step_width) if taste else None,
+        fading=0.6,
+    )
+    arguments = normal(rng, steps, width), normal(rng, 1, profile_width)
+    found = Encoder(weights, longest=20)(*arguments)
+    for name, expected in formulas.encoder(weights, *arguments).items():
+        assert_close(found[name], expected)
+
+
+@quick
+@given(
+    rng=seeds, count=st.integers(1, 110), widths=st.tuples(*[st.integers(1, 70)] * 4), products=st.booleans()
+)
+def test_the_head_follows_the_formulas(rng, count, widths, products):
+    weights, (candidates, interest, *user) = head_case(rng, count, *widths[:2], widths[2:], products)
+    head = Head(weights)
+    assert_close(head(candidates, interest, *user), formulas.head(weights, candidates, interest, *user))
+    assert_close(
+        head(candidates, interest[:, :0], *user), formulas.head(weights, candidates, 0 * interest, *user)
+    )
+
+
+def test_a_logit_does_not_depend_on_the_other_candidates():
+    weights, (candidates, interest, *user) = head_case(np.random.default_rng(0), 101, 7, 5, (9, 3), True)
+    head = Head(weights)
+    alone = np.concatenate([head(candidates[[row]], interest[[row]], *user) for row in range(101)])
+    candidates[0] = interest[0] = np.nan
+    together = head(candidates, interest, *user)
+    assert np.isnan(together[0])
+    np.testing.assert_array_equal(together[1:], alone[1:])
+
+
+@with_vnni
+@quick
+@given(
+    rng=seeds,
+    steps=st.integers(0, 20),
+    count=st.integers(1, 100),
+    widths=st.tuples(*[st.integers(1, 70)] * 3),
+)
+def test_the_fast_precision_stays_near_the_formulas(rng, steps, count, widths):
+    scorer, arguments = attention_case(rng, widths[1:], steps, count, widths[0], softmax=False)
+    assert_close(Attention(scorer, fast=True)(*arguments), formulas.attention(scorer, *arguments), 1e-3)
+    cell, arguments = evolution_case(rng, "augru", steps, count, widths[0])
+    assert_close(Evolution(cell, fast=True)(*arguments), formulas.evolution(cell, *arguments), 2e-4)
+
+
+@with_vnni
+@pytest.mark.parametrize("size", [0, 1e-6, 1, 1e6])
+@pytest.mark.parametrize("pattern", [np.ones(64), np.eye(64)[0]], ids=["flat", "spike"])
+def test_integers_do_not_overflow_when_weights_and_inputs_line_up(pattern, size):
+    rows = np.tile(pattern, (64, 1)).astype(np.float32)
+    weights = AttentionWeights(
+        False, rows, rows, 0.25, (Layer(rows, 0 * rows[0], 0.25), Layer(-rows[:1], rows[0, :1] * 0, 1))
+    )
+    arguments = 3 * rows[:2], 0 * rows[:2], size * rows[:3]
+    np.testing.assert_allclose(
+        Attention(weights, fast=True)(*arguments), formulas.attention(weights, *arguments), rtol=1e-3
+    )
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -159,13 +246,14 @@ def test_a_step_without_attention_leaves_the_state_exactly_as_it_was(variant):
     np.testing.assert_array_equal(evolution(drive, attention), evolution(drive[:5], attention[:5]))
 
 
-@pytest.fixture(params=[BILINEAR, PLAIN], ids=["bilinear", "mlp"])
+@pytest.fixture(params=["bilinear", "mlp", pytest.param("fast", marks=with_vnni)])
 def model(request):
     """Both stages as one function, and arguments for it."""
     rng = np.random.default_rng(4)
-    scorer, arguments = attention_case(rng, request.param, 30, 70, 18)
+    sizes, fast = BILINEAR if request.param == "bilinear" else PLAIN, request.param == "fast"
+    scorer, arguments = attention_case(rng, sizes, 30, 70, 18)
     cell, (drive, _) = evolution_case(rng, "augru", 30, 70, 22)
-    attention, evolution = Attention(scorer), Evolution(cell)
+    attention, evolution = Attention(scorer, fast), Evolution(cell, fast)
     return lambda drive, *inputs: evolution(drive, attention(*inputs)), (drive, *arguments)
 
 
@@ -212,7 +300,11 @@ def test_shapes_that_do_not_fit_are_refused():
     rng = np.random.default_rng(6)
     scorer, (keys, offsets, candidates) = attention_case(rng, PLAIN, 10, 4, 8)
     cell, (drive, attention) = evolution_case(rng, "augru", 10, 4, 8)
+    head, (*per_candidate, bias, taste) = head_case(rng, 4, 8, 8, (5, 3), True)
     for call, complaint in [
+        (lambda: Head(head)(*per_candidate, bias[:, 1:], taste), "do not fit"),
+        (lambda: Head(head)(*per_candidate, bias, None), "do not fit"),
+        (lambda: Scan()(drive[1:], attention), "differ in steps"),
         (lambda: Attention(scorer)(keys, offsets, candidates[:, 1:]), "differ in width"),
         (lambda: Attention(scorer)(keys[:, 1:], offsets, candidates[:, 1:]), "keys"),
         (lambda: Attention(scorer)(keys, offsets[1:], candidates), "Offsets"),

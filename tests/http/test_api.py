@@ -194,7 +194,11 @@ def test_models_says_what_runs_and_what_a_score_means(server):
         ("dien", True, "rank_only"),
         ("rtcn", False, "rank_only"),
     ]
-    assert (listed[0].engine, listed[0].context) == ("fused", ["device", "hour"])
+    assert (listed[0].engine, listed[0].precision, listed[0].context) == (
+        "fused",
+        "exact",
+        ["device", "hour"],
+    )
     assert server.metric("penchant_model_info", model="dien", engine="fused", device=listed[0].device) == 1
 
 

@@ -1,4 +1,4 @@
-"""DIEN's attention and evolution in float64 NumPy, sharing no code with any kernel."""
+"""DIEN's stages in float64 NumPy, sharing no code with any kernel."""
 
 import numpy as np
 
@@ -57,3 +57,39 @@ def scan(drive, attention):
         u, u_times_n = np.split(term, 2)
         state = state + a * (u_times_n - u * state)
     return state
+
+
+def _linear(layer, x):
+    return _leaky(x.astype(np.float64) @ layer.weight.T + layer.bias, layer.slope)
+
+
+def encoder(weights, history, profile):
+    """The user's values by name, from history [T, D] and profile [1, U]."""
+    states = [np.zeros(weights.hidden.weight.shape[1])]
+    for item in history:
+        input_r, input_z, input_n = np.split(_linear(weights.input, item), 3)
+        hidden_r, hidden_z, hidden_n = np.split(_linear(weights.hidden, states[-1]), 3)
+        z, n = _sigmoid(input_z + hidden_z), np.tanh(input_n + _sigmoid(input_r + hidden_r) * hidden_n)
+        states.append((1 - z) * n + z * states[-1])
+    steps = np.array(states)[1:]
+    values = {"keys": steps, "bias": _linear(weights.profile, profile)}
+    values |= {name: _linear(layer, steps) for name, layer in weights.readers.items()}
+    if weights.scan:
+        values["drive"] = scan_drive(weights.readers["drive"].weight, weights.readers["drive"].bias, steps)
+    if weights.taste:
+        fading = np.arange(len(history), 0.0, -1) ** -weights.fading
+        values["taste"] = _linear(weights.taste, states[-1][None]) + fading / np.linalg.norm(fading) @ history
+    return values
+
+
+def head(weights, candidates, interest, bias, taste):
+    """Logits [C], from candidates [C, D], interest [C, H], bias [1, F] and taste [1, D]."""
+    q, s = candidates.astype(np.float64), interest.astype(np.float64)
+    x, direct = q @ weights.candidate.T + s @ weights.interest.T + bias, 0
+    if weights.lift is not None:
+        p = (s @ weights.lift.T + taste) * q
+        x, direct = x + p @ weights.product.T, p.sum(axis=1)
+    x = _leaky(x, weights.slope)
+    for layer in weights.layers:
+        x = _linear(layer, x)
+    return x[:, 0] + direct

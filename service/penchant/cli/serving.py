@@ -12,8 +12,8 @@ from penchant.serving.settings import Settings, is_service_link
 app = typer.Typer()
 
 SCORE_SETTINGS = (
-    "models store namespace threads device engine default_model split pin when_store_down store_timeout "
-    "look_back max_candidates max_body_bytes log_level"
+    "models store namespace threads device engine precision default_model split pin when_store_down "
+    "store_timeout look_back max_candidates max_body_bytes log_level"
 )
 
 Command = Callable[..., None]

@@ -28,11 +28,16 @@ GPU_REMEDY = (
 )
 
 
-def start_engine(bundle: Bundle, engine: str, device: str, check: Check, rehearse: Rehearsal) -> Engine:
+def start_engine(
+    bundle: Bundle, engine: str, device: str, check: Check, rehearse: Rehearsal, precision: str = "exact"
+) -> Engine:
     """The best engine of those asked for that starts and passes `check`."""
+    if precision not in ("exact", "fast"):
+        raise UserError(f"the precision is exact or fast, not {precision!r}")
+    fast = _start_fast(bundle, engine, device, check) if precision == "fast" else None
     if device != "auto":
-        return _start_on(device, bundle, engine, check)
-    on_cpu = _start_on("cpu", bundle, engine, check)
+        return fast or _start_on(device, bundle, engine, check)
+    on_cpu = fast or _start_on("cpu", bundle, engine, check)
     if cause := _why_not_on_gpu(bundle.manifest):
         log.info("passed over the engines on cuda, because %s", cause)
         return on_cpu
@@ -42,6 +47,22 @@ def start_engine(bundle: Bundle, engine: str, device: str, check: Check, rehears
         except (UserError, Unavailable) as error:
             log.warning("passed over the %s engine on cuda: %s", choice[1], error)
     return on_cpu
+
+
+def _start_fast(bundle: Bundle, engine: str, device: str, check: Check) -> Engine | None:
+    from penchant.engines.fused import FastEngine, why_not_fast  # Numba is slow to import
+
+    cause = why_not_fast(bundle)
+    if engine not in ("auto", "fused") or device not in ("auto", "cpu"):
+        cause = "only the fused engine on the CPU has another"
+    if not cause:
+        try:
+            check(fast := FastEngine(bundle))
+            return fast
+        except BundleError:
+            cause = "the fast one misses a probe score"
+    log.warning("this %s runs at the exact precision, because %s", bundle.manifest.kind, cause)
+    return None
 
 
 def _start_on(device: str, bundle: Bundle, engine: str, check: Check) -> Engine:

@@ -26,7 +26,7 @@ class SplitEngine(Engine):
     """Stands for the GPU's engine. `least` is the fewest candidates worth the GPU, by history length."""
 
     def __init__(self, on_cpu: Engine, on_gpu: Engine, least: dict[int, float]) -> None:
-        self.name, self.device = on_gpu.name, on_gpu.device
+        self.name, self.device, self.precision = on_gpu.name, on_gpu.device, on_cpu.precision
         self._on_cpu, self._on_gpu, self._least = on_cpu, on_gpu, sorted(least.items(), reverse=True)
 
     def for_size(self, steps: int, candidates: int) -> Engine:

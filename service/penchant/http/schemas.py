@@ -168,6 +168,7 @@ class ModelInfo(Reply):
     kind: str
     engine: str
     device: str
+    precision: str
     default: bool
     traffic_share: float
     """Of the requests that name no model."""

@@ -134,6 +134,7 @@ def _info(model: Model, service: Service) -> dict[str, Any]:
         "kind": manifest.kind,
         "engine": model.engine.name,
         "device": model.engine.device,
+        "precision": model.engine.precision,
         "default": split.shares.get(model.name) == 1,
         "traffic_share": split.shares.get(model.name, 0.0),
         "shadow": model.name == service.settings.shadow,

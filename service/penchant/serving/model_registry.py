@@ -142,6 +142,7 @@ class ModelRegistry:
                 settings.engine,
                 settings.device,
                 settings.worker_threads(),
+                settings.precision,
             )
             items = model.catalogue.vocabulary.ids
             model.answer(Query("", items[:WARM_UP_CANDIDATES], items[: model.rule.length]))

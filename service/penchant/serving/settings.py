@@ -33,6 +33,9 @@ class Settings:
     )
     device: Literal["auto", "cpu", "cuda"] = _setting("auto", "Where models run.")
     engine: Literal["auto", "fused", "onnx"] = _setting("auto", "What runs them.")
+    precision: Literal["exact", "fast"] = _setting(
+        "exact", "fast is within 0.002, and quicker where it applies."
+    )
 
     default_model: str = _setting("", "Answers when none is named. Default: the only model, else dien.")
     split: str = _setting("", "Share users among models, as dien=90,rtcn=10.")
