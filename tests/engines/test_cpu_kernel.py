@@ -15,7 +15,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import penchant
-from penchant.engines.cpu_kernel import INTEGER_PRODUCTS, Attention, Encoder, Evolution, Head, Scan, blocks
+from penchant.engines.cpu_kernel import (
+    INTEGER_PRODUCTS,
+    AttentionKernel,
+    EncoderKernel,
+    EvolutionKernel,
+    HeadKernel,
+    ScanKernel,
+    blocks,
+)
 from penchant.engines.cpu_kernel.compiler import LANES
 from penchant.engines.weights import AttentionWeights, EncoderWeights, EvolutionWeights, HeadWeights, Layer
 from support import formulas
@@ -77,12 +85,12 @@ def assert_close(found, expected, tolerance=2e-6):
 
 def test_a_case_worked_by_hand():
     keys = np.array([[0], [np.log(3)]], np.float32)
-    attention = Attention(AttentionWeights(softmax=True))(keys, None, np.ones((1, 1), np.float32))
+    attention = AttentionKernel(AttentionWeights(softmax=True))(keys, None, np.ones((1, 1), np.float32))
     assert_close(attention, np.array([[0.25], [0.75]]))
 
     # With no weights u = 1/2 and n = tanh(drive), which is 1 and then -1: s = 1/8, then 1/8 + 3/8 * -9/8.
     nothing = np.zeros(3, np.float32)
-    evolution = Evolution(EvolutionWeights("augru", nothing, nothing[:, None], nothing))
+    evolution = EvolutionKernel(EvolutionWeights("augru", nothing, nothing[:, None], nothing))
     assert_close(
         evolution(np.array([[0, 0, 99], [0, 0, -99]], np.float32), attention), np.array([[-19 / 64]])
     )
@@ -97,7 +105,7 @@ def test_attention_follows_the_formulas(depth, rng, steps, count, width, data):
     sizes = data.draw(st.tuples(*[st.integers(1, 90)] * depth))
     softmax, slope = data.draw(st.booleans()), data.draw(st.sampled_from([0, 0.25, 1, -0.5, 1.5]))
     weights, arguments = attention_case(rng, sizes, steps, count, width, softmax, slope)
-    assert_close(Attention(weights)(*arguments), formulas.attention(weights, *arguments))
+    assert_close(AttentionKernel(weights)(*arguments), formulas.attention(weights, *arguments))
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -105,7 +113,7 @@ def test_attention_follows_the_formulas(depth, rng, steps, count, width, data):
 @given(rng=seeds, steps=st.integers(0, 20), count=st.integers(1, 100), width=st.integers(1, 50))
 def test_evolution_follows_the_formulas(variant, rng, steps, count, width):
     weights, arguments = evolution_case(rng, variant, steps, count, width)
-    interest = Evolution(weights)(*arguments)
+    interest = EvolutionKernel(weights)(*arguments)
     assert interest.flags.c_contiguous
     assert_close(interest, formulas.evolution(weights, *arguments))
 
@@ -115,7 +123,7 @@ def test_evolution_follows_the_formulas(variant, rng, steps, count, width):
 def test_the_scan_follows_the_formulas(rng, steps, count, width):
     drive = formulas.scan_drive(matrix(rng, 2 * width, 4), 0, normal(rng, steps, 4)).astype(np.float32)
     attention = rng.random((steps, count), np.float32)
-    assert_close(Scan()(drive, attention), formulas.scan(drive, attention))
+    assert_close(ScanKernel()(drive, attention), formulas.scan(drive, attention))
 
 
 @quick
@@ -135,7 +143,7 @@ def test_the_encoder_follows_the_formulas(rng, steps, widths, data):
         fading=0.6,
     )
     arguments = normal(rng, steps, width), normal(rng, 1, profile_width)
-    found = Encoder(weights, longest=20)(*arguments)
+    found = EncoderKernel(weights, longest=20)(*arguments)
     for name, expected in formulas.encoder(weights, *arguments).items():
         assert_close(found[name], expected)
 
@@ -146,7 +154,7 @@ def test_the_encoder_follows_the_formulas(rng, steps, widths, data):
 )
 def test_the_head_follows_the_formulas(rng, count, widths, products):
     weights, (candidates, interest, *user) = head_case(rng, count, *widths[:2], widths[2:], products)
-    head = Head(weights)
+    head = HeadKernel(weights)
     assert_close(head(candidates, interest, *user), formulas.head(weights, candidates, interest, *user))
     assert_close(
         head(candidates, interest[:, :0], *user), formulas.head(weights, candidates, 0 * interest, *user)
@@ -155,7 +163,7 @@ def test_the_head_follows_the_formulas(rng, count, widths, products):
 
 def test_a_logit_does_not_depend_on_the_other_candidates():
     weights, (candidates, interest, *user) = head_case(np.random.default_rng(0), 101, 7, 5, (9, 3), True)
-    head = Head(weights)
+    head = HeadKernel(weights)
     alone = np.concatenate([head(candidates[[row]], interest[[row]], *user) for row in range(101)])
     candidates[0] = interest[0] = np.nan
     together = head(candidates, interest, *user)
@@ -173,9 +181,9 @@ def test_a_logit_does_not_depend_on_the_other_candidates():
 )
 def test_the_fast_precision_stays_near_the_formulas(rng, steps, count, widths):
     scorer, arguments = attention_case(rng, widths[1:], steps, count, widths[0], softmax=False)
-    assert_close(Attention(scorer, fast=True)(*arguments), formulas.attention(scorer, *arguments), 1e-3)
+    assert_close(AttentionKernel(scorer, fast=True)(*arguments), formulas.attention(scorer, *arguments), 1e-3)
     cell, arguments = evolution_case(rng, "augru", steps, count, widths[0])
-    assert_close(Evolution(cell, fast=True)(*arguments), formulas.evolution(cell, *arguments), 2e-4)
+    assert_close(EvolutionKernel(cell, fast=True)(*arguments), formulas.evolution(cell, *arguments), 2e-4)
 
 
 @with_vnni
@@ -188,7 +196,7 @@ def test_integers_do_not_overflow_when_weights_and_inputs_line_up(pattern, size)
     )
     arguments = 3 * rows[:2], 0 * rows[:2], size * rows[:3]
     np.testing.assert_allclose(
-        Attention(weights, fast=True)(*arguments), formulas.attention(weights, *arguments), rtol=1e-3
+        AttentionKernel(weights, fast=True)(*arguments), formulas.attention(weights, *arguments), rtol=1e-3
     )
 
 
@@ -196,7 +204,7 @@ def test_integers_do_not_overflow_when_weights_and_inputs_line_up(pattern, size)
 @pytest.mark.parametrize(("steps", "width"), [(0, 65), (9, 70), (9, 128)])
 def test_few_candidates_of_a_wide_model_get_the_same_interest(variant, steps, width):
     weights, (drive, attention) = evolution_case(np.random.default_rng(0), variant, steps, 40, width)
-    evolution = Evolution(weights)
+    evolution = EvolutionKernel(weights)
     together = evolution(drive, attention)
     assert_close(together, formulas.evolution(weights, drive, attention))
     np.testing.assert_array_equal(evolution(drive, attention[:, :3]), together[:3])
@@ -208,14 +216,16 @@ def test_error_stays_small_over_a_long_history_with_large_weights(variant):
     scorer, arguments = attention_case(rng, PLAIN, 1000, 20, 32)
     cell, (drive, _) = evolution_case(rng, variant, 1000, 20, 32, gain=2)
     expected = formulas.evolution(cell, drive, formulas.attention(scorer, *arguments))
-    assert_close(Evolution(cell)(drive, Attention(scorer)(*arguments)), expected)
+    assert_close(EvolutionKernel(cell)(drive, AttentionKernel(scorer)(*arguments)), expected)
 
 
 def test_softmax_counts_a_long_tail_of_tiny_weights():
     keys = np.full((1000, 1), -17, np.float32)  # each is under half a rounding step of the first
     keys[0] = 0
     weights, arguments = AttentionWeights(softmax=True), (keys, None, np.ones((1, 1), np.float32))
-    assert_close(Attention(weights)(*arguments), formulas.attention(weights, *arguments), tolerance=2e-7)
+    assert_close(
+        AttentionKernel(weights)(*arguments), formulas.attention(weights, *arguments), tolerance=2e-7
+    )
 
 
 def test_gates_are_accurate_over_their_whole_range():
@@ -224,7 +234,9 @@ def test_gates_are_accurate_over_their_whole_range():
     weights = EvolutionWeights("aigru", nothing, nothing[:, None], nothing)
     sweep = np.concatenate([np.linspace(-40, 40, 100_001), [-1e30, 1e30]]).astype(np.float32)
     arguments = np.ones((1, 3), np.float32), sweep[None]
-    assert_close(Evolution(weights)(*arguments), formulas.evolution(weights, *arguments), tolerance=5e-7)
+    assert_close(
+        EvolutionKernel(weights)(*arguments), formulas.evolution(weights, *arguments), tolerance=5e-7
+    )
 
 
 @pytest.mark.parametrize("sizes", [BILINEAR, PLAIN])
@@ -232,17 +244,19 @@ def test_extreme_logits_stay_finite(sizes):
     rng = np.random.default_rng(2)
     scorer, (keys, offsets, candidates) = attention_case(rng, sizes, 30, 20, 16)
     arguments = keys * 1e12, offsets, candidates * 1e12
-    attention = Attention(scorer)(*arguments)
+    attention = AttentionKernel(scorer)(*arguments)
     assert_close(attention, formulas.attention(scorer, *arguments))
     cell, (drive, _) = evolution_case(rng, "augru", 30, 20, 16)
-    assert_close(Evolution(cell)(drive * 1e30, attention), formulas.evolution(cell, drive * 1e30, attention))
+    assert_close(
+        EvolutionKernel(cell)(drive * 1e30, attention), formulas.evolution(cell, drive * 1e30, attention)
+    )
 
 
 @pytest.mark.parametrize("variant", ["augru", "agru"])
 def test_a_step_without_attention_leaves_the_state_exactly_as_it_was(variant):
     weights, (drive, attention) = evolution_case(np.random.default_rng(3), variant, 8, 5, 10)
     attention[5:] = 0
-    evolution = Evolution(weights)
+    evolution = EvolutionKernel(weights)
     np.testing.assert_array_equal(evolution(drive, attention), evolution(drive[:5], attention[:5]))
 
 
@@ -253,7 +267,7 @@ def model(request):
     sizes, fast = BILINEAR if request.param == "bilinear" else PLAIN, request.param == "fast"
     scorer, arguments = attention_case(rng, sizes, 30, 70, 18)
     cell, (drive, _) = evolution_case(rng, "augru", 30, 70, 22)
-    attention, evolution = Attention(scorer, fast), Evolution(cell, fast)
+    attention, evolution = AttentionKernel(scorer, fast), EvolutionKernel(cell, fast)
     return lambda drive, *inputs: evolution(drive, attention(*inputs)), (drive, *arguments)
 
 
@@ -290,7 +304,7 @@ def test_threads_share_one_instance(model):
 
 def test_attention_stays_valid_after_later_calls():
     weights, (keys, offsets, candidates) = attention_case(np.random.default_rng(5), PLAIN, 10, 40, 8)
-    attention = Attention(weights)
+    attention = AttentionKernel(weights)
     first = attention(keys, offsets, candidates)
     attention(keys, offsets, -candidates)
     assert_close(first, formulas.attention(weights, keys, offsets, candidates))
@@ -302,14 +316,14 @@ def test_shapes_that_do_not_fit_are_refused():
     cell, (drive, attention) = evolution_case(rng, "augru", 10, 4, 8)
     head, (*per_candidate, bias, taste) = head_case(rng, 4, 8, 8, (5, 3), True)
     for call, complaint in [
-        (lambda: Head(head)(*per_candidate, bias[:, 1:], taste), "do not fit"),
-        (lambda: Head(head)(*per_candidate, bias, None), "do not fit"),
-        (lambda: Scan()(drive[1:], attention), "differ in steps"),
-        (lambda: Attention(scorer)(keys, offsets, candidates[:, 1:]), "differ in width"),
-        (lambda: Attention(scorer)(keys[:, 1:], offsets, candidates[:, 1:]), "keys"),
-        (lambda: Attention(scorer)(keys, offsets[1:], candidates), "Offsets"),
-        (lambda: Attention(scorer)(keys, None, candidates), "Offsets"),
-        (lambda: Evolution(cell)(drive[1:], attention), "Drive"),
+        (lambda: HeadKernel(head)(*per_candidate, bias[:, 1:], taste), "do not fit"),
+        (lambda: HeadKernel(head)(*per_candidate, bias, None), "do not fit"),
+        (lambda: ScanKernel()(drive[1:], attention), "differ in steps"),
+        (lambda: AttentionKernel(scorer)(keys, offsets, candidates[:, 1:]), "differ in width"),
+        (lambda: AttentionKernel(scorer)(keys[:, 1:], offsets, candidates[:, 1:]), "keys"),
+        (lambda: AttentionKernel(scorer)(keys, offsets[1:], candidates), "Offsets"),
+        (lambda: AttentionKernel(scorer)(keys, None, candidates), "Offsets"),
+        (lambda: EvolutionKernel(cell)(drive[1:], attention), "Drive"),
         (lambda: replace(scorer, layers=scorer.layers[1:]), "one score"),
         (lambda: replace(cell, hidden_bias=cell.hidden_bias[1:]), "3H"),
     ]:
@@ -333,10 +347,10 @@ def test_vector_accesses_are_checked_when_numba_checks_bounds(monkeypatch):
 
 START = """
 import numpy as np
-from penchant.engines.cpu_kernel import Attention
+from penchant.engines.cpu_kernel import AttentionKernel
 from penchant.engines.weights import AttentionWeights
 
-attention = Attention(AttentionWeights(softmax=True))
+attention = AttentionKernel(AttentionWeights(softmax=True))
 ones = np.ones((4, 2), np.float32)
 assert (attention(ones, None, ones) == 0.25).all()
 print("loaded" if attention._kernel.stats.cache_hits else "compiled")

@@ -52,7 +52,7 @@ def why_not_fast(bundle: Bundle) -> str | None:
 
 
 def _gru_encoder(bundle: Bundle) -> Callable[[np.ndarray, np.ndarray], Values]:
-    return cpu_kernel.Encoder(stage_weights.encoder_weights(bundle), bundle.manifest.history.length)
+    return cpu_kernel.EncoderKernel(stage_weights.encoder_weights(bundle), bundle.manifest.history.length)
 
 
 def _graph_encoder(bundle: Bundle, stage: Stage) -> Callable[[np.ndarray, np.ndarray], Values]:
@@ -73,7 +73,7 @@ def _first(batch: Values) -> Values:
 
 def _attention(bundle: Bundle, fast: bool) -> Runner:
     weights, narrowing = stage_weights.attention_weights(bundle), stage_weights.narrowing(bundle)
-    kernel = cpu_kernel.Attention(weights, fast)
+    kernel = cpu_kernel.AttentionKernel(weights, fast)
     narrow = None if narrowing is None else cpu_kernel.Projection(narrowing)
 
     def attend(values: Values, steps: int) -> None:
@@ -90,7 +90,9 @@ def _attention(bundle: Bundle, fast: bool) -> Runner:
     return attend
 
 
-def _evolution(bundle: Bundle, kernel: cpu_kernel.Evolution | cpu_kernel.Scan, gates: int) -> Runner:
+def _evolution(
+    bundle: Bundle, kernel: cpu_kernel.EvolutionKernel | cpu_kernel.ScanKernel, gates: int
+) -> Runner:
     for_kernel = "head" in bundle.manifest.kernel  # which skips an interest that has no columns
 
     def evolve(values: Values, steps: int) -> None:
@@ -105,15 +107,17 @@ def _evolution(bundle: Bundle, kernel: cpu_kernel.Evolution | cpu_kernel.Scan, g
 
 
 def _recurrence(bundle: Bundle, fast: bool) -> Runner:
-    return _evolution(bundle, cpu_kernel.Evolution(stage_weights.evolution_weights(bundle), fast), gates=3)
+    return _evolution(
+        bundle, cpu_kernel.EvolutionKernel(stage_weights.evolution_weights(bundle), fast), gates=3
+    )
 
 
 def _scan(bundle: Bundle, _: bool) -> Runner:
-    return _evolution(bundle, cpu_kernel.Scan(), gates=2)
+    return _evolution(bundle, cpu_kernel.ScanKernel(), gates=2)
 
 
 def _head(bundle: Bundle, _: bool) -> Runner:
-    kernel = cpu_kernel.Head(stage_weights.head_weights(bundle))
+    kernel = cpu_kernel.HeadKernel(stage_weights.head_weights(bundle))
 
     def head(values: Values, _: int) -> None:
         values["logits"] = kernel(

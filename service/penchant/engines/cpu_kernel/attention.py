@@ -33,7 +33,7 @@ PanelLayer = tuple[Panels, float, Floats, float]
 Network = tuple[Floats, Floats, float, float, float, tuple[PanelLayer, ...]]
 
 
-class Attention:
+class AttentionKernel:
     """Scores a history against candidates. One instance serves any number of threads."""
 
     def __init__(self, weights: AttentionWeights, fast: bool = False) -> None:

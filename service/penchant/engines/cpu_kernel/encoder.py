@@ -18,7 +18,7 @@ from penchant.engines.weights import EncoderWeights, Floats, Layer
 GATE_VECTORS = 3 * VECTORS  # a strip of units has its three gates side by side
 
 
-class Encoder:
+class EncoderKernel:
     """One instance serves any number of threads."""
 
     def __init__(self, weights: EncoderWeights, longest: int) -> None:

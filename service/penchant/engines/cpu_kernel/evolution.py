@@ -34,7 +34,7 @@ FEW_CANDIDATES, MODEST_WIDTH = 4, 64
 _ARRAYS = types.float32[:, ::1], MATRIX, MATRIX  # interest, drive, attention
 
 
-class Evolution:
+class EvolutionKernel:
     """Runs the recurrence for each candidate. One instance serves any number of threads."""
 
     def __init__(self, weights: EvolutionWeights, fast: bool = False) -> None:

@@ -16,7 +16,7 @@ from penchant.engines.weights import Floats, HeadWeights, Layer
 BATCH = 48  # candidates whose activations stay in the caches between layers; a multiple of `dense.ROWS`
 
 
-class Head:
+class HeadKernel:
     """One instance serves any number of threads."""
 
     def __init__(self, weights: HeadWeights) -> None:

@@ -14,7 +14,7 @@ ROWS, VECTORS = (8, 2) if REGISTERS == 32 else (4, 2)
 STRIP = VECTORS * LANES
 
 
-class Scan:
+class ScanKernel:
     """Runs `s += a * (u * n - u * s)` for each candidate. One instance serves any number of threads."""
 
     def __init__(self) -> None:
