@@ -104,6 +104,8 @@ class Catalogue:
         True if a feature has changed."""
         before, trained = self._changes.get(row, {}), self._bundle.item_attributes(self._base_row(row))
         given = {column_name(name): value for name, value in attributes.items()}
+        for name in given.keys() & self._features.keys():
+            given[name] = self._features[name].as_in_files(given[name])
         after = {
             name: value
             for name, value in (before | given).items()

@@ -9,6 +9,9 @@ from typing import Literal
 
 import numpy as np
 
+from penchant.amounts import plain_number
+from penchant.errors import UserError
+
 BLANK = 0
 UNSEEN = 1
 FIRST_VALUE = 2
@@ -63,6 +66,20 @@ class Feature:
     @cached_property
     def _rows(self) -> dict[str, int]:
         return {value: row for row, value in enumerate(self.values, FIRST_VALUE)}
+
+    @property
+    def is_number(self) -> bool:
+        return self.kind in ("numeric", "linear")
+
+    def as_in_files(self, value: object) -> object:
+        """`$5.50` as the plain number that a file's column would have given training."""
+        if not isinstance(value, str) or spelling(value) in self._rows:
+            return value
+        try:
+            plain = spelling(plain_number(spelling(value)))
+        except UserError:
+            return value
+        return plain if self.is_number or plain in self._rows else value
 
     def accepts(self, value: object) -> bool:
         text = spelling(value)

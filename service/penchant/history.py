@@ -1,7 +1,7 @@
 """The one rule that turns a user's events into a history, in training, evaluation and serving.
 
 - Events are ordered by timestamp, then item id, then behaviour. Arrival order never matters.
-- The same user, item, behaviour and timestamp is one event sent twice.
+- The same user, item, behaviour and timestamp is one event sent twice. `Buy` and `buy` are one behaviour.
 - A model keeps the behaviours that it was trained on, then the newest `length` events.
   An event without a behaviour always counts.
 """
@@ -9,6 +9,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from penchant.names import behavior_name
 
 RULE_VERSION = 1
 MAX_ID_BYTES = 128
@@ -39,6 +41,10 @@ class HistoryRule:
     length: int
     behaviors: tuple[str, ...] | None = None  # None keeps every behaviour
     version: int = RULE_VERSION
+
+    def __post_init__(self) -> None:
+        if self.behaviors:
+            object.__setattr__(self, "behaviors", tuple(dict.fromkeys(map(behavior_name, self.behaviors))))
 
     def keeps(self, behavior: str) -> bool:
         return self.behaviors is None or not behavior or behavior in self.behaviors

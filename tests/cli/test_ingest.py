@@ -58,7 +58,7 @@ def test_only_clicks_are_stored_and_a_second_run_changes_nothing(penchant, store
         code, out, err = penchant("ingest", log, "--column", "user_id=Customer")
         assert (code, out) == (0, f"ingested 2 events into {store.store.description}\n")
         assert "1 with no user" in err and "1 row with label 0" in err and "3/3" in err
-        assert "1 of them is a repeat" in err and "ignored columns: device" in err
+        assert "1 of those read is a repeat" in err and "ignored columns: device" in err
         assert store.everything() == expected
     store.add(expected)  # a posted event and an ingested one are the same event
     assert store.everything() == expected

@@ -222,6 +222,11 @@ def test_a_blank_keeps_an_items_earlier_value(read, save):
     )
 
 
+def test_a_total_is_not_an_item(read, save):
+    table, rows = read(save("item_id,title,price\nTotal,Cereal,3\nTotal,,3\n"), read_items)
+    assert (rows, table.skipped) == ([("Total", "Cereal", "3")], {"a total in place of an item": 1})
+
+
 def test_the_items_may_name_their_id_in_their_own_way(read, save):
     file, columns = save("Variant SKU\na\n"), {"item_id": "Lineitem sku"}
     assert read(file, read_items, columns=columns, item_columns={"item_id": "Variant SKU"})[1] == [("a",)]

@@ -137,7 +137,13 @@ def test_a_posted_time_is_the_same_as_in_a_file(times):
     numbers += [10**digits for digits in range(8, 12)] + list(range(2 * 10**8, 22 * 10**8, 10**8))  # no gaps
     texts = list(map(str, numbers))
     assert list(map(posted, numbers)) == list(map(posted, texts)) == times(texts)
-    for text in ("20240314", "202403141830", "20240314183005", "2024-03-14T18:30:05.9999+01:00"):
+    for text in (
+        "20240314",
+        "2024031418",
+        "202403141830",
+        "20240314183005",
+        "2024-03-14T18:30:05.9999+01:00",
+    ):
         assert [posted(text)] == times([text])
 
 

@@ -16,6 +16,7 @@ SINGLE = (*IDS, "timestamp", "behavior", "label")  # one value in each row
 NEEDED = {"user_id": "no user", "item_id": "no item", "timestamp": "no time", "label": "no label"}
 # R and Python write these for a missing value. In a further column they may be a country or a colour.
 MISSING = ("NA", "nan", "None")
+TOTALS = ("Total", "TOTAL", "Totals", "Grand Total", "Grand total")  # a spreadsheet's last row
 YES = ("1", "true", "t", "yes", "y")
 NO = ("0", "false", "f", "no", "n")
 NESTED = "is a list or an object"
@@ -66,6 +67,9 @@ def _reason_to_skip(source: Source, columns: Mapping[str, SourceColumn], kind: K
             reasons[f"{name} IS NULL" + ("" if source.typed else f" OR {among(name, MISSING)}")] = NEEDED[
                 name
             ]
+    if kind is ITEMS and not source.typed:
+        unnamed = "".join(f" AND {name} IS NULL" for name in ITEMS.optional if name in columns)
+        reasons[among("item_id", TOTALS) + unnamed] = "a total in place of an item"
     return "CASE " + " ".join(f"WHEN {when} THEN '{reason}'" for when, reason in reasons.items()) + " END"
 
 

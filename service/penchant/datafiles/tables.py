@@ -45,7 +45,9 @@ class LoadedTable:
         if self.merged:
             clauses.append(f"merged {self.merged:,} more into another row of the same id")
         if self.repeats:
-            clauses.append(f"{self.repeats:,} of them {'are repeats' if self.repeats > 1 else 'is a repeat'}")
+            clauses.append(
+                f"{self.repeats:,} of those read {'are repeats' if self.repeats > 1 else 'is a repeat'}"
+            )
         if self.tied:
             clauses.append(
                 f"{self.tied:,} events are tied in time with another of their user, and go by item id "

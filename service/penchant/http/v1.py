@@ -5,6 +5,9 @@ from typing import Any
 
 from fastapi import Response
 
+from penchant.amounts import plain_number
+from penchant.errors import UserError
+from penchant.features import spelling
 from penchant.history import Event, Item
 from penchant.http import schemas
 from penchant.http.responses import OrjsonResponse
@@ -60,13 +63,16 @@ async def add_events(body: schemas.EventsRequest, exchange: CurrentExchange) -> 
     if untimed:  # last, because only these would be stored twice by a retry
         await exchange.service.store.append(untimed)
     metrics.EVENTS.inc(len(body.events))
+    if unread := exchange.service.registry.count_unread(event.behavior for event in body.events):
+        metrics.UNREAD_EVENTS.inc(unread)
     return OrjsonResponse({"accepted": len(body.events)})
 
 
 @router.post("/v1/items", dependencies=[FULL_KEY])
 async def put_items(body: schemas.ItemsRequest, service: CurrentService) -> schemas.Accepted:
     """Add items, or change their attributes or availability. Every worker follows within seconds."""
-    items = [_item(change, position) for position, change in enumerate(body.items)]
+    numeric = service.registry.numeric_attributes()
+    items = [_item(change, position, numeric) for position, change in enumerate(body.items)]
     if items:
         await service.store.put_items(items)
     return schemas.Accepted(accepted=len(items))
@@ -109,13 +115,18 @@ def _check_time(timestamp: int, position: int) -> None:
         raise Refusal("invalid", f"events[{position}].timestamp: {error}") from None
 
 
-def _item(change: schemas.ItemChange, position: int) -> Item:
+def _item(change: schemas.ItemChange, position: int, numeric: set[str]) -> Item:
     try:
         attributes = by_column_name(change.model_extra or {})
         if misspelled := attributes.keys() & {"item_id", "available"}:
             raise ValueError(f"write the field {min(misspelled)} in exactly this way")
     except ValueError as error:
         raise Refusal("invalid", f"items[{position}]: {error}") from None
+    for name in numeric & attributes.keys():
+        try:
+            plain_number(spelling(attributes[name]))
+        except UserError as error:
+            raise Refusal("invalid", f"items[{position}].{name}: {error}") from None
     return Item(change.item_id, attributes, change.available)
 
 

@@ -10,14 +10,15 @@ from pydantic import AfterValidator, BeforeValidator, ValidationInfo, WithJsonSc
 
 from penchant.history import MAX_ID_BYTES, MOST_ATTRIBUTES
 from penchant.ids import check_id, check_ids
-from penchant.names import column_name
+from penchant.names import behavior_name, column_name
 from penchant.serving.refusals import check_count
 from penchant.serving.settings import Settings
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 FIRST_MILLISECOND = 10**11  # as seconds this is the year 5138, as milliseconds 1973
 NUMBER = re.compile(r"-?[0-9]{1,19}(\.[0-9]*)?")
-DIGIT_DATE = re.compile(r"((?:19[7-9]|20\d)\d[01]\d[0-3]\d)([0-2]\d(?:[0-5]\d){1,2})?")  # 20260301[1000[00]]
+# 20260301, and perhaps the hour, the minute and the second
+DIGIT_DATE = re.compile(r"((?:19[7-9]|20\d)\d(?:0[1-9]|1[0-2])[0-3]\d)([0-2]\d(?:[0-5]\d){0,2})?")
 MOST_NAME_CHARACTERS = 256
 MOST_ATTRIBUTE_CHARACTERS = 4096
 
@@ -58,7 +59,7 @@ def _behavior(value: object) -> str:
     if value is None or value == "":
         return ""
     try:
-        return check_id(value)
+        return behavior_name(check_id(value))
     except ValueError:
         raise ValueError(f"a behavior is a string of up to {MAX_ID_BYTES} bytes, with no NUL") from None
 

@@ -62,6 +62,7 @@ COLD_USERS = _counter("penchant_cold_users_total", "Replies for a user with no h
 DEGRADED = _counter("penchant_degraded_total", "Replies made while the store was down or emptied", "model")
 SCORES = _histogram("penchant_score", "One score drawn at random from each reply", PROBABILITIES, "model")
 EVENTS = _counter("penchant_events_total", "Events accepted")
+UNREAD_EVENTS = _counter("penchant_unread_events_total", "Events whose behaviour no serving model reads")
 MODEL_SWAPS = _counter("penchant_model_swaps_total", "Changes of the version served", "model")
 MODEL_REJECTIONS = _counter("penchant_model_rejections_total", "Versions that failed their checks", "model")
 SHADOW_REQUESTS = _counter(

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,6 +60,17 @@ class ModelRegistry:
             raise self._faults[0]
         if missing := sorted(self._pins.keys() - self.serving.keys()):
             raise UserError(f"--pin: {folder / missing[0]} has no sound version {self._pins[missing[0]]}")
+
+    def count_unread(self, behaviors: Iterable[str]) -> int:
+        """How many of these events' behaviours no serving model reads."""
+        rules = [loaded.model.rule for loaded in self.serving.values()]
+        return sum(not any(rule.keeps(behavior) for rule in rules) for behavior in behaviors if behavior)
+
+    def numeric_attributes(self) -> set[str]:
+        models = [loaded.model for loaded in self.serving.values()]
+        return {
+            feature.name for model in models for feature in model.manifest.item_features if feature.is_number
+        }
 
     async def follow_folders(self) -> None:
         """Swap in the versions that should serve now. A request keeps the one that it began with."""

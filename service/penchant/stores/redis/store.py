@@ -13,6 +13,7 @@ from typing import Any
 
 from penchant.errors import StoreUnavailable
 from penchant.history import Event, HistoryRule, Item
+from penchant.names import behavior_name
 from penchant.stores.base import APPEND_HORIZON_MS, Cursor, Store, StoreOptions, stamped
 from penchant.stores.redis.catalogue import RedisCatalogue
 from penchant.stores.redis.client import RedisClient
@@ -70,13 +71,21 @@ class RedisStore(Store):
         fields = await self._newest(user_id, self.options.look_back if limit is None else limit)
         return _events(user_id, fields)
 
-    async def _newest(self, user_id: str, count: int) -> list[str]:
+    async def _newest(self, user_id: str, count: int, spare: int = 0) -> list[str]:
         if count <= 0:
             return []
         key = self._users + user_id
         reader = self._reads if count <= LONGEST_SHARED_READ else self._client
-        [members] = await reader.pipeline([("ZRANGE", key, -count, -1)])
-        return _fields(members)
+        [members] = await reader.pipeline([("ZRANGE", key, -count - spare, -1)])
+        fields = _fields(members)
+        behaviors = "".join(fields[1::3])
+        if behaviors == behaviors.lower():
+            return fields[-3 * count :] if spare else fields
+        # A member may say `Buy`, and then the same event may be there again as `buy`.
+        events = dict.fromkeys(zip(fields[::3], map(behavior_name, fields[1::3]), fields[2::3], strict=True))
+        if len(events) < count and len(members) == count + spare:
+            return await self._newest(user_id, count, 2 * spare + count)
+        return [field for event in list(events)[-count:] for field in event]
 
     async def add(self, events: Sequence[Event]) -> None:
         by_user: dict[str, list[str]] = defaultdict(list)

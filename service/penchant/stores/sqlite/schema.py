@@ -4,6 +4,7 @@ import sqlite3
 from pathlib import Path
 
 from penchant.errors import UserError
+from penchant.names import behavior_name
 
 APPLICATION_ID = int.from_bytes(b"Pnch")
 
@@ -26,8 +27,10 @@ MIGRATIONS = [
     ) WITHOUT ROWID;
     CREATE INDEX changed_items ON items (namespace, revision)
     """,
-    # `available` is NULL until a change sets it.
+    # Behaviours are in lower case, and `available` is NULL until a change sets it.
     """
+    UPDATE OR REPLACE events SET behavior = behavior_name(behavior)
+    WHERE behavior GLOB '*[^a-z0-9_]*' AND behavior != behavior_name(behavior);
     CREATE TABLE new_items (
         namespace TEXT, item_id TEXT, attributes TEXT NOT NULL, available INTEGER,
         revision INTEGER NOT NULL,
@@ -56,6 +59,7 @@ def migrate(db: sqlite3.Connection) -> None:
     """In one transaction, so that an interruption leaves the file as it was."""
     if _version(db) == len(MIGRATIONS):
         return
+    db.create_function("behavior_name", 1, behavior_name)
     with db:
         db.execute("BEGIN IMMEDIATE")
         for migration in MIGRATIONS[_version(db) :]:  # read again: another worker may have come first
