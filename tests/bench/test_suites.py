@@ -75,7 +75,8 @@ def test_a_suite_fills_its_tables(fixtures, suite):
         timed = [
             value for row in table.rows for name, value in row.items() if name.endswith(("ms", " s", "/s"))
         ]
-        assert all(value is not None and value > 0 for value in timed), table.rows
+        assert timed.count(None) == (suite == "shapes")  # one peer cannot take an empty history
+        assert all(value is None or value > 0 for value in timed)
     assert all(part.series for part in section.parts if part not in tables)
 
 

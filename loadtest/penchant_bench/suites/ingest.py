@@ -53,7 +53,8 @@ def _ingest(fixtures: Fixtures, url: str, redis: Any) -> Table:
         for name, load in into_redis.items():
             redis.flushall()
             runs[name].append(load())
-            contents.add((redis.dbsize(), *redis.zrange(f"{KEY_PREFIX}u0", 0, -1, withscores=True)))
+            users = len(redis.keys(f"{KEY_PREFIX}*"))
+            contents.add((users, *redis.zrange(f"{KEY_PREFIX}u0", 0, -1, withscores=True)))
     if len(contents) > 1:
         raise Unavailable("penchant ingest and redis-cli stored different things, so they cannot be compared")
     runs["penchant ingest, SQLite"] = [ingest(f"sqlite:///{log.with_name('penchant.db')}")]
@@ -103,13 +104,13 @@ def _bytes_per_user(fixtures: Fixtures, url: str, redis: Any) -> Table:
     rows: list[Row] = []
     fill(url, draw_requests(items, Shape(1, 0), 1))  # Redis allocates statistics at each command's first use
     used()
-    redis.object("encoding", redis.randomkey())
+    redis.object("encoding", next(redis.scan_iter(f"{KEY_PREFIX}*")))
     for events in (10, 20, 50, 100, 128, 129, 200, 1000):
         redis.flushall()
         before = used()
         fill(url, draw_requests(items, Shape(events, 0), users, first_user=10**8))
         size = (used() - before) / users
-        encoding = redis.object("encoding", redis.randomkey()).decode()
+        encoding = redis.object("encoding", next(redis.scan_iter(f"{KEY_PREFIX}*"))).decode()
         rows.append(
             {"events": events, "bytes a user": size, "bytes an event": size / events, "encoding": encoding}
         )
