@@ -48,7 +48,7 @@ def say(line: str) -> None:
     print(line, file=sys.stderr)
 
 
-class Part(StrEnum):
+class StudyPart(StrEnum):
     ladder = "ladder"
     models = "models"
     interest = "interest"
@@ -97,7 +97,7 @@ def study(
     context: Features = None,
     item_feature: Features = None,
     only: Annotated[
-        list[Part] | None, typer.Option(help="Work out this part alone. Repeat it for more.")
+        list[StudyPart] | None, typer.Option(help="Work out this part alone. Repeat it for more.")
     ] = None,
     seeds: Annotated[int, typer.Option(min=1, help="How often to train each model.")] = 3,
     epochs: Annotated[int | None, typer.Option(help="At most. Default: each model's own.")] = None,
