@@ -90,7 +90,7 @@ def test_the_command_prints_tables_and_writes_a_report(models, tmp_path):
     assert swept == {("dien", "fused"), ("dien", "onnx"), ("rtcn", "onnx")}
     fused, _, hand_split, _ = engines["parts"][0]["rows"][:4]
     assert fused["x hand-split"] == hand_split["ms"] / fused["ms"]
-    assert (tmp_path / "report.html").read_text().count("<svg") == len(list(tmp_path.glob("*.svg"))) == 5
+    assert (tmp_path / "report.html").read_text().count("<svg") == 2 * len(list(tmp_path.glob("*.svg"))) == 10
 
 
 def test_a_peer_with_other_scores_fails_the_run_and_keeps_the_last_report(tmp_path, monkeypatch):

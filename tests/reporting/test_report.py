@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 from penchant.errors import UserError
-from penchant.reporting.report import Plot, Report, Section, Table, shown
+from penchant.reporting.plot import line_style
+from penchant.reporting.report import Plot, Report, Section, Table
+from penchant.reporting.table import shown
 
 HOSTILE = "<script>alert('$x^$')</script>"
 
@@ -40,10 +42,14 @@ def test_a_report_is_one_page_with_its_data_and_plots_beside_it(tmp_path):
         Plot("lines", HOSTILE, "x", "y", series, log_x=True, log_y=True, note=HOSTILE),
         Plot("bars", "Bars", "", "y", {"one": [(HOSTILE, 2.0), ("b", 1.0)]}, kind="bars"),
     ]
-    page = Report(HOSTILE, [Section(HOSTILE, parts, HOSTILE)], HOSTILE).save(tmp_path / "new").read_text()
+    page = (
+        Report(HOSTILE, [Section(HOSTILE, parts, HOSTILE, HOSTILE)], HOSTILE)
+        .save(tmp_path / "new")
+        .read_text()
+    )
 
     assert "<script" not in page
-    assert page.count("<svg") == 2
+    assert page.count("<svg") == 2 * 2  # each plot wide and narrow
     assert not re.search(r'(src|href)="[^#]', page)
     plot = ElementTree.parse(tmp_path / "new" / "lines.svg").getroot()
     assert {HOSTILE, "_other", "10"} <= set(plot.itertext())
@@ -53,6 +59,10 @@ def test_a_report_is_one_page_with_its_data_and_plots_beside_it(tmp_path):
     table, lines, _ = data["sections"][0]["parts"]
     assert table["rows"] == [{HOSTILE: HOSTILE, "ms": 1.5}]
     assert lines["series"][HOSTILE] == [[1, 2], [10, 4]]
+
+
+def test_no_two_of_ten_lines_share_a_colour_and_a_dash():
+    assert len({(style["color"], style["linestyle"]) for style in map(line_style, range(10))}) == 10
 
 
 def test_an_unwritable_folder_is_named(tmp_path):

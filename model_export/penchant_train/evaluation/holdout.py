@@ -47,7 +47,8 @@ def load_holdout(
         # Events that are tied for last go together, or those left behind would give the answer away.
         last = np.searchsorted(log.user, log.user, side="right") - 1
         held = (log.timestamp == log.timestamp[last]) & (log.end > log.start)
-        description = "each user's last event"
+        tied = np.count_nonzero(held) > len(np.unique(log.user[held]))
+        description = "each user's last event" + " and those tied with it" * bool(tied)
     if not log.clicked[held].any() or not log.clicked[~held].any():
         raise UserError(
             f"holding out {description} of {datafiles.named(sources.events)} leaves no click to predict, "

@@ -62,12 +62,17 @@ class ListMetrics:
         return {name: _ratio(weights @ values, weights.sum()) for name, values in self._by_user.items()}
 
 
-def intervals(metrics: Metrics, users: int, seed: int = 0) -> Mapping[str, tuple[float, float]]:
-    """95% intervals. Whole users are resampled, because one user's events are not independent."""
+def resampled(metrics: Metrics, users: int, seed: int = 0) -> list[Figures]:
+    """Whole users are resampled, because one user's events are not independent."""
     random = np.random.default_rng(seed)
-    draws = [
+    return [
         metrics(np.bincount(random.integers(users, size=users), minlength=users)) for _ in range(RESAMPLES)
     ]
+
+
+def intervals(metrics: Metrics, users: int, seed: int = 0) -> Mapping[str, tuple[float, float]]:
+    """95% intervals."""
+    draws = resampled(metrics, users, seed)
     found = {}
     for name in draws[0]:
         values = [draw[name] for draw in draws if not np.isnan(draw[name])]

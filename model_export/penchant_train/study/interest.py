@@ -39,13 +39,21 @@ def section(runs: Runs) -> Section:
     return Section(
         TITLE,
         [
-            Plot("interest", "The AUGRU's states, by PCA", "first component", "second component", paths),
+            Plot(
+                "interest",
+                "The AUGRU's states, by PCA",
+                "first component",
+                "second component",
+                paths,
+                "paths",
+            ),
             Table("Attention over the history", rows, note),
         ],
         f"User {moment.user_id} is the first in the sample with a history this long. The related candidate "
         f"is the item that they went on to pick: {_described(scorer, related)}. The unrelated one is "
         f"{_described(scorer, unrelated)}, the worst fit in a sample of the catalogue. Without attention, "
-        "every step has the same weight. The three paths start together, at the zero state.",
+        "every step has the same weight. The three paths start together, at the zero state, and each "
+        "arrow is one event.",
     )
 
 

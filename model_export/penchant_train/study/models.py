@@ -1,18 +1,14 @@
 """Every kind of model beside the baselines: how good, how long to train, and how quick to serve."""
 
 from collections.abc import Mapping, Sequence
-from statistics import mean
 
-import numpy as np
-
-from penchant.query import Query
 from penchant.reporting.report import Plot, Row, Section, Table
-from penchant.reporting.timing import interleave
 from penchant_train.evaluation.metrics import CUTOFFS as USUAL_CUTOFFS
 from penchant_train.evaluation.recommenders import BASELINES
 from penchant_train.models.recipe import Recipe
-from penchant_train.study import seeds
+from penchant_train.study import costs
 from penchant_train.study.runs import CUTOFFS, Contender, Runs
+from penchant_train.study.standings import Standings
 
 KINDS = {
     "DIEN": "dien",
@@ -24,89 +20,66 @@ KINDS = {
     "LR": "lr",
 }
 CURVES = ("Precision", "Recall")
-CANDIDATES = 100
-REQUESTS = 200
-TIMING_SECONDS = 1.0
 
 
 def section(runs: Runs) -> Section:
     recipes = {name: runs.recipes(kind) for name, kind in KINDS.items()}
     contenders: dict[str, Sequence[Contender]] = {**recipes, **{name: [name] for name in BASELINES}}
-    clicks = [
-        {"model": name} | seeds.averaged([runs.clicks(one) for one in each], ["AUC"])
-        for name, each in contenders.items()
-    ]
-    parts: list[Table | Plot] = [Table(f"Click, {runs.protocol}", clicks, seeds.NOTE, digits=4)]
+    clicks = Standings("AUC", {name: list(map(runs.clicks, each)) for name, each in contenders.items()})
+    rows = [clicks.row(name) for name in contenders]
+    parts: list[Table | Plot] = [Table(f"Click, {runs.protocol}", rows, clicks.note, digits=4)]
+    conclusions = [_conclusion("scoring clicks", clicks)]
     if runs.trials.ranked:
-        parts += _top_n(runs, contenders)
+        lists = Standings("MAP", {name: list(map(runs.lists, each)) for name, each in contenders.items()})
+        parts += _top_n(lists, len(runs.trials.ranked))
+        conclusions.append(_conclusion("ranking the catalogue", lists))
     return Section(
         "Every model",
         [*parts, *_costs(runs, recipes)],
-        "Each model is trained once for each seed. Its click figures leave out the popularity prior, and its "
-        "top-N figures include it.",
+        "Click figures leave out the popularity prior, and top-N figures include it.",
+        " ".join(conclusions),
     )
 
 
-def _top_n(runs: Runs, contenders: Mapping[str, Sequence[Contender]]) -> list[Table | Plot]:
-    means = {
-        name: seeds.averaged([runs.lists(one) for one in each], ["MAP"]) for name, each in contenders.items()
-    }
-    columns = ["MAP", "MAP sd", *(f"{curve}@{n}" for curve in CURVES for n in USUAL_CUTOFFS)]
-    rows = [
-        {"model": name} | {column: found[column] for column in columns if column in found}
-        for name, found in means.items()
-    ]
+def _conclusion(task: str, standings: Standings) -> str:
+    model, baseline = standings.best(list(KINDS)), standings.best(list(BASELINES))
+    gap = standings.gap(model, baseline)
+    verdict = "cannot be told from" if not gap.is_clear else "beats" if gap.value > 0 else "loses to"
+    return (
+        f"At {task} the best model is {model}, with {standings.main} {standings.figure(model):.4f}. "
+        f"It {verdict} the best baseline, {baseline}: the gap is {gap}."
+    )
+
+
+def _top_n(lists: Standings, users: int) -> list[Table | Plot]:
+    columns = [f"{curve}@{n}" for curve in CURVES for n in USUAL_CUTOFFS]
+    rows = [lists.row(name, columns) for name in lists.means]
     plots = [
         Plot(
             curve.lower(),
             f"{curve} against N",
             "N",
             f"{curve}@N",
-            {name: [(n, found[f"{curve}@{n}"]) for n in CUTOFFS] for name, found in means.items()},
+            {name: [(n, found[f"{curve}@{n}"]) for n in CUTOFFS] for name, found in lists.means.items()},
             log_x=True,
+            note="The baselines are grey.",
         )
         for curve in CURVES
     ]
-    return [Table(f"Top-N, all unseen items, {len(runs.trials.ranked):,} users", rows, seeds.NOTE), *plots]
+    return [Table(f"Top-N, all unseen items, {users:,} users", rows, lists.note), *plots]
 
 
 def _costs(runs: Runs, recipes: Mapping[str, Sequence[Recipe]]) -> list[Table | Plot]:
-    clock, unit = (
-        ("cpu_seconds", "CPU seconds") if runs.device == "cpu" else ("seconds", "seconds on the GPU")
-    )
-    seconds = {name: mean(runs.training(recipe)[clock] for recipe in each) for name, each in recipes.items()}
-    multiples = [(name, took / seconds["LR"]) for name, took in seconds.items()]
-    models = {name: runs.model(each[0]) for name, each in recipes.items()}
-    longest = max(model.rule.length for model in models.values())
-    callers = {name: model.answer for name, model in models.items()}
-    timings = interleave(callers, _requests(runs, longest), TIMING_SECONDS)
+    spent = costs.measure(runs, recipes)
+    multiples = [(name, cost.training / spent["LR"].training) for name, cost in spent.items()]
     rows: list[Row] = [
-        {
-            "model": name,
-            f"training, {unit}": seconds[name],
-            "times LR's": multiple,
-            "history length": models[name].rule.length,
-            "engine": models[name].engine.name,
-            "serving, ms": timings[name].milliseconds,
-        }
+        {"model": name, "history length": recipes[name][0].history_length}
+        | spent[name].cells()
+        | {"training, times LR's": multiple}
         for name, multiple in multiples
     ]
-    note = (
-        f"Serving is the median time to score {CANDIDATES} candidates for a user of this log, in process, "
-        "on one CPU thread."
-    )
     title = "Training time as a multiple of LR's"
-    return [Table("Cost", rows, note), Plot("training", title, "", "times LR's", {unit: multiples}, "bars")]
-
-
-def _requests(runs: Runs, steps: int) -> list[Query]:
-    items, random = runs.holdout.past.items.vocabulary.ids, np.random.default_rng(0)
     return [
-        Query(
-            trial.start.user_id,
-            [items[at] for at in random.integers(len(items), size=CANDIDATES)],
-            trial.start.history(steps),
-            trial.start.context,
-        )
-        for trial in runs.trials.asked[:REQUESTS]
+        Table("Cost", rows, costs.NOTE),
+        Plot("training", title, "", "times LR's", {"training": multiples}, "bars"),
     ]

@@ -61,7 +61,7 @@ def _setting(runs: Runs) -> Section:
         "items": f"{len(past.items.vocabulary.ids):,}",
         "held out": runs.holdout.description,
         "users evaluated": f"{len(trials.asked):,} of {trials.population:,}",
-        "seeds": ", ".join(map(str, range(runs.seeds))),
+        "trainings of each model": str(runs.seeds),
         "trained on": runs.device,
         **{name: str(value) for name, value in runs.choices.items()},
     }

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
@@ -20,7 +20,7 @@ from penchant.model import Model
 from penchant_train.data.dataset import Dataset
 from penchant_train.evaluation.evaluate import mark_clicks, mark_lists
 from penchant_train.evaluation.holdout import Holdout, Pairs
-from penchant_train.evaluation.metrics import Figures
+from penchant_train.evaluation.metrics import Figures, Metrics, resampled
 from penchant_train.evaluation.recommenders import BASELINES, Recommender, Served
 from penchant_train.evaluation.trials import BY_POPULARITY, GIVEN, IMPRESSIONS, Trials
 from penchant_train.export.publishing import export
@@ -31,6 +31,11 @@ from penchant_train.training.trainer import Observer, fit
 CUTOFFS = (1, 2, 3, 5, 10, 20, 50)
 
 Contender = Recipe | str  # a model to train, or the name of a baseline
+
+
+class Marks(NamedTuple):
+    figures: Figures
+    draws: np.ndarray  # the main figure on resampled users, who are the same for every contender
 
 
 class Unfinished(Exception):
@@ -87,23 +92,24 @@ class Runs:
         self.training(recipe)
         return Model.load(self._folder_of(recipe) / "bundle", device="cpu", threads=1)
 
-    def clicks(self, contender: Contender) -> Figures:
+    def clicks(self, contender: Contender) -> Marks:
         """Without the popularity prior, which is only a term added to the logit."""
 
-        def mark() -> Figures:
-            recommender, trials = self._recommender(contender, prior=False), self.trials.asked
-            figures = mark_clicks(recommender, trials)[self.protocol](np.ones(len(trials)))
+        def mark() -> Metrics:
+            metrics = mark_clicks(self._recommender(contender, prior=False), self.trials.asked)[self.protocol]
             # Among sampled negatives, scores are not click rates.
-            return {name: figures[name] for name in figures if self.protocol == IMPRESSIONS or "AUC" in name}
+            rates = self.protocol == IMPRESSIONS
+            return lambda weights: {
+                name: value for name, value in metrics(weights).items() if rates or "AUC" in name
+            }
 
-        return self._marks(contender, "clicks", len(self.trials.asked), mark)
+        return self._marks(contender, "AUC", len(self.trials.asked), mark)
 
-    def lists(self, contender: Contender) -> Figures:
-        def mark() -> Figures:
-            recommender, trials = self._recommender(contender, prior=True), self.trials.ranked
-            return mark_lists(recommender, trials, CUTOFFS)(np.ones(len(trials)))
+    def lists(self, contender: Contender) -> Marks:
+        def mark() -> Metrics:
+            return mark_lists(self._recommender(contender, prior=True), self.trials.ranked, CUTOFFS)
 
-        return self._marks(contender, "lists", len(self.trials.ranked), mark) if self.trials.ranked else {}
+        return self._marks(contender, "MAP", len(self.trials.ranked), mark)
 
     def _recommender(self, contender: Contender, prior: bool) -> Recommender:
         if isinstance(contender, str):
@@ -113,9 +119,17 @@ class Runs:
             model.catalogue.prior = LiveTable(np.zeros_like(model.catalogue.prior.base))
         return Served(model)
 
-    def _marks(self, contender: Contender, task: str, users: int, mark: Callable[[], Figures]) -> Figures:
-        kept = self._kept(self._folder_of(contender) / f"{task}-{users}-{self._future_digest}.json", mark)
-        return {name: np.nan if value is None else value for name, value in kept.items()}
+    def _marks(self, contender: Contender, main: str, users: int, mark: Callable[[], Metrics]) -> Marks:
+        def work() -> dict[str, Any]:
+            metrics = mark()
+            return {
+                "figures": metrics(np.ones(users)),
+                "draws": [draw[main] for draw in resampled(metrics, users)],
+            }
+
+        kept = self._kept(self._folder_of(contender) / f"{main}-{users}-{self._future_digest}.json", work)
+        figures = {name: np.nan if value is None else value for name, value in kept["figures"].items()}
+        return Marks(figures, np.array(kept["draws"], float))
 
     def _kept(self, path: Path, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """A second process that wants the same result waits for it."""

@@ -21,7 +21,9 @@ from penchant_train.evaluation.holdout import load_holdout
 from penchant_train.evaluation.recommenders import Served
 from penchant_train.evaluation.trials import draw_trials
 from penchant_train.study import interest, ladder, models
-from penchant_train.study.runs import Runs, Unfinished
+from penchant_train.study.costs import Expense
+from penchant_train.study.runs import Marks, Runs, Unfinished
+from penchant_train.study.standings import Standings
 
 SHOP = Shop(users=100, items=48)
 SMALL = {"epochs": 1, "history_length": 4, "batch_size": 128}
@@ -58,7 +60,8 @@ def test_a_study_grows_part_by_part_and_trains_nothing_twice(files, tmp_path):
     whole, trained_later = study(files, tmp_path, "--only", "models")
 
     assert "Every model" not in first
-    assert whole["The ablation ladder"] == first["The ablation ladder"]
+    assert whole["The ablation ladder"][:2] == first["The ablation ladder"][:2]
+    assert [row["model"] for row in first["The ablation ladder"][2]["rows"]] == list(ladder.RUNGS)
     trained = trained_first + trained_later
     assert len(set(trained)) == len(trained) == len(ladder.RUNGS) + len(models.KINDS) - 1  # DIEN is in both
     assert len({row["AUC"] for row in whole["The ablation ladder"][0]["rows"]}) > 4
@@ -68,11 +71,36 @@ def test_a_study_grows_part_by_part_and_trains_nothing_twice(files, tmp_path):
     [fm, lr] = (
         json.loads(next(tmp_path.rglob(f"{kind}-*/training.json")).read_text()) for kind in ("fm", "lr")
     )
-    multiples = {row["model"]: row["times LR's"] for row in cost["rows"]}
+    multiples = {row["model"]: row["training, times LR's"] for row in cost["rows"]}
     assert multiples["FM"] == approx(fm["cpu_seconds"] / lr["cpu_seconds"])
     starts = [path[0] for path in whole[interest.TITLE][0]["series"].values()]
     assert starts == [approx(starts[0], abs=1e-6)] * 3
-    assert (tmp_path / "report.html").read_text().count("<svg") == 5
+    page = (tmp_path / "report.html").read_text()
+    assert page.count("<svg") == 2 * 5  # each plot wide and narrow
+    assert page.index("The best rung is") < page.index("the best model is") < page.index("<h2")
+
+
+def test_the_ladder_names_the_best_rung_and_the_quickest_that_is_level_with_it():
+    users = np.random.default_rng(0).normal(0, 0.05, 200)  # shared, so it cancels in every gap
+    noise = np.linspace(-0.002, 0.002, 200)
+    aucs = {"GRU": (0.70, 0), "AUGRU": (0.711, 1), "Scan": (0.71, -1)}
+    standings = Standings(
+        "AUC", {rung: [Marks({"AUC": auc}, auc + users + sign * noise)] for rung, (auc, sign) in aucs.items()}
+    )
+    spent = {rung: Expense(60.0, "CPU seconds", ms) for rung, ms in zip(aucs, (0.1, 2.0, 0.3), strict=True)}
+    assert ladder.conclusion(standings, spent) == (
+        "The best rung is AUGRU, with AUC 0.7110. It takes 60.0 CPU seconds to train, and 2.00 ms to score "
+        "100 candidates. Its gain over the plain GRU is +0.0110 (+0.0091 to +0.0129), which is clear. "
+        "Of the rungs that cannot be told from it, the quickest to serve is Scan, at 0.300 ms."
+    )
+
+
+def test_seeds_that_disagree_widen_an_interval():
+    steady, lucky = (
+        [Marks({"AUC": auc}, np.full(200, auc)) for auc in aucs] for aucs in ((0.7,), (0.69, 0.73))
+    )
+    gap = Standings("AUC", {"steady": steady, "lucky": lucky}).gap("lucky", "steady")
+    assert gap == approx((0.01, -0.01, 0.03)) and not gap.is_clear
 
 
 def test_two_workers_share_one_training_and_other_data_does_not(runs, files, capsys):
@@ -105,7 +133,7 @@ def test_a_change_to_the_source_makes_new_runs(runs, tmp_path, monkeypatch, pack
 def test_click_figures_are_those_of_a_model_trained_without_the_prior(runs):
     without = Served(runs.model(runs.recipes("fm", popularity_prior=False)[0]))
     expected = mark_clicks(without, runs.trials.asked)[runs.protocol](np.ones(len(runs.trials.asked)))
-    assert runs.clicks(runs.recipes("fm")[0])["AUC"] == approx(expected["AUC"], abs=1e-3)
+    assert runs.clicks(runs.recipes("fm")[0]).figures["AUC"] == approx(expected["AUC"], abs=1e-3)
 
 
 def test_the_pictures_paths_end_at_the_interest_that_is_scored(runs):

@@ -1,0 +1,67 @@
+"""Contenders' figures as means over their seeds, with intervals, and the gaps between them."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from penchant.reporting.report import Row
+from penchant_train.study.runs import Marks
+
+
+class Gap(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+    @property
+    def is_clear(self) -> bool:
+        return self.low > 0 or self.high < 0
+
+    def __str__(self) -> str:
+        return f"{self.value:+.4f} ({self.low:+.4f} to {self.high:+.4f})"
+
+
+class Standings:
+    """`main` is the figure that was resampled. Each contender has marks for each of its seeds."""
+
+    def __init__(self, main: str, marks: Mapping[str, Sequence[Marks]]) -> None:
+        self.main, self._seeds = main, max(map(len, marks.values()))
+        self.means = {
+            name: {
+                figure: float(np.mean([one.figures[figure] for one in each])) for figure in each[0].figures
+            }
+            for name, each in marks.items()
+        }
+        random = np.random.default_rng(0)
+        self._draws = {name: _with_resampled_seeds(each, random) for name, each in marks.items()}
+
+    def best(self, among: Sequence[str]) -> str:
+        return max(among, key=self.figure)
+
+    def figure(self, name: str) -> float:
+        return self.means[name][self.main]
+
+    def gap(self, name: str, other: str) -> Gap:
+        """Both are judged on the same users, so its interval is narrower than their own suggest."""
+        return Gap(self.figure(name) - self.figure(other), *_interval(self._draws[name] - self._draws[other]))
+
+    def row(self, name: str, figures: Sequence[str] | None = None) -> Row:
+        low, high = _interval(self._draws[name])
+        others = {figure: self.means[name].get(figure) for figure in figures or self.means[name]}
+        return {"model": name, self.main: self.figure(name), "95% interval": f"{low:.4f}-{high:.4f}"} | others
+
+    @property
+    def note(self) -> str:
+        if self._seeds == 1:
+            return "Intervals come from resampling users. With one seed they leave out the luck of training."
+        return f"Means over {self._seeds} seeds. Intervals come from resampling both users and seeds."
+
+
+def _with_resampled_seeds(marks: Sequence[Marks], random: np.random.Generator) -> np.ndarray:
+    draws = np.array([one.draws for one in marks])  # [seeds, resamples]
+    return np.take_along_axis(draws, random.integers(len(draws), size=draws.shape), 0).mean(0)
+
+
+def _interval(draws: np.ndarray) -> list[float]:
+    return np.quantile(draws[~np.isnan(draws)].tolist() or np.nan, [0.025, 0.975]).tolist()
