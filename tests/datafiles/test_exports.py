@@ -11,7 +11,7 @@ import pytest
 import xlsxwriter
 
 from penchant.amounts import plain_number
-from penchant.datafiles import Layout, archives, connect, read_events, read_items
+from penchant.datafiles import Layout, archives, connect, read_events, read_items, ties
 from penchant.errors import UserError
 from penchant.names import behavior_name
 
@@ -198,6 +198,7 @@ def test_quotes_and_escapes(read, save, content, titles):
     [
         (f'{HEADER},title\nu,z,1,x\nu,a,1,"Open\nu,b,2,12"\n', "line 3 has a quote"),
         (f'{HEADER},title\nu,a,1,"24\\", black"\nu,b,2,x,y\n', "line 3 .* more cells"),
+        ('user_id,item_id,timestamp\nu,"a,1\nu,b,2\nu,c",3\n', "line 2 has a quote"),
         (LOG.encode() + b"caf\xe9,a,1\n", "line 4 is not utf-8"),
         ('\n// note\n{"user_id": 1}\n', "line 2 "),
         ('[\n{"user_id": 1},\n{"user_id" 2}\n]', "line 3"),
@@ -207,6 +208,11 @@ def test_quotes_and_escapes(read, save, content, titles):
 def test_a_fault_is_named_with_its_line(read, save, content, message):
     with pytest.raises(UserError, match=message):
         read(save(content, "file.jsonl" if "{" in str(content) else "file.csv"))
+
+
+def test_a_quote_swallows_no_rows_of_two_columns(read, save):
+    with pytest.raises(UserError, match="line 2 has a quote"):
+        read(save('item_id,title\n1,"Open\n2,Plain\n3,12"\n'), read_items)
 
 
 def test_a_blank_keeps_an_items_earlier_value(read, save):
@@ -249,7 +255,9 @@ def test_a_behaviour_has_one_spelling_in_files_and_requests(db):
     assert db.execute("SELECT lower(?)", [text]).fetchall() == [(behavior_name(text),)]
 
 
-def test_tied_times_are_counted_and_a_column_orders_them(read, save):
+@pytest.mark.parametrize("rows_per_pass", [2, 100])
+def test_tied_times_are_counted_and_a_column_orders_them(read, save, monkeypatch, rows_per_pass):
+    monkeypatch.setattr(ties, "ROWS_PER_PASS", rows_per_pass)
     file = save(f"{HEADER},order\nu,c,1,9\nu,a,1,10\nu,b,1,200\nu,b,1,200\nu,d,1.001,1\nv,a,1,7\n")
     table, _ = read(file)
     assert (table.tied, table.repeats, table.extras) == (3, 1, ("order",))

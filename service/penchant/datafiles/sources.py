@@ -44,7 +44,8 @@ class Source:
 def tidied(text: str, blanks: Sequence[str]) -> str:
     """SQL for `text` without the space around it, and NULL for a blank. Looking is faster than trimming."""
     trimmed = f"trim({text}, '{SPACE}')"
-    return f"""CASE WHEN regexp_matches({text}, '^[{SPACE}]|[{SPACE}]$')
+    odd_ends = f"{text} NOT BETWEEN '!' AND '~' OR right({text}, 1) NOT BETWEEN '!' AND '~'"
+    return f"""CASE WHEN ({odd_ends}) AND regexp_matches({text}, '^[{SPACE}]|[{SPACE}]$')
         THEN CASE WHEN NOT {among(trimmed, blanks)} THEN {trimmed} END
         WHEN NOT {among(text, blanks)} THEN {text} END"""
 

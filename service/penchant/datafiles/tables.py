@@ -75,7 +75,7 @@ def read_events(
             table = replace(table, extras=tuple(name for name in table.extras if name != "order"))
         for name in settle_numbers(db, table.name, _measures(table, features), layout.decimal_mark):
             notes += gaps(db, table.name, name)
-        tied, repeats = count_ties(db, table.name)
+        tied, repeats = count_ties(db, table.name, table.rows)
     return replace(
         table, labelled=any(labelled), tied=tied, repeats=repeats, latest=latest, notes=tuple(notes)
     )

@@ -81,7 +81,8 @@ def _copy_records(
                 if _are_rows(raw, header):
                     if separator == "\t" or (len(raw) > 2 and width > 2):
                         raise BadLine(line, STRAY_QUOTE)
-                    suspects.append(line)
+                    if len(raw) > 2 or width > 2:
+                        suspects.append(line)
             if len(cells) != width:
                 if "".join(cells[width:]).strip():
                     raise BadLine(
@@ -96,7 +97,7 @@ def _copy_records(
     except csv.Error:
         raise BadLine(line, STRAY_QUOTE) from None
     # Two lines of prose may look like rows by chance, but not every cell of several lines in a file.
-    if suspects and len(suspects) == multiline and width > 2:
+    if suspects and len(suspects) == multiline:
         raise BadLine(suspects[0], STRAY_QUOTE)
 
 

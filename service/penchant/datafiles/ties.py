@@ -1,23 +1,36 @@
 """Events of one user that share a time: count them, or order them by a second column."""
 
+import numpy as np
+
 from penchant.datafiles.database import Database, one_row
 from penchant.errors import UserError
 
 ORDER_TYPES = ("DECIMAL(38, 9)", "TIMESTAMPTZ", "TIME")
+MOMENT = "hash(user_id, timestamp)"
+ROWS_PER_PASS = 2**22  # bounds the memory
 
 
-def count_ties(db: Database, table: str) -> tuple[int, int]:
+def count_ties(db: Database, table: str, rows: int) -> tuple[int, int]:
     """The distinct clicks that share their user and time, and the rows that merely repeat a click.
 
-    Clicks only: the items shown on one page share their time by nature. Hashes are far faster to group.
+    Clicks only: the items shown on one page share their time by nature.
+    NumPy sorts hashes four times as fast as DuckDB groups them.
     """
-    clicks = f"FROM {table} WHERE label = 1"
-    if not one_row(db, f"SELECT count(*) > count(DISTINCT hash(user_id, timestamp)) {clicks}")[0]:
-        return 0, 0
-    events = f"""SELECT hash(user_id, timestamp) AS moment, count(*) AS rows {clicks}
-        GROUP BY moment, hash(item_id, behavior)"""
-    moments = f"SELECT count(*) AS events, sum(rows) AS rows FROM ({events}) GROUP BY moment"
-    return one_row(db, f"SELECT sum(if(events > 1, events, 0)), sum(rows - events) FROM ({moments})")
+    tied, repeats, passes = 0, 0, rows // ROWS_PER_PASS + 1
+    for share in range(passes):
+        clicks = f"FROM {table} WHERE label = 1" + f" AND {MOMENT} % {passes} = {share}" * (passes > 1)
+        moments = _hashes(db, MOMENT, clicks)
+        if np.diff(np.sort(moments)).all():
+            continue
+        _, firsts = np.unique(_hashes(db, f"hash({MOMENT}, item_id, behavior)", clicks), return_index=True)
+        _, sizes = np.unique(moments[firsts], return_counts=True)
+        tied += int(sizes[sizes > 1].sum())
+        repeats += len(moments) - len(firsts)
+    return tied, repeats
+
+
+def _hashes(db: Database, value: str, rows: str) -> np.ndarray:
+    return np.asarray(db.execute(f"SELECT {value} AS value {rows}").fetchnumpy()["value"])
 
 
 def break_ties(db: Database, table: str) -> int:

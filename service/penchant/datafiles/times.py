@@ -34,6 +34,7 @@ DIGIT_DAYS = {
     "%y%m%d": (r"\d\d" + MONTH + DAY, "ymd"),
     "%d%m%y": (DAY + MONTH + r"\d\d", "dmy"),
     "%m%d%y": (MONTH + DAY + r"\d\d", "mdy"),
+    "%Y%m": (YEAR + MONTH, "ymd"),
 }
 DIGIT_CLOCKS = {0: "", 2: "%H", 4: "%H%M", 6: "%H%M%S", 9: "%H%M%S%g"}  # by their length
 # A spreadsheet's days, from 2001 to 2036. As epoch seconds, these are four hours of 1 January 1970.
@@ -114,8 +115,8 @@ def _read_digits(db: Database, table: str, date_order: str | None) -> None:
     digits = f"if(strlen({digits}) = {width - 1}, '0', '') || {digits}"
     readings: dict[str | None, list[tuple[float, str]]] = {}
     for day, (pattern, order) in DIGIT_DAYS.items():
-        rest = width - (8 if "%Y" in day else 6)
-        if rest in DIGIT_CLOCKS:
+        rest = width - len(day.replace("%Y", "YYYY"))
+        if rest in DIGIT_CLOCKS and ("%d" in day or not rest):
             moment = f"epoch_ms(try_strptime({digits}, '{day}{DIGIT_CLOCKS[rest]}'))"
             reading = f"if(regexp_full_match({digits}, '{pattern}\\d{{{rest}}}'), {moment}, NULL)"
             # A few bad cells must not send the rest to 1970. Only a leading century makes half enough.
@@ -155,8 +156,8 @@ def _refuse_strays(db: Database, table: str, typed: bool) -> None:
         if cell is not None and nearest is not None and abs(moment - nearest) > LONGEST_GAP:
             day = datetime.fromtimestamp(min(max(nearest // 1000, 0), 2**37), UTC).date()
             raise UserError(
-                f"the timestamp {cell[:60]!r} makes no sense beside the others: the nearest is on {day}. "
-                "Mend it, or leave it blank to skip its row."
+                f"the timestamp {cell[:60]!r} makes no sense beside the others: the nearest is on {day} "
+                f"(epoch {nearest // 1000}). Mend the wrong one, or leave it blank to skip its row."
             )
 
 
