@@ -5,7 +5,7 @@ import re
 from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -71,7 +71,7 @@ class Feature:
     def is_number(self) -> bool:
         return self.kind in ("numeric", "linear")
 
-    def as_in_files(self, value: object) -> object:
+    def as_in_files(self, value: Any) -> Any:
         """`$5.50` as the plain number that a file's column would have given training."""
         if not isinstance(value, str) or spelling(value) in self._rows:
             return value
