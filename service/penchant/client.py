@@ -198,7 +198,7 @@ class Client:
         raise _failure(response)
 
     def send(self, method: str, path: str, body: Mapping[str, Any] | None = None) -> httpx.Response:
-        """The 200 reply of any route. Retries are safe, because the same bytes go each time."""
+        """The 200 reply of any route. A retry sends the same bytes, so events need timestamps."""
         request = self._http.build_request(method, path, content=_encode(body) if body else None)
         retry = 0
         while True:

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from penchant.errors import StoreUnavailable
-from penchant.serving.read_limiter import READS_AT_ONCE, Reads
+from penchant.serving.read_limiter import READS_AT_ONCE, ReadLimiter
 from penchant.serving.refusals import Refusal
 from support.bundles import publish_reference
 from support.rigged_server import RIGGED
@@ -117,11 +117,11 @@ def test_a_gpu_gets_many_calls_at_once_and_its_faults_are_reported(models, tmp_p
 
 def test_a_flood_of_tiny_requests_waits_outside_the_store_and_is_refused_as_overload():
     async def flood():
-        reads, store_answers = Reads(deadline=0.4), asyncio.Event()
+        reads, store_answers = ReadLimiter(deadline=0.4), asyncio.Event()
 
         async def read():
             try:
-                async with reads.line(None):
+                async with reads.queue(None):
                     await store_answers.wait()
             except Refusal as refusal:
                 return refusal.reason
@@ -140,8 +140,8 @@ def test_a_flood_of_tiny_requests_waits_outside_the_store_and_is_refused_as_over
 
 def test_a_read_that_times_out_behind_a_slow_event_loop_is_no_outage():
     async def fail(lag):
-        reads = Reads(deadline=60)
-        async with reads.line(None):
+        reads = ReadLimiter(deadline=60)
+        async with reads.queue(None):
             reads.note_lag(lag)
             raise StoreUnavailable("no answer")
 

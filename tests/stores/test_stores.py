@@ -60,6 +60,18 @@ def test_a_rare_behaviour_is_found_as_far_back_as_the_look_back_limit(store):
     assert len(store.everything()) == 12_000
 
 
+def test_appended_events_follow_each_other_whichever_process_sends_them(store_url, store):
+    sent = [Event(user_id, 0, item_id) for item_id in "cbaaa" * 200 for user_id in ("u", "v")]
+    started = time.time() * 1000
+    with BlockingStore(store_url) as other:
+        for writer in (store, other, store):
+            writer.append(sent)
+    for user_id in ("u", "v"):
+        events = store.events(user_id)
+        assert "".join(event.item_id for event in events) == "cbaaa" * 600
+        assert started - 1 <= events[0].timestamp <= time.time() * 1000
+
+
 def test_an_empty_store(store):
     store.ping()
     store.expire()

@@ -11,7 +11,7 @@ from time import perf_counter, process_time, thread_time
 
 from penchant.model import Model
 from penchant.query import Answer, Query
-from penchant.serving.read_limiter import Reads
+from penchant.serving.read_limiter import ReadLimiter
 from penchant.serving.refusals import Refusal, overloaded, too_late
 
 INLINE_WORK = 25_000_000  # about half a millisecond
@@ -46,7 +46,7 @@ class Lane:
         return self._seconds(self._backlog) / self._slots
 
     def check_room(self) -> None:
-        # Half, because the estimate is rough, and a refusal now is kinder than one at the deadline.
+        # Half, because the estimate is rough, and an early refusal lets the caller retry sooner.
         if self.wait > self._deadline / 2:
             raise overloaded()
 
@@ -60,7 +60,7 @@ class Lane:
         self._backlog += work
         try:
             if self.jobs > self._slots:
-                left = await self._wait_in_line(result, gone)
+                left = await self._wait_for_turn(result, gone)
                 if job.cancel():  # only a job that has not begun
                     raise Refusal("caller_gone", "the caller left") if left else too_late()
             answer = await result
@@ -78,7 +78,7 @@ class Lane:
         self._recent_seconds = 0.9 * self._recent_seconds + min(seconds, 4 * self._seconds(work))
         self._recent_work = 0.9 * self._recent_work + work
 
-    async def _wait_in_line(self, result: Awaitable[Answer], gone: Callable[[], Awaitable[object]]) -> bool:
+    async def _wait_for_turn(self, result: Awaitable[Answer], gone: Callable[[], Awaitable[object]]) -> bool:
         """Until the answer, the deadline or the caller's leaving. True for the last."""
         leaving = asyncio.ensure_future(gone())
         either = [asyncio.ensure_future(result), leaving]
@@ -90,7 +90,7 @@ class Admission:
     def __init__(self, threads: int, deadline: float) -> None:
         self._threads = threads
         self._deadline = deadline
-        self.reads = Reads(deadline)
+        self.reads = ReadLimiter(deadline)
         self.lanes = {
             ("cpu", "short"): Lane("short", threads, deadline),
             ("cpu", "long"): Lane("long", 1, deadline),  # a model spreads long work over the cores itself

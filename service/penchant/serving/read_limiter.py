@@ -1,6 +1,6 @@
-"""The lines in which requests wait to read a history: `async with reads.line(shard)`.
+"""Limits how many histories are read at once: `async with reads.queue(shard)`.
 
-A flood of tiny requests must not pass for an outage. So it waits here, outside the store's timeout,
+A flood of tiny requests must not be mistaken for an outage. So it waits here, outside the store's timeout,
 and a read that fails while the event loop is behind counts as overload.
 """
 
@@ -15,16 +15,16 @@ from penchant.serving.refusals import overloaded, too_late
 READS_AT_ONCE = 64
 
 
-class Reads:
-    """A line for each shard of the store, so that a silent one holds up only its own users."""
+class ReadLimiter:
+    """A queue for each shard of the store, so that a frozen shard delays only its own users."""
 
     def __init__(self, deadline: float) -> None:
         self._deadline = deadline
-        self._lines: dict[Hashable, Line] = defaultdict(lambda: Line(self, deadline))
+        self._queues: dict[Hashable, ReadQueue] = defaultdict(lambda: ReadQueue(self, deadline))
         self._behind_until = 0.0
 
-    def line(self, shard: Hashable) -> "Line":
-        return self._lines[shard]
+    def queue(self, shard: Hashable) -> "ReadQueue":
+        return self._queues[shard]
 
     @property
     def loop_is_behind(self) -> bool:
@@ -33,21 +33,21 @@ class Reads:
     def note_lag(self, seconds: float) -> None:
         if seconds > self._deadline / 8:
             self._behind_until = perf_counter() + self._deadline
-            for line in self._lines.values():
-                line.outage = None
+            for queue in self._queues.values():
+                queue.outage = None
 
 
-class Line:
-    def __init__(self, reads: Reads, deadline: float) -> None:
+class ReadQueue:
+    def __init__(self, reads: ReadLimiter, deadline: float) -> None:
         self.outage: str | None = None  # why the last read failed
         self._reads = reads
         self._deadline = deadline
-        self._places = asyncio.Semaphore(READS_AT_ONCE)
+        self._slots = asyncio.Semaphore(READS_AT_ONCE)
         self._waiting_since: deque[float] = deque()
 
     async def __aenter__(self) -> None:
-        if not self._places.locked():
-            await self._places.acquire()
+        if not self._slots.locked():
+            await self._slots.acquire()
             return
         if self.outage:
             raise StoreUnavailable(self.outage)
@@ -56,17 +56,17 @@ class Line:
         self._waiting_since.append(perf_counter())
         try:
             async with asyncio.timeout(self._deadline):
-                await self._places.acquire()
+                await self._slots.acquire()
         except TimeoutError:
             raise too_late() from None
         finally:
             self._waiting_since.popleft()
         if self.outage:
-            self._places.release()
+            self._slots.release()
             raise StoreUnavailable(self.outage)
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._places.release()
+        self._slots.release()
         failed = isinstance(error, StoreUnavailable)
         if failed and self._reads.loop_is_behind:
             raise overloaded() from None

@@ -139,12 +139,12 @@ class ScoringPipeline:
             elif loaded.cursor is None:
                 raise StoreUnavailable(f"the store at {self._store.description} has not answered yet")
             elif request.exclude_seen:
-                async with self.admission.reads.line(self._store.shard(query.user_id)):
+                async with self.admission.reads.queue(self._store.shard(query.user_id)):
                     events = await self._store.events(query.user_id)
                 seen = [event.item_id for event in events]
                 query.history = [event.item_id for event in events if rule.keeps(event.behavior)]
             else:
-                async with self.admission.reads.line(self._store.shard(query.user_id)):
+                async with self.admission.reads.queue(self._store.shard(query.user_id)):
                     query.history = await self._store.history(query.user_id, rule)
         except StoreUnavailable:
             if self._settings.when_store_down == "fail":

@@ -24,7 +24,7 @@ class Shadow:
         self._running: Future[None] | None = None
 
     def offer(self, shadow: Model, live_name: str, query: Query, live: Answer) -> None:
-        """One at a time, with no queue: a comparison that has to wait is not worth its memory."""
+        """One at a time, with no queue: a comparison that would have to wait is skipped."""
         too_large = query.candidates is None and shadow.work(len(query.history), None) > self._most_work
         busy = self._running is not None and not self._running.done()
         if too_large or busy or not self._admission.has_spare_capacity():
