@@ -126,7 +126,7 @@ class NextItemTerm:
                 else objective.picked(batch, rows)[counted.nonzero()[0]]
             )
             weights = np.log(shares * recipe.auxiliary_rivals / shares.sum(), dtype=np.float32)
-            self.offsets = np.where(legal, weights, np.float32(MASKED))
+            self.offsets = torch.where(objective.tensor(legal), objective.tensor(weights), MASKED)
         self.rows = [positives, rows]
 
     def _choose(self, clicks: np.ndarray, batch: Batch) -> np.ndarray:
@@ -149,7 +149,7 @@ class NextItemTerm:
                 (negatives * taste.unsqueeze(1)).sum(2)
             )
         else:
-            rivals = torch.addmm(tensor(self.offsets), taste, negatives.T)
+            rivals = torch.addmm(self.offsets, taste, negatives.T)
             losses = functional.softplus(LogSumExp.apply(rivals) - matches)
         return _mean(losses, tensor(self._real))
 

@@ -156,7 +156,7 @@ def test_shared_negatives_are_masked_exactly_where_they_are_illegal(growing):
         growing.first_seen[shared] > growing.timestamp[targets, None]
     )
     assert shared.min() >= RESERVED and illegal.any()
-    assert ((term.offsets == np.float32(MASKED)) == illegal).all()
+    assert ((term.offsets.numpy() == np.float32(MASKED)) == illegal).all()
 
 
 def test_a_shared_negative_stands_for_its_items_clicks_on_average(growing):
