@@ -35,7 +35,7 @@ WIDE = ["dien-default", "dien-scan", "dien-augru-wide-state"]  # slow to simulat
 NARROW = [name for name in WITH_ATTENTION if name not in WIDE]
 ENGINES = [*((name, "onnx") for name in MODELS), *((name, "fused") for name in WITH_ATTENTION)]
 COUNTS = (5, 70, 1, 17, 130, 33)
-FEW = (2, 3, 1)  # candidates that the simulator can afford
+FEW = (2, 5, 1)  # candidates that the simulator can afford
 
 
 @pytest.fixture(scope="module")
@@ -178,6 +178,7 @@ def test_on_the_gpu_under_mixed_requests_and_swaps(subject_of, engine, device):
     skip_without_gpu(engine)
     subjects = [subject_of(name, (5, 3000, 1, 500)) for name in ("dien-augru-mlp", "dien-scan")]
     serving = [Model.load(path, engine=engine, device=device) for path, _ in subjects]
+    assert {model.engine.device for model in serving} == {"cuda"}
     swapped = threading.Event()
 
     def call(turn):

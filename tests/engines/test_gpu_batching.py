@@ -14,9 +14,9 @@ from support.conformance import device_held, wait_until
 
 
 class Doubler:
-    def __init__(self, room=100):
+    def __init__(self, room=100, any_thread=False):
         self.batches, self.threads = [], set()
-        self.batcher = Batcher(self.launch, lambda calls: sum(calls) <= room)
+        self.batcher = Batcher(self.launch, lambda calls: sum(calls) <= room, any_thread)
 
     def launch(self, calls):
         self.batches.append(calls)
@@ -40,8 +40,17 @@ def test_a_lone_call_goes_alone():
     assert doubler.batches == [[1], [2], [3]]
 
 
-def test_waiting_calls_share_launches_in_their_order_as_far_as_they_fit():
-    doubler = Doubler(room=10)
+def test_a_caller_that_may_launch_does_so_while_the_device_is_idle():
+    doubler = Doubler(room=500, any_thread=True)
+    wait_until(lambda: doubler.batcher(1) == 2 and threading.get_ident() in doubler.threads)
+    calls = range(100, 700)
+    with ThreadPoolExecutor(16) as pool:
+        assert list(pool.map(doubler.batcher, calls)) == [2 * call for call in calls]
+
+
+@pytest.mark.parametrize("any_thread", [False, True])
+def test_waiting_calls_share_launches_in_their_order_as_far_as_they_fit(any_thread):
+    doubler = Doubler(10, any_thread)
     calls = [1, 2, 3, 5, 50, 4, 6]
     assert [outcome.result() for outcome in doubler.call_while_busy(calls)] == [2 * call for call in calls]
     assert doubler.batches == [[1, 2, 3], [5], [50], [4, 6]]

@@ -1,6 +1,8 @@
 """Known without a GPU: that the kernels compile and fit, and that CUDA has the graphs' operators."""
 
 import re
+import subprocess
+import sys
 
 import onnx
 import pytest
@@ -88,6 +90,14 @@ def test_the_kernels_compile_and_fit_on_the_chip(tmp_path, choices, capability):
         assert used["registers"] * threads <= 64 * 1024
         assert used["bytes smem"] <= 48 * 1024
         assert used["bytes stack"] == 0, "weights or state have spilled out of the registers"
+
+
+def test_the_compiler_loads_without_the_name_that_numpy_2_5_dropped():
+    script = (
+        "import numpy; vars(numpy).pop('row_stack', None);"
+        "import penchant.engines.cuda.fused, numba.cuda.np.arrayobj"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.parametrize(

@@ -31,9 +31,10 @@ class Job(NamedTuple):
 
 
 class Launcher(Protocol):
-    """Owns an engine's memory on the device. Only the device's thread calls it."""
+    """Owns an engine's memory on the device. One thread calls it at a time."""
 
     shapes: list[Bucket]  # to check at load
+    any_thread: bool  # may launch, and not only the device's own
 
     def fits(self, jobs: list[Job]) -> bool: ...
 
@@ -47,7 +48,7 @@ class GpuEngine(Engine):
 
     def __init__(self, bundle: Bundle, launcher: Launcher) -> None:
         self._bundle, self._on_cpu, self._shapes = bundle, OnnxEngine(bundle), launcher.shapes
-        self.batcher = Batcher(launcher.launch, launcher.fits)
+        self.batcher = Batcher(launcher.launch, launcher.fits, launcher.any_thread)
 
     def encode(self, history: np.ndarray, profile: np.ndarray) -> State:
         return self._on_cpu.encode(history, profile)

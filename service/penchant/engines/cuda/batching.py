@@ -16,15 +16,21 @@ Result = TypeVar("Result")
 # model, an allocation or a wait on any other thread would spoil the capture.
 _jobs: SimpleQueue[Callable[[], object]] = SimpleQueue()
 _starting = threading.Lock()
+_device = threading.Lock()  # held by whichever thread is using the GPU
 
 
 @functools.cache
 def _start_device_thread() -> None:
     def work() -> None:
         while True:
-            _jobs.get()()
+            _run(_jobs.get())
 
     threading.Thread(target=work, name="penchant-device", daemon=True).start()
+
+
+def _run(job: Callable[[], object]) -> None:
+    with _device:
+        job()
 
 
 def _post(job: Callable[[], object]) -> None:
@@ -48,12 +54,19 @@ def on_device_thread(job: Callable[[], Result]) -> Result:
 
 
 class Batcher(Generic[Call, Result]):
-    """`launch` answers a batch in its order. `fits` says whether a batch of two or more is small enough."""
+    """`launch` answers a batch in its order. `fits` says whether a batch of two or more is small enough.
+
+    With `any_thread`, a caller that finds the device idle launches by itself. Handing over to the device's
+    thread and back took a quarter of a lone request's time on an H100.
+    """
 
     def __init__(
-        self, launch: Callable[[list[Call]], Sequence[Result]], fits: Callable[[list[Call]], bool]
+        self,
+        launch: Callable[[list[Call]], Sequence[Result]],
+        fits: Callable[[list[Call]], bool],
+        any_thread: bool = False,
     ) -> None:
-        self.launches = 0
+        self.launches, self._any_thread = 0, any_thread
         self._waiting: deque[tuple[Call, Future[Result]]] = deque()
         # These own device memory, so it is the device's thread that lets go of them.
         self._owners = [(launch, fits)]
@@ -66,7 +79,13 @@ class Batcher(Generic[Call, Result]):
     def __call__(self, call: Call) -> Result:
         outcome: Future[Result] = Future()
         self._waiting.append((call, outcome))
-        _post(self._launch_next)  # a turn for every call, so none is left behind and none waits for company
+        if self._any_thread and _jobs.empty() and _device.acquire(blocking=False):
+            try:
+                self._launch_next()
+            finally:
+                _device.release()
+        if not outcome.done():
+            _post(self._launch_next)  # a turn for every call, so none is left behind or waits for company
         return outcome.result()
 
     def together(self, calls: list[Call]) -> list[Result]:
@@ -90,7 +109,7 @@ class Batcher(Generic[Call, Result]):
                 calls.append(call)
                 outcomes.append(outcome)
             answered = list(zip(outcomes, launch(calls), strict=True))
-        except Exception as error:
+        except BaseException as error:  # Ctrl-C on a caller's thread must not leave the others waiting
             for outcome in outcomes:
                 outcome.set_exception(error)
         else:

@@ -10,6 +10,9 @@ from numba.cuda.core import config
 
 from penchant.engines.cuda.plan import ENTRY, Entry
 
+# numba-cuda 0.30 looks this name up when it first compiles, and NumPy 2.5 has dropped it.
+vars(np).setdefault("row_stack", np.vstack)
+
 Array = Any  # on the device
 Function = Callable[..., Any]
 

@@ -10,7 +10,7 @@ from numba.cuda.cudadrv import driver
 
 from penchant.bundle import Bundle
 from penchant.engines.base import Scored
-from penchant.engines.cuda.attention_kernel import attention_kernel
+from penchant.engines.cuda.attention_kernel import attention_kernel, candidates_a_thread
 from penchant.engines.cuda.base import GpuEngine, Job
 from penchant.engines.cuda.batching import on_device_thread
 from penchant.engines.cuda.buckets import Bucket
@@ -57,12 +57,15 @@ class _KernelLauncher:
     """Owns the weights and the buffers. The inbox holds the entries, then each job's arrays. The outbox
     holds all the logits, then all the attention, which is copied back only if a job asks for it."""
 
+    any_thread = True
+
     def __init__(
         self, plan: KernelPlan, blocks: Blocks, kernels: tuple[Any, Any], weights: Floats, longest: int
     ) -> None:
         # Kernels take any size, so these are the extremes: the fullest launch and the largest job.
-        self.shapes = [Bucket(MOST_JOBS, longest, blocks.pairs + 1), Bucket(1, longest, _tile(longest))]
+        self.shapes = [Bucket(MOST_JOBS, longest, 2 * blocks.pairs + 1), Bucket(1, longest, _tile(longest))]
         self._blocks, self._lanes = blocks, lanes_for(plan, blocks)
+        self._span = blocks.pairs * candidates_a_thread(plan, blocks)  # of a block of the attention kernel
         self._per_candidate, self._per_job = plan.width, plan.width + plan.head[0].outputs
         self._per_step = (
             plan.width + 3 * plan.state_width + (plan.attention[0].inputs if plan.attention else 0)
@@ -94,9 +97,10 @@ class _KernelLauncher:
         wanted = last.attention + last.size * last.steps if explain else last.logits + last.size
         steps, size = max(job.steps for job in jobs), max(job.size for job in jobs)
         with as_device_faults():
+            cuda.current_context()  # binds it to this thread
             driver.host_to_device(self._device_inbox, self._inbox, 4 * filled, stream)
             if self._attend is not None and steps:
-                grid = -(-size // blocks.pairs), steps, len(jobs)
+                grid = -(-size // self._span), steps, len(jobs)
                 self._attend[grid, blocks.pairs, stream](*self._arguments)
             rows = -(-size // blocks.group), len(jobs)
             self._score[rows, (self._lanes, blocks.group), stream](*self._arguments)

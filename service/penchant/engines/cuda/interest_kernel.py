@@ -101,6 +101,11 @@ def _recurrence(plan: KernelPlan, group: int) -> Function:
     scales_input, has_update_gate = plan.variant == "aigru", plan.variant != "agru"
 
     @device_function
+    def inputs_at(entry: Entry, inbox: Array, outbox: Array, scores: int, step: int, unit: int) -> Any:
+        at = entry.drive + step * gates + unit
+        return outbox[scores + step], inbox[at], inbox[at + units], inbox[at + 2 * units]
+
+    @device_function
     def evolve(
         weights: Array, entry: Entry, inbox: Array, outbox: Array, scores: int, steps: int, values: Array
     ) -> None:
@@ -121,13 +126,15 @@ def _recurrence(plan: KernelPlan, group: int) -> Function:
         bias_n, input_bias_n = weights[bias + n], weights[input_bias + n]
 
         state = ZERO
+        ahead = inputs_at(entry, inbox, outbox, scores, 0, r) if steps else (ZERO, ZERO, ZERO, ZERO)
         for step in range(entry.steps):
             if lane < units:
                 states[step & 1, row, lane] = state
             cuda.syncthreads()
             if step < steps:
-                at, attention = entry.drive + step * gates, outbox[scores + step]
-                input_r, input_u, input_n = inbox[at + r], inbox[at + u], inbox[at + n]
+                attention, input_r, input_u, input_n = ahead
+                # Read a step early, so that the wait for memory overlaps with the arithmetic.
+                ahead = inputs_at(entry, inbox, outbox, scores, min(step + 1, steps - 1), r)
                 sum_r, sum_u, sum_n = bias_r, bias_u, bias_n
                 for k in range(units):
                     other = states[step & 1, row, k]

@@ -56,6 +56,8 @@ class BucketedEngine(GpuEngine):
 class _GraphLauncher:
     """A session for each length, bound and warmed up at each of that length's shapes."""
 
+    any_thread = False  # ONNX Runtime keeps CUDA graphs by thread
+
     def __init__(self, bundle: Bundle, device: str, buckets: Buckets) -> None:
         self.shapes, self._buckets = buckets.shapes, buckets
         self._graphs: dict[Bucket | None, BoundGraph] = {}

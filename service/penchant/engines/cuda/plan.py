@@ -18,7 +18,8 @@ WIDEST_HEAD = 1024  # a block keeps two layers of each of its candidates
 class Blocks(NamedTuple):
     """The sizes of thread blocks. Any give the same scores, and the simulator needs small ones."""
 
-    pairs: int = 128  # candidates that share a step's attention weights
+    pairs: int = 128  # threads that share a step's attention weights
+    each: int = 2  # candidates in each of those threads, as far as their registers allow
     lanes: int = 32  # a candidate has this many threads, or a multiple
     group: int = 4  # candidates that evolve side by side
     panel: int = 6144  # floats of attention weights in shared memory at a time
