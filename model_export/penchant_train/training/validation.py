@@ -35,7 +35,8 @@ def _last_events(dataset: Dataset, random: np.random.Generator) -> np.ndarray:
         raise UserError(
             f"too little data: {has_history.sum()} of {len(has_history)} events follow an earlier one by the "
             f"same user. Training needs {FEWEST_EVENTS} of those, and three items. Events with one timestamp "
-            "do not follow each other: if there is a finer time, name it with --column timestamp=NAME"
+            "do not follow each other: name a finer time with --column timestamp=NAME, "
+            "or what orders them with --column order=NAME"
         )
     last = np.flatnonzero((np.diff(dataset.user, append=-1) != 0) & has_history)
     wanted = min(MOST_USERS, len(dataset.user) // 50 + 1)
