@@ -130,7 +130,7 @@ class Catalogue:
 
 
 def _vocabulary(ids: list[str]) -> Vocabulary:
-    if len(ids) < MANY_ITEMS or "\0" in "".join(ids):
+    if len(ids) < MANY_ITEMS:
         return Vocabulary(ids)
     from penchant.large_vocabulary import LargeVocabulary  # Numba is slow to import
 
