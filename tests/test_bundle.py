@@ -73,7 +73,7 @@ def test_damage_to_any_file_is_named(bundle):
         ({"shift": 0.01}, "misses a probe"),
         ({"history": {"length": 3, "version": 1}}, "misses a probe"),
         ({"format": 3}, "newer Penchant"),
-        ({"history": {"length": 3, "version": 2}}, "newer Penchant"),
+        ({"history": {"length": 3, "version": 3}}, "newer Penchant"),
         ({"cost": None}, "not a manifest"),
         ({"checksums": {}}, "not a manifest"),
         ({"probes": []}, "not a manifest"),

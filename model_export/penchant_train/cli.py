@@ -8,6 +8,7 @@ import typer
 
 from penchant.cli import options
 from penchant_train.evaluation import cli as quality
+from penchant_train.models.kinds import KINDS
 
 if TYPE_CHECKING:
     from penchant.datafiles import Layout
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
 app = typer.Typer()
 app.add_typer(quality.app)
 
-Kind = Literal["dien", "rtcn", "din", "lr", "fm", "widedeep", "deepfm"]
 Out = Annotated[Path, typer.Option(metavar="MODELS", help="The folder to publish <name>/<version>/ in.")]
 Name = Annotated[str | None, typer.Option(help="The model's name. Default: its kind.")]
 Events = Annotated[
@@ -35,13 +35,16 @@ FEATURE = "COLUMN[:KIND]"
 def train(
     layout: "Layout",
     events: Events,
-    model: Annotated[Kind, typer.Option(help="The kind of model.")],
+    model: Annotated[str, typer.Option(metavar="KIND", help=f"One of {', '.join(KINDS)}.")],
     out: Out,
     items: Items = None,
     users: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="user_id and attributes.")] = None,
     name: Name = None,
     behaviors: Annotated[
         str | None, typer.Option(metavar="A,B", help="Keep only these. Default: all.")
+    ] = None,
+    target: Annotated[
+        str | None, typer.Option(metavar="BEHAVIOR", help="Predict this one, and read all. Default: any.")
     ] = None,
     context: Annotated[
         Features,
@@ -62,6 +65,13 @@ def train(
         Literal["augru", "scan", "agru", "aigru", "gru"] | None,
         typer.Option(help="DIEN's second GRU. Default: augru. scan is much faster to serve."),
     ] = None,
+    signals: Annotated[
+        bool | None,
+        typer.Option("--signals/--no-signals", help="Live counts, click rates and ages. Default: with."),
+    ] = None,
+    allow_leak: Annotated[
+        bool, typer.Option("--allow-leak", help="Train even on a column that gives the label away.")
+    ] = False,
     popularity_prior: Annotated[
         bool | None,
         typer.Option(
@@ -94,10 +104,13 @@ def train(
         context or (),
         item_feature or (),
         user_feature or (),
+        target,
     )
     flags = {
         "history_length": history_length,
         "evolution": evolution,
+        "signals": signals,
+        "allow_leak": allow_leak or None,
         "popularity_prior": popularity_prior,
         "nonclicks_kept": nonclicks_kept,
         "epochs": epochs,

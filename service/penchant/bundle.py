@@ -29,6 +29,26 @@ VERSION = re.compile(r"[1-9][0-9]*")
 Labels = Literal["impressions", "sampled", "imported"]
 
 
+class Blend(BaseModel):
+    """The weights of a logit's parts, as validation found them."""
+
+    signals: float = 1.0
+    sequence: float = 1.0
+    prior: float = 0.0
+    shift: float = 0.0
+
+    def __call__(self, signals: Any, sequence: Any, prior: Any) -> Any:
+        return self.signals * signals + self.sequence * sequence + self.prior * prior + self.shift
+
+
+class SignalSettings(BaseModel):
+    base_rate: float  # of clicks on impressions; 0 for a log of clicks alone
+    floors: list[list[float]]  # the least traffic that the items' counters are trusted with
+    complete: Blend = Blend()
+    partial: Blend = Blend()  # when some signals are missing
+    stale: Blend = Blend()  # when the items' counters are too quiet to be read at all
+
+
 class Card(BaseModel):
     """What a trained model means. Checkpoints and bundles both carry it."""
 
@@ -38,6 +58,12 @@ class Card(BaseModel):
     item_features: tuple[Feature, ...] = ()
     user_features: tuple[Feature, ...] = ()
     context_features: tuple[Feature, ...] = ()
+    target: str | None = None  # the behaviour that is predicted; None for any
+    step_behaviors: tuple[str, ...] | None = (
+        None  # those that steps tell apart; None if steps are plain items
+    )
+    step_gaps: bool = False
+    signals: SignalSettings | None = None
     popularity_prior: bool = False
     scale: float = 1.0  # score = sigmoid(scale * (logit + prior) + shift)
     shift: float = 0.0

@@ -10,6 +10,7 @@ from penchant.bundle import Bundle
 from penchant.features import spelling
 from penchant.history import Attributes, Item
 from penchant.names import column_name
+from penchant.signals import CATEGORIES_OF_ITEM
 from penchant.vocabulary import UNKNOWN, Vocabulary
 
 MANY_ITEMS = 10_000  # a dict of fewer stays in the CPU's caches
@@ -58,13 +59,14 @@ class Catalogue:
 
     def __init__(self, bundle: Bundle) -> None:
         self.vocabulary = _vocabulary(bundle.ids("items"))
-        self._tables = {
-            name: LiveTable(bundle.table(name))
-            for name in ("history", "candidate")
-            if bundle.has(f"{name}.npy")
-        }
+        names = (name for name in ("history", "candidate", "signal") if bundle.has(f"{name}.npy"))
+        self._tables = {name: LiveTable(bundle.table(name)) for name in names}
         self.history = self._tables["history"]
         self.candidate = self._tables.get("candidate", self.history)
+        self._has_signals = bundle.manifest.signals is not None
+        if self._has_signals:
+            self.signal = self._tables["signal"]
+            self.categories = LiveTable(bundle.table("categories"))
         self.prior = LiveTable(bundle.table("prior"))
         self._bundle = bundle
         self._feature_tables = bundle.tensors("features")
@@ -124,6 +126,9 @@ class Catalogue:
                     rows = self._feature_tables[f"{table_name}.{name}"]
                     vector += feature.embed(value, rows) - feature.embed(trained.get(name), rows)
             table.put(row, vector)
+        if self._has_signals and (category := self._features.get("category")):
+            value = (trained | self._changes.get(row, {})).get("category")
+            self.categories.put(row, np.array(category.rows(value, CATEGORIES_OF_ITEM)))
 
     def _base_row(self, row: int) -> int:
         return row if row < len(self.prior.base) else UNKNOWN

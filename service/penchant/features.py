@@ -99,6 +99,10 @@ class Feature:
             return [(UNSEEN, 1.0)]
         return [(FIRST_VALUE, amount)] if self.kind == "linear" else self._between_knots(amount)
 
+    def rows(self, value: object, count: int) -> list[int]:
+        """The rows of up to `count` values that training saw, filled up with blanks."""
+        return ([row for row, _ in self.bag(value) if row >= FIRST_VALUE] + [BLANK] * count)[:count]
+
     def embed(self, value: object, table: np.ndarray) -> np.ndarray:
         """table: [size, D] -> [D]"""
         return np.sum([weight * table[row] for row, weight in self.bag(value)], axis=0)

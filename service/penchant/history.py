@@ -4,15 +4,17 @@
 - The same user, item, behaviour and timestamp is one event sent twice. `Buy` and `buy` are one behaviour.
 - A model keeps the behaviours that it was trained on, then the newest `length` events.
   An event without a behaviour always counts.
+- From version 2, a model may have a `window`: that many events are read with their behaviours and times,
+  and those of one time are then put in the order of `steps.tie_ranks`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from penchant.names import behavior_name
 
-RULE_VERSION = 1
+RULE_VERSION = 2
 MAX_ID_BYTES = 128
 MOST_ATTRIBUTES = 256  # of an item, or in a context
 
@@ -28,6 +30,15 @@ class Event(NamedTuple):
     behavior: str = ""
 
 
+class Activity(NamedTuple):
+    """What is known of a user beyond the items of their history. Oldest first; times are milliseconds."""
+
+    behaviors: Sequence[str]  # one for each item of the history
+    times: Sequence[float]  # likewise, NaN where unknown
+    shown: Sequence[str] | None = None  # the items that they were shown; None if those were not read
+    shown_times: Sequence[float] = ()
+
+
 class Item(NamedTuple):
     """A change to the catalogue. Attributes that it does not name keep their values."""
 
@@ -41,6 +52,8 @@ class HistoryRule:
     length: int
     behaviors: tuple[str, ...] | None = None  # None keeps every behaviour
     version: int = RULE_VERSION
+    window: int = 0  # events to read as an `Activity`; with 0, the items of `length` events are enough
+    impressions: int = 0  # shown items to read with them
 
     def __post_init__(self) -> None:
         if self.behaviors:

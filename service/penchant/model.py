@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle, islice
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,7 @@ from penchant.history import Attributes, Item
 from penchant.ids import as_id, as_ids
 from penchant.names import column_name
 from penchant.query import Answer, Query
+from penchant.steps import steps_of
 from penchant.vocabulary import RESERVED, UNKNOWN, Vocabulary
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,17 @@ PROBE_TOLERANCE = {"exact": 2e-5, "fast": 2e-3}
 WORK_TO_SPREAD = 40_000_000  # multiply-adds; below this the hand-over costs more than it saves
 LANES = 64  # candidates are split at multiples of the kernels' widest tile
 
+SIGNALS_FOR_ALL = 5000  # a larger catalogue gets signals only for a shortlist,
+SIGNAL_SHORTLIST = 1000  # of this many by the sequence model, the trending items, and the user's own
+
 Ids = Sequence[str | int]
+
+
+class EncodedUser(NamedTuple):
+    history: Sequence[str]  # the steps that were read
+    engine: Engine
+    state: Any  # the engine's
+    signal_profile: np.ndarray
 
 
 class Model:
@@ -64,6 +75,11 @@ class Model:
         self._users = Vocabulary(bundle.ids("users"))
         self._user_table = bundle.table("user")
         self._feature_tables = bundle.tensors("features")
+        self.signals = None
+        if self.manifest.signals:
+            from penchant.signals.network import SignalNetwork  # Numba is slow to import
+
+            self.signals = SignalNetwork(bundle, self.manifest.signals, self.catalogue)
         self._threads = threads or available_cpus()
         self._pool = ThreadPoolExecutor(self._threads, "penchant-tile")
         self.engine = start_engine(bundle, engine, device, self._reproduce_probes, self._rehearse, precision)
@@ -139,21 +155,28 @@ class Model:
         if query.k is not None and query.k < 1:
             raise UserError(f"k must be at least 1, not {query.k}")
         started = perf_counter()
-        history = query.history[max(0, len(query.history) - self.rule.length) :]
-        engine = self.engine_for(len(history), None if query.candidates is None else len(query.candidates))
-        state = engine.encode(
-            self.catalogue.history.take(self.catalogue.vocabulary.rows(history)), self._profile(query)
-        )
+        user = self._encode(query)
         encoded = perf_counter()
         if query.candidates is None:
-            answer = self._rank_catalogue(query, history, engine, state)
+            answer = self._rank_catalogue(query, user)
         else:
-            answer = self._score_candidates(query, query.candidates, history, engine, state)
+            answer = self._score_candidates(query, user, query.candidates)
         answer.encode_seconds, answer.score_seconds = encoded - started, perf_counter() - encoded
         return answer
 
+    def _encode(self, query: Query) -> EncodedUser:
+        history, codes = steps_of(query.history, query.activity, self.manifest)
+        steps = self.catalogue.history.take(self.catalogue.vocabulary.rows(history))
+        if codes is not None:
+            scales, shifts = self._feature_tables["steps"].take(codes, axis=1)
+            steps = steps * scales + shifts
+        profile = self._profile(query)
+        own = len(profile) - (self.signals.width if self.signals else 0)
+        engine = self.engine_for(len(history), None if query.candidates is None else len(query.candidates))
+        return EncodedUser(history, engine, engine.encode(steps, profile[:own]), profile[own:])
+
     def _profile(self, query: Query) -> np.ndarray:
-        """The user's vector, then the context's. [U]"""
+        """The user's vector, then the context's, then what both add to the signals' network."""
         user = self._user_table[self._users.row(query.user_id)]
         context = {column_name(name): value for name, value in (query.context or {}).items()}
         if not self.context_names.issuperset(context):
@@ -167,53 +190,83 @@ class Model:
             if not feature.accepts(value):
                 raise UserError(f"context.{feature.name} must be a finite number")
             vectors.append(feature.embed(value, self._feature_tables[f"context.{feature.name}"]))
-        return np.concatenate([user, sum(vectors)]) if vectors else user
+        if not vectors:
+            return user
+        own = len(user) - (self.signals.width if self.signals else 0)
+        profile = np.concatenate([user[:own], sum(vectors)])
+        profile[len(profile) - len(user[own:]) :] += user[own:]
+        return profile
 
-    def _score_candidates(
-        self, query: Query, items: Sequence[str], history: Sequence[str], engine: Engine, state: Any
-    ) -> Answer:
+    def _score_candidates(self, query: Query, user: EncodedUser, items: Sequence[str]) -> Answer:
         if query.k is not None:
             excluded = set(query.exclude)
             items = [item for item in dict.fromkeys(items) if item not in excluded]
         rows = self.catalogue.vocabulary.rows(items)
         missing = (rows == UNKNOWN).nonzero()[0].tolist()
         unknown = list(dict.fromkeys([items[at] for at in missing])) if missing else []
-        logits, attention = self._score_rows(engine, state, len(history), rows, query.explain)
-        logits = logits + self.catalogue.prior.take(rows)
+        logits, attention = self._score_rows(user, rows, query.explain)
+        logits, signals = self._finish(query, user, items, rows, logits)
         if query.k is not None:
             logits[self.catalogue.withdrawn[rows]] = -np.inf
             best = _best(logits, query.k)
             items, logits = [items[at] for at in best], logits[best]
-            attention = None if attention is None else attention[best]
-        return Answer(items, self._probabilities(logits), history, unknown, attention)
+            attention, signals = (None if part is None else part[best] for part in (attention, signals))
+        return Answer(items, self._probabilities(logits), user.history, unknown, attention, signals=signals)
 
-    def _rank_catalogue(self, query: Query, history: Sequence[str], engine: Engine, state: Any) -> Answer:
-        catalogue = self.catalogue
+    def _finish(
+        self, query: Query, user: EncodedUser, items: Sequence[str], rows: np.ndarray, sequence: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """The whole logits from the sequence model's, and the signals if they are to be explained."""
+        if self.signals is None:
+            return sequence + self.catalogue.prior.take(rows), None
+        logits, signals = self.signals(query, items, rows, user.signal_profile, sequence)
+        return logits, signals if query.explain else None
+
+    def _rank_catalogue(self, query: Query, user: EncodedUser) -> Answer:
+        catalogue, ids = self.catalogue, self.catalogue.vocabulary.ids
 
         def score_tile(start: int, stop: int) -> Scored:
             rows = start + RESERVED, stop + RESERVED
-            logits = engine.score(state, catalogue.candidate.span(*rows), False).logits
+            logits = user.engine.score(user.state, catalogue.candidate.span(*rows), False).logits
             return Scored(logits + catalogue.prior.span(*rows), None)
 
-        logits = self._in_tiles(engine, score_tile, len(history), len(catalogue)).logits
-        excluded = catalogue.vocabulary.rows(query.exclude) - RESERVED  # some may be unknown, or brand new
-        logits[excluded[(excluded >= 0) & (excluded < len(logits))]] = -np.inf
+        logits = self._in_tiles(user.engine, score_tile, len(user.history), len(catalogue)).logits
+        logits[self._places(query.exclude, len(logits))] = -np.inf
         logits[catalogue.withdrawn[RESERVED : RESERVED + len(logits)]] = -np.inf
-        best = _best(logits, query.k or len(logits) + 1)
-        items = [catalogue.vocabulary.ids[at] for at in best.tolist()]
-        attention = (
-            self._score_rows(engine, state, len(history), best + RESERVED, True).attention
-            if query.explain
-            else None
-        )
-        return Answer(items, self._probabilities(logits[best]), history, [], attention)
+        k, signals, shortlist = query.k or len(logits) + 1, None, None
+        if self.signals is None:
+            best = _best(logits, k)
+            logits = logits[best]
+        else:
+            if len(logits) > max(k, SIGNALS_FOR_ALL):
+                favoured = self._places(
+                    [*query.history, *self.signals.reader.counters.trending()], len(logits)
+                )
+                places = np.union1d(_best(logits, max(4 * k, SIGNAL_SHORTLIST)), favoured)
+                places = places[logits[places] != -np.inf]
+                shortlist = len(places)
+            else:
+                places = np.flatnonzero(logits != -np.inf)
+            rows = places + RESERVED
+            sequence = logits[places] - catalogue.prior.take(rows)
+            logits, signals = self._finish(query, user, [ids[at] for at in places.tolist()], rows, sequence)
+            order = _best(logits, k)
+            best, logits, signals = places[order], logits[order], None if signals is None else signals[order]
+        attention = self._score_rows(user, best + RESERVED, True).attention if query.explain else None
+        items, scores = [ids[at] for at in best.tolist()], self._probabilities(logits)
+        return Answer(items, scores, user.history, [], attention, signals=signals, shortlist=shortlist)
 
-    def _score_rows(self, engine: Engine, state: Any, steps: int, rows: np.ndarray, explain: bool) -> Scored:
+    def _places(self, ids: Sequence[str], count: int) -> np.ndarray:
+        """Among the catalogue's first `count` items. Some ids may be unknown, or brand new."""
+        places = self.catalogue.vocabulary.rows(ids) - RESERVED
+        return places[(places >= 0) & (places < count)]
+
+    def _score_rows(self, user: EncodedUser, rows: np.ndarray, explain: bool) -> Scored:
         def score_tile(start: int, stop: int) -> Scored:
-            scored = engine.score(state, self.catalogue.candidate.take(rows[start:stop]), explain)
+            scored = user.engine.score(user.state, self.catalogue.candidate.take(rows[start:stop]), explain)
             return scored if explain else Scored(scored.logits, None)
 
-        return self._in_tiles(engine, score_tile, steps, len(rows))
+        return self._in_tiles(user.engine, score_tile, len(user.history), len(rows))
 
     def _in_tiles(
         self, engine: Engine, score_tile: Callable[[int, int], Scored], steps: int, count: int

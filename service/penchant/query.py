@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from penchant.history import Attributes
+from penchant.history import Activity, Attributes
 
 
 @dataclass(slots=True)
@@ -17,6 +17,8 @@ class Query:
     k: int | None = None  # set to rank: the best k that are available and not excluded, each once
     exclude: Sequence[str] = ()
     explain: bool = False
+    activity: Activity | None = None
+    timestamp: int | None = None  # the moment for ages and counters, in milliseconds; by default, now
 
 
 @dataclass(slots=True)
@@ -28,3 +30,5 @@ class Answer:
     attention: np.ndarray | None = None  # [C, T]
     encode_seconds: float = 0.0
     score_seconds: float = 0.0
+    signals: np.ndarray | None = None  # [C, len(signals.measure.NAMES)], if asked to explain
+    shortlist: int | None = None  # how many of the catalogue's items were scored in full, if not all

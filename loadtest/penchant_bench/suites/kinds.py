@@ -1,17 +1,15 @@
 """Every kind of model with its default recipe, through `Model.score` and over HTTP."""
 
-from typing import get_args
-
 from penchant import Model
 from penchant.reporting.report import Row, Section, Table
 from penchant.reporting.timing import check_agreement, interleave
 from penchant_bench.fixtures import Fixtures, scoring
 from penchant_bench.rates import asking, compare_rates, first_reply
-from penchant_train.models.recipe import Kind
+from penchant_train.models.kinds import KINDS
 
 
 def run(fixtures: Fixtures) -> Section:
-    bundles = {kind: fixtures.default_bundle(kind) for kind in get_args(Kind)}
+    bundles = {kind: fixtures.default_bundle(kind) for kind in KINDS}
     models = {kind: Model.load(bundle, device="cpu", threads=1) for kind, bundle in bundles.items()}
     contenders = {kind: scoring(model) for kind, model in models.items()}
     rows: list[Row] = []

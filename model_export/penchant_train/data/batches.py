@@ -18,6 +18,7 @@ MOST_READERS = (
 class Batch:
     users: np.ndarray  # [B] rows
     history: np.ndarray  # [B, T] rows
+    places: np.ndarray  # [B, T] of those in the dataset's history
     length: np.ndarray  # [B, P] the steps that each target may see
     targets: np.ndarray  # [B, P] places in the dataset
     live: np.ndarray  # [B, P] False where a window has fewer targets than P
@@ -58,10 +59,10 @@ class Batches(Sequence[Batch]):
         )
         readers, positions = np.arange(count.max()), np.arange(max(steps.max(), 1))
         targets = self._targets[first + np.minimum(readers, count - 1)]
-        history = np.where(positions < steps, dataset.history.take(start + positions, mode="clip"), PADDING)
-        return Batch(
-            dataset.user[targets[:, 0]], history, dataset.end[targets] - start, targets, readers < count
-        )
+        places = np.minimum(start + positions, len(dataset.history) - 1)
+        history = np.where(positions < steps, dataset.history[places], PADDING)
+        length = dataset.end[targets] - start
+        return Batch(dataset.user[targets[:, 0]], history, places, length, targets, readers < count)
 
 
 def training_batches(

@@ -54,15 +54,14 @@ def read_entities(
 ) -> Entities:
     """The items or users of the view `kept` and of their own file.
 
-    Leaves the table `{what}_rows`: each id's `row`, and its `rank` in the order that breaks ties in time.
+    Leaves the table `{what}_rows`, with each id's `row`.
     """
     key = f"{what}_id"
     listed = f"UNION ALL SELECT {key}, NULL FROM {table.name}" if table else ""
     db.execute(f"""
         CREATE TABLE {what}_rows AS SELECT {key},
             count(timestamp) > 0 AS in_log, count(timestamp) < count(*) AS in_file,
-            (row_number() OVER (ORDER BY min(timestamp) NULLS LAST, {key}) + {RESERVED - 1})::INTEGER AS row,
-            (row_number() OVER (ORDER BY {key}))::INTEGER AS rank
+            (row_number() OVER (ORDER BY min(timestamp) NULLS LAST, {key}) + {RESERVED - 1})::INTEGER AS row
         FROM (SELECT {key}, timestamp FROM kept {listed}) GROUP BY {key}""")
     ids = list(db.execute(f"SELECT {key} FROM {what}_rows ORDER BY row").fetchnumpy()[key])
     if table:

@@ -10,9 +10,12 @@ from duckdb import DuckDBPyConnection
 from penchant import datafiles
 from penchant.errors import UserError
 from penchant.names import behavior_name
+from penchant.steps import gap_codes, tie_ranks
+from penchant.vocabulary import RESERVED
 from penchant_train.data.columns import code_values, parse_features, read_entities
 from penchant_train.data.entities import Column, Entities
 
+POSITIONS = 64  # later places on a page share the last one
 MEMORY_LIMIT = "2GB"  # for DuckDB, which spills the rest to disk
 
 
@@ -26,45 +29,86 @@ class Sources:
     context: Sequence[str] = ()  # features, each `name` or `name:kind`
     item_features: Sequence[str] = ()
     user_features: Sequence[str] = ()
+    target: str | None = None  # the behaviour to predict; by default, any
     check_behaviors: bool = True  # a user may misspell one; a trained model's need not all be in a later log
 
 
 @dataclass
 class Dataset:
-    """The log's N rows, by user and time. Each is a target, and the clicked ones form `history`."""
+    """The log's N rows, by user and time. A row is an impression, an event, or both. Events form `history`."""
 
     items: Entities  # in order of first appearance
     users: Entities
     contexts: dict[str, Column]
     kinds: dict[str, dict[str, str | None]]  # of the declared "item", "user" and "context" features
     behaviors: tuple[str, ...] | None
+    target: str | None
+    behavior: Column
     user: np.ndarray  # [N] rows
     item: np.ndarray  # [N] rows
     timestamp: np.ndarray  # [N]
-    clicked: np.ndarray  # [N] bool
-    again: np.ndarray  # [N] bool: the same event as the click before it, which a history holds only once
+    shown: np.ndarray  # [N] bool: an impression
+    acted: np.ndarray  # [N] bool: an event
+    clicked: np.ndarray  # [N] bool: what the model is to predict
+    again: np.ndarray  # [N] bool: the same event as the row before it, which a history holds only once
+    position: np.ndarray  # [N] the place on the page, from 1; 0 if unknown
 
     def __post_init__(self) -> None:
-        self.in_history = self.clicked & ~self.again
+        self.in_history = self.acted & ~self.again
         self.history = self.item[self.in_history]
-        #: [N] clicks before each target; a clicked target's own place in `history`
-        self.place = np.cumsum(self.in_history, dtype=np.int32) - self.clicked
-        #: [N] target i may see `history[start[i]:end[i]]`: its user's clicks, strictly earlier than itself
-        new_user = np.diff(self.user, prepend=-1) != 0
-        self.start = np.maximum.accumulate(self.place * new_user)
-        self.end = np.maximum.accumulate(self.place * (new_user | (np.diff(self.timestamp, prepend=0) != 0)))
+        #: [N] events before each row; an event's own place in `history`
+        self.place = np.cumsum(self.in_history, dtype=np.int32) - self.acted
+        #: [N] row i may see `history[start[i]:end[i]]`: its user's events, strictly earlier than itself
+        self.start, self.end = self.earlier(self.place)
         #: [item rows] when each item first appears
         self.first_seen = np.full(self.items.vocabulary.size, np.iinfo(np.int64).max)
         np.minimum.at(self.first_seen, self.item, self.timestamp)
 
+    def earlier(self, before: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """before: [N] a running count -> its values where each row's user begins, and where its time does."""
+        new_user = np.diff(self.user, prepend=-1) != 0
+        new_time = new_user | (np.diff(self.timestamp, prepend=0) != 0)
+        return np.maximum.accumulate(before * new_user), np.maximum.accumulate(before * new_time)
+
+    def pairs(self) -> np.ndarray:
+        """[N] a number, from 0, for each row's user and item."""
+        return np.unique(
+            self.user.astype(np.int64) * self.items.vocabulary.size + self.item, return_inverse=True
+        )[1]
+
+    def pages(self, rows: np.ndarray) -> np.ndarray:
+        """rows: [M] ascending -> a number from 0 for each, which a user's rows of one time share."""
+        users, times = self.user[rows], self.timestamp[rows]
+        return np.cumsum((np.diff(users, prepend=users[:1]) != 0) | (np.diff(times, prepend=times[:1]) != 0))
+
     def share_of_repeats(self) -> float:
-        """Of the first million clicks, those on an item that the same user has clicked before."""
+        """Of the first million events, those on an item that the same user has had before."""
         users, items = self.user[self.in_history][:1_000_000], self.history[:1_000_000]
         return 1 - len(np.unique(users.astype(np.int64) * self.items.vocabulary.size + items)) / len(items)
 
+    def basket_size(self) -> float:
+        """The mean number of a user's events that share a time."""
+        return len(self.history) / np.count_nonzero(self.in_history & (self.place == self.end))
+
     @cached_property
     def has_impressions(self) -> bool:
-        return not self.clicked.all()
+        return bool(self.shown.any())
+
+    @property
+    def has_positions(self) -> bool:
+        return bool(self.position.any())
+
+    @cached_property
+    def is_target(self) -> np.ndarray:
+        """[N] the rows that a model can learn from, or be judged on."""
+        return self.shown if self.has_impressions else self.clicked
+
+    @cached_property
+    def gap_codes(self) -> np.ndarray:
+        """For each step of `history`."""
+        gaps = np.diff(self.timestamp[self.in_history], prepend=0).astype(float)
+        gaps[np.diff(self.user[self.in_history], prepend=-1) != 0] = np.inf
+        return gap_codes(gaps).astype(np.int8)
 
 
 def load_dataset(sources: Sources, say: Callable[[str], None] = lambda line: None) -> Dataset:
@@ -75,7 +119,7 @@ def load_dataset(sources: Sources, say: Callable[[str], None] = lambda line: Non
         say(events.summary())
         if not events.rows:
             raise UserError(f"too little data: {datafiles.named(sources.events)} holds no events")
-        _keep_behaviors(db, events, sources.behaviors, sources.check_behaviors)
+        _keep_behaviors(db, events, sources)
         [(filtered,)] = db.execute(f"SELECT {events.rows} - count(*) FROM kept").fetchall()
         if filtered:
             say(f"Filtered out {filtered:,} of them, which have other behaviours.")
@@ -93,40 +137,44 @@ def load_dataset(sources: Sources, say: Callable[[str], None] = lambda line: Non
         kept = dict.fromkeys([*kinds["item"], *(name for name in ("title", "available") if name in listed)])
         items = read_entities(db, "item", item_table, kept, say)
         users = read_entities(db, "user", user_table, kinds["user"], say)
-        ignored = set(of_items + of_users).difference(kept, *kinds.values())
+        has_position = "position" in events.extras and "position" not in kinds["context"]
+        dataset = _rows(db, items, users, kinds, sources, has_position)
+        ignored = set(of_items + of_users).difference(
+            kept, *kinds.values(), ["position"] * dataset.has_positions
+        )
         ignored.update(*(table.ignored for table in (events, item_table, user_table) if table))
         say(f"Ignored columns: {', '.join(sorted(ignored)) or 'none'}.")
-        dataset = _targets(db, items, users, kinds, sources.behaviors)
-    if not len(dataset.history):
+    if not dataset.clicked.any():
         raise UserError(
             f"every label in {datafiles.named(sources.events)} is 0, so there is no click to learn from"
         )
     return dataset
 
 
-def _keep_behaviors(
-    db: DuckDBPyConnection, events: datafiles.LoadedTable, behaviors: tuple[str, ...] | None, check: bool
-) -> None:
-    behaviors = behaviors and tuple(map(behavior_name, behaviors))
+def _keep_behaviors(db: DuckDBPyConnection, events: datafiles.LoadedTable, sources: Sources) -> None:
+    behaviors = sources.behaviors and tuple(map(behavior_name, sources.behaviors))
+    target = sources.target and behavior_name(sources.target)
+    if behaviors and target and target not in behaviors:
+        raise UserError(f"--target {target} must be among --behaviors {','.join(behaviors)}")
     db.execute("CREATE TABLE wanted AS SELECT unnest(?::VARCHAR[]) AS behavior", [["", *(behaviors or ())]])
     condition = "label = 0 OR behavior IN (FROM wanted)" if behaviors else "true"
     db.execute(f"CREATE VIEW kept AS FROM {events.name} WHERE {condition}")
-    if behaviors and check:
-        found = [
-            name
-            for (name,) in db.execute(f"SELECT DISTINCT behavior FROM {events.name} ORDER BY 1").fetchall()
-        ]
-        if missing := [name for name in behaviors if name not in found]:
+    named = dict.fromkeys(behaviors or (), "--behaviors") | ({target: "--target"} if target else {})
+    if named and sources.check_behaviors:
+        rows = db.execute(f"SELECT DISTINCT behavior FROM {events.name} ORDER BY 1").fetchall()
+        found = [name for (name,) in rows]
+        if missing := [name for name in named if name not in found]:
             some = ", ".join(filter(None, found[:20])) or "none"
-            raise UserError(f"--behaviors: no event is a {missing[0]!r}. The log has: {some}")
+            raise UserError(f"{named[missing[0]]}: no event is a {missing[0]!r}. The log has: {some}")
 
 
-def _targets(
+def _rows(
     db: DuckDBPyConnection,
     items: Entities,
     users: Entities,
     kinds: dict[str, dict[str, str | None]],
-    behaviors: tuple[str, ...] | None,
+    sources: Sources,
+    has_position: bool,
 ) -> Dataset:
     values, codes, joins, order = {}, "", "", ""
     for at, name in enumerate(kinds["context"]):
@@ -134,18 +182,47 @@ def _targets(
         codes += f", coalesce(codes_{at}.code, 0) AS context_{at}"
         order += f", context_{at}"
         joins += f" LEFT JOIN codes_{at} ON codes_{at}.value = kept.{datafiles.quoted(name)}"
+    db.execute("""
+        CREATE TABLE behavior_codes AS SELECT behavior, (row_number() OVER (ORDER BY behavior))::INTEGER - 1 AS code
+        FROM (SELECT DISTINCT behavior FROM kept)""")
+    behaviors = [
+        name for (name,) in db.execute("SELECT behavior FROM behavior_codes ORDER BY code").fetchall()
+    ]
+    db.register(
+        "tie_ranks",
+        {"row": np.arange(RESERVED, items.vocabulary.size), "rank": tie_ranks(items.vocabulary.ids)},
+    )
+    place = (
+        f"least(greatest(try_cast(kept.position AS DOUBLE), 0) + 1, {POSITIONS - 1})" if has_position else "0"
+    )
     arrays = db.execute(f"""
-        SELECT user_rows.row AS user, item_rows.row AS item, kept.timestamp, hash(kept.behavior) AS behavior,
-            kept.label = 1 AS clicked {codes}
-        FROM kept JOIN user_rows USING (user_id) JOIN item_rows USING (item_id) {joins}
-        ORDER BY user_rows.row, kept.timestamp, item_rows.rank, kept.behavior, kept.label DESC {order}
+        SELECT user_rows.row AS user, item_rows.row AS item, kept.timestamp, behavior_codes.code AS behavior,
+            kept.label = 1 AS acted, coalesce({place}, 0)::TINYINT AS position {codes}
+        FROM kept JOIN user_rows USING (user_id) JOIN item_rows USING (item_id)
+            JOIN tie_ranks ON tie_ranks.row = item_rows.row JOIN behavior_codes USING (behavior) {joins}
+        ORDER BY user_rows.row, kept.timestamp, tie_ranks.rank, kept.item_id, behavior_codes.code, kept.label DESC,
+            6 {order}
         """).fetchnumpy()
     columns = {name: np.asarray(arrays.pop(name)) for name in list(arrays)}
-    again = columns["again"] = np.r_[False, columns["clicked"][1:]]
+    again = columns["again"] = np.r_[False, columns["acted"][1:]]
     for name in ("user", "item", "timestamp", "behavior"):
         again[1:] &= columns[name][1:] == columns[name][:-1]
-    del columns["behavior"]
-    if columns["clicked"].all() and again.any():  # among impressions, every row counts towards the rate
+    has_impressions = not columns["acted"].all()
+    if not has_impressions and again.any():  # among impressions, every row counts towards the rate
         columns = {name: column[~again] for name, column in columns.items()}
-    contexts = {name: Column(values[name], columns.pop(f"context_{at}")) for at, name in enumerate(values)}
-    return Dataset(items, users, contexts, kinds, behaviors, **columns)
+    columns["position"] *= has_impressions
+    behavior = Column(behaviors, columns.pop("behavior"))
+    target = sources.target and behavior_name(sources.target)
+    predicted = np.array([target in (None, name) for name in behaviors])
+    return Dataset(
+        items,
+        users,
+        {name: Column(values[name], columns.pop(f"context_{at}")) for at, name in enumerate(values)},
+        kinds,
+        sources.behaviors,
+        target,
+        behavior,
+        shown=np.full(len(behavior.codes), has_impressions),
+        clicked=columns["acted"] & predicted[behavior.codes],
+        **columns,
+    )

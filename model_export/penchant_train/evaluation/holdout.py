@@ -79,11 +79,12 @@ def _part(log: Dataset, rows: np.ndarray) -> Dataset:
         log,
         items=Entities(Vocabulary(ids), _taken(log.items.attributes, order)),
         contexts=_taken(log.contexts, rows),
-        user=log.user[rows],
+        behavior=Column(log.behavior.values, log.behavior.codes[rows]),
         item=np.argsort(order).astype(log.item.dtype)[log.item[rows]],
-        timestamp=log.timestamp[rows],
-        clicked=log.clicked[rows],
-        again=log.again[rows],
+        **{
+            name: getattr(log, name)[rows]
+            for name in ("user", "timestamp", "shown", "acted", "clicked", "again", "position")
+        },
     )
 
 

@@ -24,7 +24,7 @@ class ClickMetrics:
         self._user, self._clicked, self._scores = user, clicked, scores.astype(float)
         self._probabilities = probabilities
         self._level = np.unique(scores, return_inverse=True)[1]
-        self._user_aucs = _aucs_by_user(user, clicked, self._level)
+        self._user_aucs = aucs_by_group(user, clicked, scores)[user]
         edges = np.quantile(self._scores, np.arange(1, CALIBRATION_BINS) / CALIBRATION_BINS)
         self._bin = edges.searchsorted(self._scores)
         truth = np.where(clicked, self._scores, 1 - self._scores)
@@ -81,14 +81,15 @@ def intervals(metrics: Metrics, users: int, seed: int = 0) -> Mapping[str, tuple
     return found
 
 
-def _aucs_by_user(user: np.ndarray, clicked: np.ndarray, level: np.ndarray) -> np.ndarray:
-    """Each row's user's AUC by the rank-sum formula, NaN for a user with one kind of label. All are [N]."""
-    key = user.astype(np.int64) * (level.max() + 1) + level
-    ordered, rows, clicks = np.sort(key), np.bincount(user), np.bincount(user, clicked)
+def aucs_by_group(group: np.ndarray, clicked: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Each [N] -> each group's AUC by the rank-sum formula, NaN for a group with one kind of label."""
+    level = np.unique(scores, return_inverse=True)[1]
+    key = group.astype(np.int64) * (level.max() + 1) + level
+    ordered, rows, clicks = np.sort(key), np.bincount(group), np.bincount(group, clicked)
     rank = (ordered.searchsorted(key) + ordered.searchsorted(key, side="right") + 1) / 2
-    rank_sums = np.bincount(user, clicked * (rank - (rows.cumsum() - rows)[user]))
+    rank_sums = np.bincount(group, clicked * (rank - (rows.cumsum() - rows)[group]))
     with np.errstate(invalid="ignore"):
-        return ((rank_sums - clicks * (clicks + 1) / 2) / (clicks * (rows - clicks)))[user]
+        return (rank_sums - clicks * (clicks + 1) / 2) / (clicks * (rows - clicks))
 
 
 def _ratio(part: float, whole: float) -> float:

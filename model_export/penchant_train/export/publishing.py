@@ -12,6 +12,7 @@ from penchant.bundle import Manifest, Probe, graph_file, model_folder, publish
 from penchant.errors import UserError
 from penchant.features import Feature
 from penchant.model import Model
+from penchant.vocabulary import RESERVED
 from penchant_train.export.graphs import cost_of, export_graphs, for_serving, stages_of
 from penchant_train.models.embedding import EntityEmbedding, FeatureEmbedding
 from penchant_train.models.scorer import Scorer
@@ -36,16 +37,26 @@ def export(
 @torch.no_grad()
 def _write(scorer: Scorer, folder: Path) -> Manifest:
     card, recipe = scorer.card, scorer.recipe
-    feature_tables = _feature_tables("context", card.context_features, scorer.context)
-    for name, embedding in (("history", scorer.history), ("candidate", scorer.candidate)):
+    # The signals' network has its own vectors. The users' and the context's go beside the sequence model's.
+    users, contexts = [scorer.user], [scorer.context]
+    items = {"history": scorer.history, "candidate": scorer.candidate}
+    if signals := scorer.signals:
+        users, contexts, items["signal"] = [*users, signals.user], [*contexts, signals.context], signals.item
+        np.save(folder / "categories.npy", scorer.categories)
+        (folder / "signals.safetensors").write_bytes(save(signals.kernel_weights()))
+    feature_tables = _feature_tables("context", card.context_features, *contexts)
+    if scorer.steps:
+        feature_tables["steps"] = scorer.steps.table().numpy()
+    for name, embedding in items.items():
         if embedding is not None:
-            _write_table(folder / f"{name}.npy", embedding)
+            _write_table(folder / f"{name}.npy", embedding.ids.num_embeddings, embedding)
             feature_tables |= _feature_tables(name, card.item_features, embedding.features)
-    _write_table(folder / "user.npy", scorer.user)
+    user_ids = scorer.users.vocabulary.ids if recipe.user_width else []  # no id is kept without a use
+    _write_table(folder / "user.npy", RESERVED + len(user_ids), *users)
     np.save(folder / "prior.npy", scorer.prior.numpy())
     (folder / "features.safetensors").write_bytes(save(feature_tables))
     (folder / "items.json").write_bytes(orjson.dumps(scorer.items.vocabulary.ids))
-    (folder / "users.json").write_bytes(orjson.dumps(scorer.users.vocabulary.ids))
+    (folder / "users.json").write_bytes(orjson.dumps(user_ids))
     unavailable = []
     with (folder / "item_attributes.jsonl").open("wb") as lines:
         for row in range(scorer.items.vocabulary.size):
@@ -67,20 +78,21 @@ def _write(scorer: Scorer, folder: Path) -> Manifest:
     return Manifest(**dict(card), stages=stages, cost=cost, probes=_probes(scorer))
 
 
-def _write_table(path: Path, embedding: EntityEmbedding) -> None:
-    size, width = embedding.ids.weight.shape
-    table = np.empty((size, width), np.float32)
+def _write_table(path: Path, size: int, *embeddings: EntityEmbedding) -> None:
+    table = np.empty((size, sum(embedding.ids.embedding_dim for embedding in embeddings)), np.float32)
     for start in range(0, size, ROWS_AT_A_TIME):
         rows = np.arange(start, min(start + ROWS_AT_A_TIME, size))
-        table[rows] = embedding(rows)[0].numpy()
+        table[rows] = np.hstack([embedding(rows)[0].numpy() for embedding in embeddings])
     np.save(path, table)
 
 
 def _feature_tables(
-    prefix: str, features: tuple[Feature, ...], embedding: FeatureEmbedding
+    prefix: str, features: tuple[Feature, ...], *embeddings: FeatureEmbedding
 ) -> dict[str, np.ndarray]:
-    tables = (weight.detach().numpy() for weight in embedding.parameters())
-    return {f"{prefix}.{feature.name}": table for feature, table in zip(features, tables, strict=True)}
+    return {
+        f"{prefix}.{feature.name}": np.hstack([table.detach().numpy() for table in tables])
+        for feature, *tables in zip(features, *(each.parameters() for each in embeddings), strict=True)
+    }
 
 
 def _probes(scorer: Scorer) -> list[Probe]:
@@ -94,7 +106,7 @@ def _probes(scorer: Scorer) -> list[Probe]:
     steps, items = scorer.recipe.history_length, scorer.items.vocabulary.ids
     probes = []
     for length in sorted({0, 1, 2, steps - 1, steps + 1}):
-        [user_id] = draw(scorer.users.vocabulary.ids, 1)
+        [user_id] = draw(scorer.users.vocabulary.ids if scorer.recipe.user_width else [], 1)
         history, candidates = draw(items, length), [*draw(items, 4), unknown]
         context = {
             feature.name: draw(list(feature.values), 1)[0]

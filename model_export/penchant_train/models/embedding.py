@@ -7,10 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from penchant.features import BLANK, UNSEEN, Feature
+from penchant.steps import GAP_CODES
 from penchant.vocabulary import PADDING, UNKNOWN
+from penchant_train.data.dataset import POSITIONS
 from penchant_train.data.entities import Column
 
 INITIAL_SPREAD = 0.05
+# Adam moves every weight at one rate. These few must go further than the rest, in as many steps.
+BEHAVIOR_PACE, POSITION_PACE = 3.0, 5.0
 
 
 class Bags:
@@ -83,6 +87,39 @@ class EntityEmbedding(nn.Module):
         return [
             part.reshape(*rows.shape, vectors.shape[1]) for part, rows in zip(parts, row_sets, strict=True)
         ]
+
+
+class StepEmbedding(nn.Module):
+    """A step's behaviour and gap scale and shift its item's vector, so a return can count against it."""
+
+    def __init__(self, behaviors: int, width: int) -> None:
+        super().__init__()
+        self.behavior = nn.Parameter(torch.zeros(2, behaviors + 1, 1, width))
+        self.gap = nn.Parameter(torch.zeros(2, 1, GAP_CODES, width))
+        self.behavior_gain = nn.Parameter(torch.zeros(behaviors + 1, 1, 1))
+
+    def table(self) -> Tensor:
+        """[2, codes, D]: the scales, and the shifts"""
+        scales, shifts = self.behavior + self.gap
+        return torch.stack([1 + scales + BEHAVIOR_PACE * self.behavior_gain, 0.1 * shifts]).flatten(1, 2)
+
+    def forward(self, items: Tensor, codes: np.ndarray) -> Tensor:
+        """items: [B, T, D]; codes: [B, T]"""
+        index = torch.from_numpy(codes).long().to(items.device)
+        scales, shifts = (nn.functional.embedding(index, part) for part in self.table())
+        return torch.addcmul(shifts, items, scales)
+
+
+class PositionBias(nn.Module):
+    """What a place on the page adds to a logit in training. Scoring leaves it out, and is calibrated so."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.zeros(POSITIONS))
+
+    def forward(self, positions: Tensor) -> Tensor:
+        bias = POSITION_PACE * self.bias[positions.long()]
+        return bias - bias.mean()
 
 
 def table(size: int, width: int) -> nn.Embedding:

@@ -18,11 +18,10 @@ from pydantic import (
 
 from penchant.errors import UserError
 from penchant_train.data.dataset import Dataset
+from penchant_train.models.kinds import KINDS, WITHOUT_AUXILIARY, ModelKind, kind_named
 
-Kind = Literal["dien", "rtcn", "din", "lr", "fm", "widedeep", "deepfm"]
-SHALLOW_KINDS = ("lr", "fm", "widedeep", "deepfm")
 FEW_NEIGHBOURS = 90  # of an item: for each of its events, the 20 or fewer before it in the history
-STEPS, RTCN_STEPS = 3300, 5500  # of the optimiser, beyond which more epochs gain little
+LONGEST_FITTED_HISTORY = 200
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 Weight = Annotated[float, Field(ge=0)]
@@ -34,7 +33,7 @@ class Recipe(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    kind: Kind = "dien"
+    kind: str = "dien"
     history_length: int = Field(20, ge=1, le=10_000)
     width: Width = 128
     state_width: Width = 32
@@ -46,6 +45,8 @@ class Recipe(BaseModel):
     evolution: Literal["augru", "scan", "agru", "aigru", "gru"] = "augru"
     head_layers: tuple[Width, ...] = Field((64, 32), min_length=1)
     products: bool = True
+    signals: bool = False
+    position_bias: bool = False
 
     seed: int = Field(0, ge=0, lt=2**32)
     epochs: PositiveInt = 10
@@ -69,13 +70,15 @@ class Recipe(BaseModel):
     reach: Weight = 0.0
     repeats: bool = True
     popularity_prior: bool = True
+    allow_leak: bool = False
     nonclicks_kept: float = Field(1.0, gt=0, le=1)
 
     @model_validator(mode="after")
     def _is_consistent(self) -> "Recipe":
-        if not (self.click_weight or (self.kind == "rtcn" and self.auxiliary_weight)):
+        kind = kind_named(self.kind)
+        if not (self.click_weight or (kind.scores_by_taste and self.auxiliary_weight)):
             raise ValueError("with a click_weight of 0, nothing would train the scores")
-        if self.kind in SHALLOW_KINDS and not (
+        if kind.equal_widths and not (
             self.context_width == self.width and self.user_width in (0, self.width)
         ):
             raise ValueError(
@@ -84,34 +87,12 @@ class Recipe(BaseModel):
         return self
 
 
-WITHOUT_AUXILIARY: dict[str, Any] = {"auxiliary_weight": 0, "click_targets": 64, "click_negatives": 3}
-DEFAULTS: dict[str, dict[str, Any]] = {
-    "rtcn": {
-        "history_length": 61,
-        "width": 64,
-        "user_width": 32,
-        "learning_rate": 1.5e-2,
-        "embedding_rate": 2e-2,
-        "click_weight": 0,
-        "horizon": 5,
-        "reach": 0.35,
-        "auxiliary_negatives": 1400,
-        "auxiliary_rivals": 256,
-    },
-    "din": {"attention": "mlp", "width": 64},
-    "lr": {"width": 1, "learning_rate": 3e-2, "embedding_rate": 3e-2},
-    "fm": {"width": 64},
-    "widedeep": {"width": 64, "learning_rate": 1e-2, "embedding_rate": 1e-2},
-    "deepfm": {"width": 64},
-}
-
-
 def recipe_for(kind: str, **choices: Any) -> Recipe:
-    settings: dict[str, Any] = DEFAULTS.get(kind, {}) | choices | {"kind": kind}
-    if kind in SHALLOW_KINDS:
+    settings: dict[str, Any] = kind_named(kind).defaults | choices | {"kind": kind}
+    if KINDS[kind].equal_widths:
         settings = dict.fromkeys(("user_width", "context_width"), settings["width"]) | settings
-    if kind in ("lr", "widedeep") or settings.get("auxiliary_weight") == 0:
-        settings = WITHOUT_AUXILIARY | settings  # the click loss must then learn from every event
+    if settings.get("auxiliary_weight") == 0:
+        settings = WITHOUT_AUXILIARY | settings
     try:
         return Recipe(**settings)
     except ValidationError as error:
@@ -125,41 +106,44 @@ def recipe_for(kind: str, **choices: Any) -> Recipe:
 
 def recipe_for_log(kind: str, dataset: Dataset, **choices: Any) -> Recipe:
     """The kind's defaults, fitted to the log's size and its labels."""
-    events, items = len(dataset.item), np.count_nonzero(np.bincount(dataset.item))
+    traits, usual = kind_named(kind), recipe_for(kind)
+    events, items = int(dataset.is_target.sum()), np.count_nonzero(np.bincount(dataset.item))
     batch_size = min(max(events // 320, 128), 2048)
     steps = math.ceil(events / batch_size)
-    # A network learns by heart the items that it sees beside few others, and the fewer, the more it does.
+    # A network overfits the items that it sees beside few others, and the fewer, the more it does.
     neighbours = np.minimum(dataset.end - dataset.start, 20).sum() / items
     sparsity = float(FEW_NEIGHBOURS / max(neighbours, FEW_NEIGHBOURS)) ** 0.36
     sparse = sparsity > 0.5
-    enough_steps = RTCN_STEPS if kind == "rtcn" and not sparse else STEPS
+    # Where events come in baskets, a history of the usual length would hold only a basket or two.
+    baskets = 1 if dataset.has_impressions else max(1, round(dataset.basket_size() / 2))
     fitted: dict[str, Any] = {
+        "signals": True,
+        "position_bias": dataset.has_positions,
+        "history_length": min(usual.history_length * baskets, LONGEST_FITTED_HISTORY),
         "batch_size": batch_size,
-        "epochs": min(max(enough_steps // steps, 2), 14),
-        "dropout": round(0.8 * sparsity, 2),
+        "epochs": min(max((ModelKind.steps if sparse else traits.steps) // steps, 2), 14),
+        "dropout": min(round(0.8 * sparsity, 2), traits.most_dropout),
         "weight_decay": round(0.75 * sparsity * min(1.0, 160 / steps), 4),
         "repeats": dataset.share_of_repeats() > 0.01,
     }
-    if kind == "lr":  # one weight an id: there is nothing to drop
-        fitted["dropout"] = 0
-    if kind == "rtcn" and sparse:  # its usual rates, under this much decay, leave nothing learned for long
-        fitted |= {"learning_rate": 3e-3, "embedding_rate": 1e-2, "dropout": min(fitted["dropout"], 0.6)}
+    if sparse:
+        fitted |= traits.on_sparse_logs
     if dataset.kinds["user"]:
         if choices.get("user_width") == 0:
             raise UserError("--user-feature needs a user_width above 0")
-        if kind in ("dien", "din"):  # which have no user vector otherwise
+        if not usual.user_width:
             fitted |= {"user_width": 16, "user_ids": False}
     if dataset.has_impressions:
         fitted |= {"click_weight": 1.0, "auxiliary_weight": 0.0, "epochs": min(fitted["epochs"], 4)}
-        fitted["learning_rate"] = DEFAULTS.get(kind, {}).get("learning_rate", 1e-2)
-        if kind != "lr":
-            # An id's vector would soon fit its few labels' noise, and take up what its features should learn.
-            fitted |= {"embedding_rate": 3e-3, "feature_pace": 5}
+        fitted["learning_rate"] = traits.defaults.get("learning_rate", 1e-2)
+        # An id's vector would soon fit its few labels' noise, and take up what its features should learn.
+        fitted |= {"embedding_rate": 3e-3, "feature_pace": 5}
+    fitted |= traits.never_fitted
     recipe = recipe_for(kind, **fitted | choices)
     if sparse and recipe.auxiliary_weight and recipe.auxiliary_loss == "softmax":
-        # Scarce events are worth a second reading. R-TCN has separate vectors for what is read and scored.
+        # Scarce events are worth a second reading, where one vector is both read and scored.
         fitted |= {
-            "backward_weight": float(kind != "rtcn"),
+            "backward_weight": float(traits.candidate_width is None),
             "auxiliary_negatives": 512,
             "auxiliary_rivals": 30,
         }

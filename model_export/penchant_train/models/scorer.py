@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,25 @@ from penchant.atomic import atomic_write
 from penchant.bundle import Card
 from penchant.errors import UserError
 from penchant.features import spelling
+from penchant.history import Activity
+from penchant.query import Query
+from penchant.signals import CATEGORIES_OF_ITEM
+from penchant.signals.reader import SignalReader
+from penchant.steps import steps_of
 from penchant.vocabulary import PADDING, Vocabulary
 from penchant_train.data.entities import Column, Entities
-from penchant_train.models import build_network
-from penchant_train.models.embedding import Bags, EntityEmbedding, FeatureEmbedding, bags_of
+from penchant_train.models.embedding import (
+    Bags,
+    EntityEmbedding,
+    FeatureEmbedding,
+    PositionBias,
+    StepEmbedding,
+    bags_of,
+)
+from penchant_train.models.kinds import kind_named
 from penchant_train.models.network import Values
 from penchant_train.models.recipe import Recipe
+from penchant_train.models.signals import SignalModel
 
 CHECKPOINT_FORMAT = 2
 
@@ -38,34 +52,41 @@ class Scorer(nn.Module):
             return EntityEmbedding(items.vocabulary.size, card.item_features, item_bags, width, hidden)
 
         self.history = item_embedding(recipe.width)
-        self.candidate = (
-            item_embedding(recipe.width + recipe.user_width + 1) if recipe.kind == "rtcn" else None
-        )
+        kind = kind_named(recipe.kind)
+        self.candidate = item_embedding(kind.candidate_width(recipe)) if kind.candidate_width else None
         user_bags = bags_of(card.user_features, users.attributes)
         self.user = EntityEmbedding(
             users.vocabulary.size, card.user_features, user_bags, recipe.user_width, hidden
         )
         self.context = FeatureEmbedding(card.context_features, recipe.context_width, hidden)
         self.profile_width = recipe.user_width + (recipe.context_width if self.context else 0)
-        self.network = build_network(recipe, self.profile_width)
+        self.network = kind.build(recipe, self.profile_width)
+        behaviors = card.step_behaviors
+        self.steps = None if behaviors is None else StepEmbedding(len(behaviors), recipe.width)
+        self.position = PositionBias() if recipe.position_bias else None
+        self.signals = SignalModel(card, items, users) if card.signals else None
         self.register_buffer("prior", torch.zeros(items.vocabulary.size))
 
     def encode(
         self,
         users: np.ndarray,
         history: np.ndarray,
+        step_codes: np.ndarray | None,
         length: np.ndarray,
         contexts: tuple[Sequence[Bags], np.ndarray],
         *candidates: np.ndarray,
     ) -> tuple[Values, list[Tensor]]:
         """The network's state, and a vector for each row in each set of `candidates`.
 
-        users: [B] and history: [B, T], as rows; length: [B, P]; contexts: their bags, and places [B, P].
+        users: [B] and history: [B, T], as rows; step_codes: [B, T];
+        length: [B, P]; contexts: their bags, and places [B, P].
         """
         if self.candidate is None:
             steps, *vectors = self.history(history, *candidates)
         else:
             [steps], vectors = self.history(history), self.candidate(*candidates)
+        if self.steps and step_codes is not None:
+            steps = self.steps(steps, step_codes)
         profile = self.user(users)[0].unsqueeze(1).expand(*length.shape, -1)
         if self.training:
             steps, profile = (nn.functional.dropout(part, self.recipe.dropout) for part in (steps, profile))
@@ -75,6 +96,16 @@ class Scorer(nn.Module):
             profile = torch.cat([profile, context.unflatten(0, length.shape)], 2)
         return self.network.encode(steps, torch.from_numpy(length).long().to(steps.device), profile), vectors
 
+    @cached_property
+    def categories(self) -> np.ndarray:
+        """[item rows, CATEGORIES_OF_ITEM] for the signals"""
+        for feature in self.card.item_features:
+            if feature.name == "category":
+                column = self.items.attributes[feature.name]
+                rows = [feature.rows(value, CATEGORIES_OF_ITEM) for value in column.values]
+                return np.array(rows, np.int32)[column.codes]
+        return np.zeros((self.items.vocabulary.size, CATEGORIES_OF_ITEM), np.int32)
+
     @torch.no_grad()
     def trace(
         self,
@@ -82,23 +113,39 @@ class Scorer(nn.Module):
         candidates: Sequence[str],
         history: Sequence[str],
         context: Mapping[str, Any] | None = None,
+        activity: Activity | None = None,
+        timestamp: int | None = None,
     ) -> Values:
-        """Every value of the network for one request, and its `scores`, [1, C]."""
-        rows = self.items.vocabulary.rows(history[max(0, len(history) - self.recipe.history_length) :])
+        """Every value of the network for one request, and its `scores`, [1, C]. Items have no counters."""
+        steps, codes = steps_of(history, activity, self.card)
+        rows = self.items.vocabulary.rows(steps)
         features = self.card.context_features
         columns = {
             feature.name: Column.of([spelling((context or {}).get(feature.name))]) for feature in features
         }
         wanted = self.items.vocabulary.rows(candidates)
+        users, contexts = self.users.vocabulary.rows([user_id]), bags_of(features, columns)
         state, [vectors] = self.eval().encode(
-            self.users.vocabulary.rows([user_id]),
+            users,
             rows[None] if len(rows) else np.array([[PADDING]]),
+            codes[None] if len(rows) and codes is not None else None,
             np.array([[len(rows)]]),
-            (bags_of(features, columns), np.zeros((1, 1), int)),
+            (contexts, np.zeros((1, 1), int)),
             wanted[None],
         )
         values = self.network.trace(state, vectors)
-        logits = self.card.scale * (values["logits"] + self.prior[wanted]) + self.card.shift
+        logits = values["logits"] + self.prior[wanted]
+        if self.signals and (settings := self.card.signals):
+            read = SignalReader(
+                settings, self.card.target, self.items.vocabulary, self.categories.__getitem__
+            )
+            query = Query(user_id, candidates, history, activity=activity, timestamp=timestamp)
+            signals, blend = read(query, candidates, wanted)
+            own = self.signals(
+                torch.from_numpy(signals[None]), wanted[None], users, (contexts, np.zeros(1, int))
+            )
+            logits = blend(own, values["logits"], self.prior[wanted])
+        logits = self.card.scale * logits + self.card.shift
         return values | {"scores": logits.sigmoid()}
 
     def score(

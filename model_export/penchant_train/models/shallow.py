@@ -24,17 +24,17 @@ class DeepHead(InnerProductHead):
         return super().forward(candidates, taste, bias) + self.tower(self.candidate(candidates) + summary)
 
 
-class Shallow(Network):
+class LogisticRegression(Network):
+    pairwise = has_tower = False
+
     def __init__(self, recipe: Recipe, profile_width: int) -> None:
         super().__init__()
         self.width = recipe.width
-        self.pairwise = recipe.kind in ("fm", "deepfm")
-        deep = recipe.kind in ("widedeep", "deepfm")
         # First-order weights: the candidate's own, and then those of the other fields as one number.
         self.linear = nn.Linear(profile_width + recipe.width, 1)
         self.candidate_weights = nn.Parameter(torch.full((recipe.width,), 1 / recipe.width))
-        self.deep = nn.Linear(profile_width + recipe.width, recipe.head_layers[0]) if deep else None
-        head = DeepHead(recipe.width, recipe.head_layers) if deep else InnerProductHead()
+        self.deep = nn.Linear(profile_width + recipe.width, recipe.head_layers[0]) if self.has_tower else None
+        head = DeepHead(recipe.width, recipe.head_layers) if self.has_tower else InnerProductHead()
         self.stages = nn.ModuleDict({"head": head})
 
     def encode(self, history: Tensor, length: Tensor, profile: Tensor) -> Values:
@@ -47,3 +47,15 @@ class Shallow(Network):
             taste = taste + total
             bias = bias + (total.square() - fields.square().sum(2)).sum(2, keepdim=True) / 2
         return {"taste": taste, "bias": bias} | ({"summary": self.deep(known)} if self.deep else {})
+
+
+class FactorizationMachine(LogisticRegression):
+    pairwise = True
+
+
+class WideAndDeep(LogisticRegression):
+    has_tower = True
+
+
+class DeepFm(LogisticRegression):
+    pairwise = has_tower = True

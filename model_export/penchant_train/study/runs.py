@@ -55,7 +55,7 @@ class Runs:
 
     def recipes(self, kind: str, **choices: Any) -> list[Recipe]:
         """One for each seed."""
-        choices = self.choices | choices
+        choices = {"signals": False} | self.choices | choices  # a study compares the networks alone
         return [recipe_for_log(kind, self.holdout.past, **choices | {"seed": n}) for n in range(self.seeds)]
 
     @cached_property

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from penchant.steps import NOT_GIVEN, behavior_codes
 from penchant_train.data.batches import MOST_READERS, Batch
 from penchant_train.data.dataset import Dataset
 from penchant_train.data.negatives import Negatives
@@ -16,6 +17,7 @@ from penchant_train.models.network import Values, fading_sum, select_readers
 from penchant_train.models.scorer import Scorer
 
 CLICKS_AROUND = 1000
+PLAIN_HISTORIES = 0.15  # of the windows, whose steps are passed off as the bare ids that a caller may send
 
 
 class Objective:
@@ -27,6 +29,14 @@ class Objective:
         self.clicks_by_item = np.bincount(dataset.item[clicks], minlength=dataset.items.vocabulary.size)
         self.negatives = Negatives(dataset, self.clicks_by_item)
         self._contexts = bags_of(scorer.card.context_features, dataset.contexts)
+        rate = dataset.clicked[dataset.shown].mean() if dataset.has_impressions else 0.5
+        #: where the logits start, so that no epoch is spent on learning the base rate
+        self.shift = float(np.log(rate / (1 - rate)))
+        self._step_codes = None
+        if (behaviors := scorer.card.step_behaviors) is not None:
+            codes = behavior_codes(dataset.behavior.values, behaviors).astype(np.int16)
+            self._step_codes = codes[dataset.behavior.codes[dataset.in_history]]
+            self._step_codes += dataset.gap_codes if scorer.card.step_gaps else 0
         self._last_click = np.zeros(dataset.users.vocabulary.size, np.int32)
         np.maximum.at(self._last_click, dataset.user[clicks], dataset.place[clicks])
 
@@ -38,15 +48,17 @@ class Objective:
         return {name: term.loss(state, *(next(each) for _ in term.rows)) for name, term in terms.items()}
 
     def encode(self, batch: Batch, *candidates: np.ndarray) -> tuple[Values, list[Tensor]]:
-        return self.scorer.encode(
-            batch.users, batch.history, batch.length, (self._contexts, batch.targets), *candidates
-        )
+        codes = None if self._step_codes is None else self._step_codes[batch.places]
+        if codes is not None and self.scorer.training:
+            codes[torch.rand(len(codes)).numpy() < PLAIN_HISTORIES] = NOT_GIVEN
+        contexts = self._contexts, batch.targets
+        return self.scorer.encode(batch.users, batch.history, codes, batch.length, contexts, *candidates)
 
     def logits(self, state: Values, readers: np.ndarray, candidates: Tensor) -> Tensor:
         """readers: [B, R] places among P; candidates: [B, R, K, D] -> [B, R, K]"""
         each = self.tensor(readers.repeat(candidates.shape[2], axis=1))
         logits = self.scorer.network.score(select_readers(state, each), candidates.flatten(1, 2))
-        return logits.reshape(candidates.shape[:3]) + self.scorer.card.shift
+        return logits.reshape(candidates.shape[:3]) + self.shift
 
     def following(
         self, targets: np.ndarray, horizon: int, reach: float, random: np.random.Generator
@@ -93,11 +105,14 @@ class ClickTerm:
                 live & legal,
             )
         self._counted = np.broadcast_to(live[..., None], candidates.shape).copy()
+        self._positions = dataset.position[targets][..., None]
         self.rows = [candidates]
 
     def loss(self, state: Values, *vectors: Tensor) -> Tensor:
         tensor = self._objective.tensor
         logits = self._objective.logits(state, self._readers, *vectors)
+        if position := self._objective.scorer.position:
+            logits = logits + position(tensor(self._positions))
         losses = functional.binary_cross_entropy_with_logits(
             logits, tensor(self._labels).float(), reduction="none"
         )

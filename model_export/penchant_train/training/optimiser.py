@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -12,6 +12,23 @@ from penchant_train.models.recipe import Recipe
 
 SQUARE_DECAY = 0.999
 WARM_UP = 0.1  # of training
+
+
+class Rates(NamedTuple):
+    """At their peak."""
+
+    network: float
+    ids: float
+    features: float
+    decay: float
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "Rates":
+        features = recipe.embedding_rate * recipe.feature_pace
+        return cls(recipe.learning_rate, recipe.embedding_rate, features, recipe.weight_decay)
+
+    def times(self, pace: float) -> "Rates":
+        return Rates(self.network * pace, self.ids * pace, self.features * pace, self.decay)
 
 
 class RowOptimiser:
@@ -46,21 +63,22 @@ class RowOptimiser:
 class Optimiser:
     """Both, under one schedule: a short warm-up, and then a cosine down to zero."""
 
-    def __init__(self, model: nn.Module, network: nn.Module, recipe: Recipe) -> None:
-        self._ids = RowOptimiser(_tables(model, EntityEmbedding), recipe.weight_decay)
-        self._features = RowOptimiser(_tables(model, FeatureEmbedding), recipe.weight_decay)
-        self._dense = torch.optim.AdamW(network.parameters(), weight_decay=recipe.weight_decay, fused=True)
-        self._recipe, self._steps = recipe, 0
+    def __init__(self, model: nn.Module, rates: Rates) -> None:
+        self._ids = RowOptimiser(_tables(model, EntityEmbedding), rates.decay)
+        self._features = RowOptimiser(_tables(model, FeatureEmbedding), rates.decay)
+        layers = (module for module in model.modules() if not isinstance(module, nn.Embedding))
+        weights = [weight for layer in layers for weight in layer.parameters(recurse=False)]
+        self._dense = torch.optim.AdamW(weights, weight_decay=rates.decay, fused=True)
+        self._rates, self._steps = rates, 0
 
     def step(self, progress: float) -> None:
         """progress: the share of training that is done, above 0 and below 1."""
         cooled = max(0.0, progress - WARM_UP) / (1 - WARM_UP)
         share = min(progress / WARM_UP, (1 + math.cos(math.pi * cooled)) / 2)
         self._steps += 1
-        rate = share * self._recipe.embedding_rate
-        self._ids.step(self._steps, rate)
-        self._features.step(self._steps, rate * self._recipe.feature_pace)
-        self._dense.param_groups[0]["lr"] = share * self._recipe.learning_rate
+        self._ids.step(self._steps, share * self._rates.ids)
+        self._features.step(self._steps, share * self._rates.features)
+        self._dense.param_groups[0]["lr"] = share * self._rates.network
         self._dense.step()
         self._dense.zero_grad()
 

@@ -1,6 +1,7 @@
 """One trainer for every kind of model."""
 
 import hashlib
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,15 +15,23 @@ import torch
 from penchant.bundle import Card
 from penchant.errors import UserError
 from penchant.history import HistoryRule
+from penchant.signals import EVENT_WINDOW, IMPRESSION_WINDOW
 from penchant_train.data.batches import training_batches
 from penchant_train.data.columns import fit_feature
 from penchant_train.data.dataset import Dataset
+from penchant_train.data.leaks import refuse_leaks
+from penchant_train.data.signals import SignalLog
+from penchant_train.data.splitting import split
+from penchant_train.models.kinds import KINDS
 from penchant_train.models.recipe import Recipe, recipe_for
 from penchant_train.models.scorer import Scorer, load_tensors, save_tensors
 from penchant_train.training.losses import Objective
-from penchant_train.training.optimiser import Optimiser
-from penchant_train.training.validation import Validation, split
+from penchant_train.training.optimiser import Optimiser, Rates
+from penchant_train.training.signals import SignalFit
+from penchant_train.training.validation import Validation
 
+MOST_BEHAVIORS = 64
+TAKE_IN_PACE = 0.3
 AUC_NOISE = 0.004  # the standard error over a few thousand users
 
 
@@ -42,40 +51,54 @@ def fit(
     observer: Observer = SILENT,
     resume: Path | None = None,
 ) -> Scorer:
-    """Train, keep the best epoch, and calibrate.
+    """Train, keep the best epoch, calibrate, and then take in the rows that validated.
 
     Each epoch is saved in the folder `resume`. A later run with the same data and recipe goes on from there.
     """
     torch.manual_seed(recipe.seed)
-    training, held = split(dataset, np.random.default_rng(recipe.seed))
+    training, held = split(dataset, recipe.signals, np.random.default_rng(recipe.seed))
     scorer = untrained_scorer(dataset, recipe, training)
-    run = Run(Objective(scorer.to(device), dataset, training), training, held)
     observer.say(_describe_features(scorer.card))
+    if not recipe.allow_leak:
+        refuse_leaks(dataset, scorer.card, training, held)
+    run = Run(Objective(scorer.to(device), dataset, training), training, held)
     unfinished = resume and resume / f"unfinished-{run.fingerprint()}.pt"
     if unfinished and unfinished.exists():
         run.restore(unfinished)
         observer.say(f"Resuming after epoch {len(scorer.epochs)}.")
-    elif recipe.kind == "rtcn" and recipe.user_width:
-        observer.say("Pretraining the user vectors with DeepFM.")
-        _pretrain_users(scorer, dataset, training, device)
+    elif (teacher := KINDS[recipe.kind].users_pretrained_by) and recipe.user_width:
+        observer.say(f"Pretraining the user vectors with {teacher}.")
+        _pretrain_users(scorer, teacher, dataset, training, device)
     while not run.finished():
         observer.say(_describe(run.epoch(observer.advance)))
         if unfinished and not run.finished():
             run.save(unfinished)
     scorer.load_state_dict(run.best_weights)
-    scorer.card.metrics = run.best_epoch() | run.validation.calibrate()
+
+    card, signals = scorer.card, None
+    if recipe.signals:
+        observer.say("Fitting the live signals.")
+        log = SignalLog(dataset, scorer.categories)
+        card.signals, signals = log.settings, SignalFit(run.objective, log, training, held)
+        card.metrics = run.best_epoch() | signals.validate(run.validation)
+    else:
+        card.metrics = run.best_epoch() | run.validation.calibrate()
+    card.shift += math.log(recipe.nonclicks_kept) if dataset.has_impressions else 0
+
+    observer.say(f"Taking in the newest {len(held):,} rows.")
+    _take_in(scorer, dataset, training, held, int(run.best_epoch()["epoch"]))
+    if signals:
+        signals.take_in_newest()
     if unfinished:
         unfinished.unlink(missing_ok=True)
     return scorer.cpu().eval()
 
 
 def untrained_scorer(dataset: Dataset, recipe: Recipe, training: np.ndarray) -> Scorer:
-    item_counts = np.bincount(dataset.item[training], minlength=dataset.items.vocabulary.size)
-    user_counts = np.bincount(dataset.user[training], minlength=dataset.users.vocabulary.size)
     seen = {
-        "item": (dataset.items.attributes, item_counts > 0),
-        "user": (dataset.users.attributes, user_counts > 0),
-        "context": (dataset.contexts, training),
+        "item": (dataset.items.attributes, np.unique(dataset.item)),
+        "user": (dataset.users.attributes, np.unique(dataset.user)),
+        "context": (dataset.contexts, np.flatnonzero(dataset.is_target)),
     }
     features: dict[str, Any] = {
         f"{what}_features": [
@@ -83,25 +106,54 @@ def untrained_scorer(dataset: Dataset, recipe: Recipe, training: np.ndarray) -> 
         ]
         for what, (columns, rows) in seen.items()
     }
+    counts = np.bincount(dataset.behavior.codes[dataset.in_history], minlength=len(dataset.behavior.values))
+    common = [dataset.behavior.values[code] for code in np.argsort(-counts, kind="stable") if counts[code]]
+    behaviors = tuple(sorted(filter(None, common[:MOST_BEHAVIORS]))) if len(common) > 1 else ()
+    window = 0
+    if recipe.signals or behaviors or dataset.basket_size() > 1:
+        window = max(EVENT_WINDOW, 2 * recipe.history_length)
+    impressions = IMPRESSION_WINDOW if recipe.signals and dataset.has_impressions else 0
     card = Card(
         kind=recipe.kind,
-        history=HistoryRule(recipe.history_length, dataset.behaviors),
+        history=HistoryRule(recipe.history_length, dataset.behaviors, window=window, impressions=impressions),
         labels="impressions" if dataset.has_impressions else "sampled",
+        target=dataset.target,
+        step_behaviors=behaviors if behaviors or recipe.signals else None,
+        step_gaps=recipe.signals,
         popularity_prior=recipe.popularity_prior and not dataset.has_impressions,
         trained_on=(int(dataset.timestamp.min()), int(dataset.timestamp.max())),
         **features,
     )
     scorer = Scorer(recipe, card, dataset.items, dataset.users)
-    for items in filter(None, (scorer.history, scorer.candidate)):
-        items.trained = torch.from_numpy(item_counts > 0)
-    scorer.user.trained = torch.from_numpy((user_counts > 0) & recipe.user_ids)
-    if dataset.has_impressions:  # start from the base rate, so that no epoch is spent on learning it
-        rate = dataset.clicked[training].mean()
-        card.shift = float(np.log(rate / (1 - rate)))
-    if card.popularity_prior:  # negatives drawn by popularity teach a model to ignore it
-        relative = np.maximum(item_counts, 1) / item_counts[item_counts > 0].mean()
-        scorer.prior = torch.from_numpy(np.log(relative)).float()
+    for embedding in filter(None, (scorer.history, scorer.candidate, scorer.user)):
+        embedding.trained[:] = False
+    _admit(scorer, dataset, training)
     return scorer
+
+
+def _admit(scorer: Scorer, dataset: Dataset, targets: np.ndarray) -> None:
+    """Give the targets' ids rows of their own, and count the popularity prior."""
+    items = np.bincount(dataset.item[targets], minlength=dataset.items.vocabulary.size)
+    users = np.bincount(dataset.user[targets], minlength=dataset.users.vocabulary.size)
+    device = scorer.prior.device
+    for embedding in filter(None, (scorer.history, scorer.candidate)):
+        embedding.trained |= torch.from_numpy(items > 0).to(device)
+    scorer.user.trained |= torch.from_numpy((users > 0) & scorer.recipe.user_ids).to(device)
+    if scorer.card.popularity_prior:  # negatives drawn by popularity teach a model to ignore it
+        relative = np.maximum(items, 1) / items[items > 0].mean()
+        scorer.prior = torch.from_numpy(np.log(relative)).float().to(device)
+
+
+def _take_in(scorer: Scorer, dataset: Dataset, training: np.ndarray, held: np.ndarray, epochs: int) -> None:
+    """As many passes over the newest rows as the rest had, beside some older ones so that none is forgotten."""
+    everything, random = np.union1d(training, held), np.random.default_rng([scorer.recipe.seed, 1 << 21])
+    _admit(scorer, dataset, everything)
+    objective = Objective(scorer, dataset, everything)
+    optimiser = Optimiser(scorer, Rates.of(scorer.recipe).times(TAKE_IN_PACE))
+    for epoch in range(epochs):
+        recalled = random.random(dataset.users.vocabulary.size) < len(held) / len(training)
+        targets = np.union1d(held, training[recalled[dataset.user[training]]])
+        learn(objective, optimiser, targets, epoch, epochs, SILENT.advance)
 
 
 class Run:
@@ -109,7 +161,7 @@ class Run:
 
     def __init__(self, objective: Objective, training: np.ndarray, held: np.ndarray) -> None:
         self.objective, self.scorer, self.recipe = objective, objective.scorer, objective.recipe
-        self.optimiser = Optimiser(self.scorer, self.scorer.network, self.recipe)
+        self.optimiser = Optimiser(self.scorer, Rates.of(self.recipe))
         self.validation = Validation(objective, held)
         self.best_weights: dict[str, torch.Tensor] = {}
         self._training = training
@@ -128,7 +180,7 @@ class Run:
 
     def epoch(self, advance: Callable[[float], None]) -> dict[str, float]:
         done = len(self.scorer.epochs)
-        losses = learn(self.objective, self.optimiser, self._training, done, advance)
+        losses = learn(self.objective, self.optimiser, self._training, done, self.recipe.epochs, advance)
         negatives = self.objective.negatives.distribution()
         self.scorer.epochs.append({"epoch": done + 1, **losses, **self.validation.metrics(), **negatives})
         if self.best_epoch() is self.scorer.epochs[-1]:
@@ -181,6 +233,7 @@ def learn(
     optimiser: Optimiser,
     targets: np.ndarray,
     epoch: int,
+    epochs: int,
     advance: Callable[[float], None],
 ) -> dict[str, float]:
     """One pass -> the mean of each loss. Seeded by its number, so that a resumed run is the same."""
@@ -198,7 +251,7 @@ def learn(
                 "Lower learning_rate in a --config recipe"
             )
         total.backward()
-        progress = (epoch + (step + 0.5) / len(batches)) / recipe.epochs
+        progress = (epoch + (step + 0.5) / len(batches)) / epochs
         optimiser.step(progress)
         advance(progress)
         for name, loss in losses.items():
@@ -206,23 +259,24 @@ def learn(
     return means
 
 
-def _pretrain_users(scorer: Scorer, dataset: Dataset, training: np.ndarray, device: str) -> None:
-    """R-TCN's long-term interest starts as DeepFM's user vectors, facing DeepFM's item vectors."""
+def _pretrain_users(scorer: Scorer, kind: str, dataset: Dataset, training: np.ndarray, device: str) -> None:
+    """The long-term interest starts as another model's user vectors, facing that model's item vectors."""
     width = scorer.recipe.user_width
     shared = scorer.recipe.model_dump(include={"seed", "batch_size", "dropout", "weight_decay", "repeats"})
-    recipe = recipe_for("deepfm", width=width, epochs=1, **shared)
-    deepfm = untrained_scorer(dataset, recipe, training).to(device)
+    recipe = recipe_for(kind, width=width, epochs=1, **shared)
+    teacher = untrained_scorer(dataset, recipe, training).to(device)
     learn(
-        Objective(deepfm, dataset, training),
-        Optimiser(deepfm, deepfm.network, recipe),
+        Objective(teacher, dataset, training),
+        Optimiser(teacher, Rates.of(recipe)),
         training,
         0,
+        1,
         SILENT.advance,
     )
-    scorer.user.load_state_dict(deepfm.user.state_dict())
+    scorer.user.load_state_dict(teacher.user.state_dict())
     with torch.no_grad():
         for own, pretrained in zip(
-            (scorer.candidate or scorer.history).parameters(), deepfm.history.parameters(), strict=True
+            (scorer.candidate or scorer.history).parameters(), teacher.history.parameters(), strict=True
         ):
             own[:, -width - 1 : -1] = pretrained
 

@@ -136,4 +136,6 @@ def _add_credits(records: np.ndarray, items: np.ndarray, times: np.ndarray, amou
 
 RECORDS = types.float64[:, ::1]
 _merge = compile_kernel(_merge_records, RECORDS, RECORDS)
-add_credits = compile_kernel(_add_credits, RECORDS, types.int64[::1], types.float64[::1], types.boolean[:, ::1])
+add_credits = compile_kernel(
+    _add_credits, RECORDS, types.int64[::1], types.float64[::1], types.boolean[:, ::1]
+)

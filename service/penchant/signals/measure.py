@@ -34,7 +34,7 @@ class Moment(NamedTuple):
 
     now: float
     attribution: float
-    base_rate: float  # the click rate in training
+    base_rate: float  # the click rate in training, or 0 for a log of clicks alone
     knows_shown: bool  # False if the user's impressions were not read, which differs from having none
     impressions_flow: bool  # False if so few are arriving that the items' rates mean nothing
     events_flow: bool
@@ -66,6 +66,18 @@ def _faded(record: np.ndarray, now: float) -> np.ndarray:
     return sums
 
 
+def _flows(overall: np.ndarray, now: float, floors: np.ndarray) -> tuple[bool, bool]:
+    """Whether impressions with their clicks, and events, arrive in numbers that training has seen.
+
+    They do not on an old export, or where a caller posts only one of them. floors: [3, SPANS]
+    """
+    sums, enough = faded(overall, now), [True, True, True]
+    for kind in range(3):
+        for span in range(SPANS):
+            enough[kind] &= sums[kind, span] >= floors[kind, span]
+    return enough[0] and enough[1], enough[2]
+
+
 def _measure(
     signals: np.ndarray,
     keys: np.ndarray,
@@ -80,10 +92,11 @@ def _measure(
     now = moment.now
     table, tallies = tally(shown, events, now, moment.attribution)
     user, totals = tallies[USER], faded(overall, now)
-    user_rate = _rate(user[window.CLICKED], user[window.SHOWN], moment.base_rate)
+    base_rate = max(moment.base_rate, 1e-6)
+    user_rate = _rate(user[window.CLICKED], user[window.SHOWN], base_rate)
     rates = np.empty(SPANS)
     for span in range(SPANS):
-        rates[span] = _rate(totals[1, span], totals[0, span], moment.base_rate)
+        rates[span] = _rate(totals[1, span], totals[0, span], base_rate)
 
     common = np.full(COUNT, np.nan, np.float32)
     if moment.knows_shown:
@@ -127,7 +140,9 @@ def _measure(
                     last_event = tallies[place, window.LAST_EVENT]
         if times_shown:
             signals[at, CATEGORY] = _log(times_shown / count)
-            signals[at, CATEGORY + 1] = _log(_rate(clicked / count, times_shown / count, user_rate) / user_rate)
+            signals[at, CATEGORY + 1] = _log(
+                _rate(clicked / count, times_shown / count, user_rate) / user_rate
+            )
         if acted:
             signals[at, CATEGORY + 2] = _log(acted / count / (1 + user[window.EVENTS]))
         if last_event > -np.inf:
@@ -152,6 +167,7 @@ def _measure(
 
 MOMENT = types.NamedTuple((types.float64,) * 3 + (types.boolean,) * 3, Moment)
 faded = compile_kernel(_faded, types.float64[::1], types.float64)
+flows = compile_kernel(_flows, types.float64[::1], types.float64, types.float64[:, ::1])
 measure = compile_kernel(
     _measure,
     *(types.float32[:, ::1], types.int64[::1], types.int32[:, ::1], RECORDS, types.float64[::1]),

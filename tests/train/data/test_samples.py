@@ -6,18 +6,20 @@ import random as pyrandom
 import numpy as np
 import pytest
 
-from penchant.history import Event, HistoryRule
+from penchant.bundle import Card
+from penchant.history import Activity, Event, HistoryRule
+from penchant.steps import steps_of
 from penchant.stores import open_store
 from penchant.vocabulary import PADDING, RESERVED
 from penchant_train.data.batches import serving_batches, training_batches
+from penchant_train.data.splitting import split
 from penchant_train.models.attention import MASKED
 from penchant_train.training.losses import NextItemTerm
-from penchant_train.training.validation import split
 from support.datasets import dataset_of, objective_for, write_csv
 
 EPOCH = 1_700_000_000
 HEADER = ("user_id", "item_id", "timestamp", "behavior", "label")
-RULE = HistoryRule(5, ("buy", "pv"))
+RULE = HistoryRule(5, ("buy", "pv"), window=512)
 
 
 def untidy_log(seed):
@@ -37,6 +39,12 @@ def untidy_log(seed):
     return rows + random.sample(rows, 40)
 
 
+def steps_read(events):
+    activity = Activity([event.behavior for event in events], [event.timestamp for event in events])
+    card = Card(kind="dien", history=RULE, labels="sampled")
+    return steps_of([event.item_id for event in events], activity, card)[0]
+
+
 async def served_histories(url, rows):
     """What the store gives for each user just before each moment of the log."""
     histories = {}
@@ -44,7 +52,9 @@ async def served_histories(url, rows):
         for moment in sorted({row[2] for row in rows}):
             now = [row for row in rows if row[2] == moment]
             for user in {row[0] for row in now}:
-                histories[user, moment * 1000] = await store.history(user, RULE)
+                histories[user, moment * 1000] = steps_read(
+                    [event for event in await store.events(user) if RULE.keeps(event.behavior)]
+                )
             await store.add([Event(u, at * 1000, item, kind) for u, item, at, kind, label in now if label])
     return histories
 
@@ -108,7 +118,7 @@ def test_an_attribute_in_the_log_comes_from_before_any_click(tmp_path):
 def test_one_user_gives_a_validation_set_whatever_the_seed(tmp_path, labelled):
     rows = [("u", f"i{at % 13}", EPOCH + at, "", int(not labelled or at % 3 == 0)) for at in range(2000)]
     dataset = dataset_of(tmp_path, rows, HEADER)
-    assert all(len(split(dataset, np.random.default_rng(seed))[1]) >= 40 for seed in range(5))
+    assert all(len(split(dataset, False, np.random.default_rng(seed))[1]) >= 40 for seed in range(5))
 
 
 def test_without_repeats_a_users_own_items_are_no_shared_negatives(growing):
@@ -190,14 +200,17 @@ def test_negatives_follow_popularity_and_their_distribution_is_recorded(growing)
 
 
 @pytest.mark.parametrize("labelled", [False, True])
-def test_validation_takes_the_newest_events_of_only_some_users(tmp_path, labelled):
+def test_validation_takes_later_rows_than_training(tmp_path, labelled):
     rows = [
         (f"u{at % 40}", f"i{at % 13}", EPOCH + at, "", int(not labelled or at % 3 == 0)) for at in range(2000)
     ]
     dataset = dataset_of(tmp_path, rows, HEADER)
-    training, held = split(dataset, np.random.default_rng(0))
+    training, held = split(dataset, False, np.random.default_rng(0))
     assert sorted([*training, *held]) == list(range(2000))
-    assert 0 < len(set(dataset.user[held])) < 40
+    if labelled:
+        assert dataset.timestamp[training].max() < dataset.timestamp[held].min()
+    else:
+        assert 0 < len(set(dataset.user[held])) < 40
     for user in set(dataset.user[held]):
         times = [dataset.timestamp[part[dataset.user[part] == user]] for part in (training, held)]
         assert times[0].max() < times[1].min()

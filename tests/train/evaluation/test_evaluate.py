@@ -45,7 +45,9 @@ def test_events_tied_for_last_are_held_out_together(tmp_path):
     assert trials["u"].start.history(9) == ["a", "b", "c"]
     assert trials["u"].start.history(2) == ["b", "c"]
     assert trials["u"].wanted == {"d", "e"}
-    assert list(map(holdout.past.items.vocabulary.id_at, holdout.past.item)) == list("gfabc")
+    assert list(map(holdout.past.items.vocabulary.id_at, holdout.past.item)) == list(
+        "gfacb"
+    )  # ties in their shuffled order
     assert (np.diff(holdout.past.first_seen[2:]) >= 0).all()
 
 
@@ -56,8 +58,8 @@ def test_a_history_has_only_earlier_clicks_of_the_models_behaviours(tmp_path):
     holdout = load_holdout(Sources(past, behaviors=("buy",), context=["slot"]), test)
     trial = trials_by_user(holdout)["u"]
     assert [(q.item_id, q.clicked, q.moment.history(9), q.moment.context) for q in trial.questions] == [
-        ("e", True, ["a", "c"], {"slot": "top"}),
         ("f", False, ["a", "c"], {"slot": "side"}),
+        ("e", True, ["a", "c"], {"slot": "top"}),
         ("a", True, ["a", "c", "e"], {"slot": "top"}),
     ]
     assert trial.wanted == {"e"}
@@ -128,7 +130,9 @@ def test_later_impressions_are_scored_with_their_context_and_no_warning(tmp_path
         write(tmp_path / f"{name}.parquet", {column: values[rows] for column, values in log.items()})
         for name, rows in {"past": ~late, "test": late}.items()
     )
-    bundle = train(Sources(past, context=["placement"]), "lr", tmp_path, device="cpu", epochs=2)["bundle"]
+    bundle = train(
+        Sources(past, context=["placement"]), "lr", tmp_path, device="cpu", epochs=2, signals=False
+    )["bundle"]
     model = Model.load(bundle, threads=1)
     scores = []
     for row in np.flatnonzero(late):

@@ -102,7 +102,7 @@ def test_training_stops_early_and_keeps_its_best_epoch(tmp_path):
     dataset = load_dataset(
         Sources(write_csv(tmp_path / "log.csv", noise, ("user_id", "item_id", "timestamp", "label")))
     )
-    scorer = fit(dataset, quick(dataset, "fm", epochs=40, patience=2))
+    scorer = fit(dataset, quick(dataset, "fm", epochs=40, patience=2, signals=False))
     assert len(scorer.epochs) == scorer.card.metrics["epoch"] + 2 < 40
     best = min(scorer.epochs, key=lambda epoch: epoch["log_loss"])
     assert scorer.card.metrics["epoch"] == best["epoch"]

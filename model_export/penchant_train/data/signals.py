@@ -1,0 +1,168 @@
+"""A log's targets with their signals: as a server measures them, and with parts stale or missing."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from penchant.bundle import SignalSettings
+from penchant.hashing import keys_of
+from penchant.signals import ATTRIBUTION_MINUTES, DAY, EVENT_WINDOW, MINUTE
+from penchant.signals.counters import EMPTY, SPANS, add_credits
+from penchant.signals.credits import credits_of
+from penchant.signals.measure import faded
+from penchant.signals.replay import Pages, Stream, replay
+from penchant.vocabulary import RESERVED
+from penchant_train.data.dataset import Dataset
+from penchant_train.data.negatives import Negatives
+
+NEGATIVES, OWN_NEGATIVES = 8, 3  # for each click without impressions: from all items, and from the user's own
+QUIET = 0.25  # of the log's quietest traffic: below this, counters are unlike any that training saw
+LEAST_ROWS = 10.0
+
+# How callers fall short. Each row says what is withheld, in the order of `Pages.withheld`.
+CLICKS_ONLY, OLD_EXPORT, PLAIN_IDS, PLAIN_IDS_AND_NO_STORE, EVENTS_FROM_ELSEWHERE = range(5)
+WITHHELD = np.array([[0, 0, 1, 0], [0, 0, 1, 1], [1, 1, 0, 0], [1, 1, 1, 1], [0, 0, 1, 1]], bool)
+
+
+@dataclass
+class SignalSample:
+    """M targets, each with its own item and then any negatives."""
+
+    targets: np.ndarray  # [M] ascending places in the dataset
+    candidates: np.ndarray  # [M, K] rows
+    labels: np.ndarray  # [M, K] bool
+    offsets: np.ndarray  # [M, K] added to a logit, so that it does not depend on how negatives were drawn
+    complete: np.ndarray  # [M, K, signals]
+    partial: np.ndarray  # [M, K, signals]
+
+
+class SignalLog:
+    def __init__(self, dataset: Dataset, categories: np.ndarray) -> None:
+        """categories: [item rows, CATEGORIES_OF_ITEM]"""
+        self._dataset, self._categories = dataset, categories
+        self._keys = keys_of([""] * RESERVED + dataset.items.vocabulary.ids)
+        pairs, times = dataset.pairs(), dataset.timestamp.astype(float)
+        repeated = (np.diff(pairs, prepend=-1) == 0) & (np.diff(times, prepend=0) == 0)
+        is_shown = dataset.shown & ~(repeated & np.roll(dataset.shown, 1))  # a store holds it once
+        self._shown_ranges = dataset.earlier(np.cumsum(is_shown) - is_shown)
+        shown, events = np.flatnonzero(is_shown), np.flatnonzero(dataset.in_history)
+        predicted = np.array([dataset.target in (None, name) for name in dataset.behavior.values])
+        self._shown, self._events = (
+            Stream(dataset.item[rows].astype(np.int64), times[rows], predicted[dataset.behavior.codes[rows]])
+            for rows in (shown, events)
+        )
+        rows = np.r_[shown, events]
+        self._attribution = ATTRIBUTION_MINUTES * MINUTE
+        credits = credits_of(pairs[rows], times[rows], np.arange(len(rows)) >= len(shown), self._attribution)
+        self._credits = credits._replace(rows=dataset.item[rows[credits.rows]].astype(np.int64))
+        base_rate = dataset.clicked[dataset.shown].mean() if dataset.has_impressions else 0
+        self.settings = SignalSettings(base_rate=base_rate, floors=self._floors().tolist())
+
+    def _floors(self) -> np.ndarray:
+        """[3, SPANS], from the overall sums just before each of 200 evenly spread rows."""
+        _, times, amounts = self._credits
+        overall, sums, done = np.tile(EMPTY, (2, 1)), [], 0
+        for until in times.searchsorted(np.quantile(times, np.linspace(0.02, 1, 200))):
+            add_credits(overall, np.zeros(until - done, np.int64), times[done:until], amounts[done:until])
+            sums.append(faded(overall[-1], times[until]))
+            done = until
+        floors = QUIET * np.quantile(sums, 0.01, axis=0)
+        floors[floors < 1] = 0  # such a log has lulls, which are then no fault
+        floors[:, SPANS - 1] = floors[:, SPANS - 1].clip(LEAST_ROWS)
+        return floors
+
+    def sample(
+        self, targets: np.ndarray, clicks: np.ndarray, against_popularity: bool, random: np.random.Generator
+    ) -> SignalSample:
+        """clicks: [item rows], by which negatives are drawn."""
+        dataset = self._dataset
+        candidates, labels = dataset.item[targets, None].astype(np.int64), dataset.clicked[targets, None]
+        offsets = np.zeros(candidates.shape, np.float32)
+        if not dataset.has_impressions:
+            candidates, offsets = self._with_negatives(targets, clicks, against_popularity, random)
+            labels = np.broadcast_to(np.arange(candidates.shape[1]) == 0, candidates.shape).copy()
+        complete, partial = (self.signals(targets, candidates, chance) for chance in (None, random))
+        return SignalSample(targets, candidates, labels, offsets, complete, partial)
+
+    def signals(
+        self, targets: np.ndarray, candidates: np.ndarray, random: np.random.Generator | None = None
+    ) -> np.ndarray:
+        """targets: [M] ascending; candidates: [M, K] -> [M, K, signals]. With `random`, pages fall short."""
+        dataset = self._dataset
+        times = dataset.timestamp[targets].astype(float)
+        starts = np.flatnonzero(np.diff(dataset.pages(targets), prepend=-1))
+        spans = np.stack([starts, np.r_[starts[1:], len(targets)]], 1) * candidates.shape[1]
+        order = np.argsort(times[starts], kind="stable")
+        first, times = targets[starts[order]], times[starts[order]]
+        shown, events = (
+            np.stack([start[first], end[first]], 1).astype(np.int64)
+            for start, end in (self._shown_ranges, (dataset.start, dataset.end))
+        )
+        pages = Pages(times, times.copy(), spans[order], shown, events, np.zeros((len(first), 4), bool))
+        if random is not None:
+            self._fall_short(pages, random)
+        signals = replay(
+            pages,
+            candidates.ravel(),
+            self._shown,
+            self._events,
+            self._credits,
+            self._keys,
+            self._categories,
+            np.array(self.settings.floors),
+            self._attribution,
+            self.settings.base_rate,
+        )
+        return signals.reshape(*candidates.shape, -1)
+
+    def _fall_short(self, pages: Pages, random: np.random.Generator) -> None:
+        way = random.integers(len(WITHHELD), size=len(pages.times))
+        pages.withheld[:] = WITHHELD[way]
+        began = self._credits.times[0]
+        stopped = pages.times - (pages.times - began) * random.random(len(way)) ** 2
+        never_sent = (way == CLICKS_ONLY) & (random.random(len(way)) < 0.3)
+        for ranges, stream, cut in (
+            (pages.shown, self._shown, np.isin(way, (CLICKS_ONLY, OLD_EXPORT))),
+            (pages.events, self._events, way == OLD_EXPORT),
+        ):
+            ranges[cut, 1] = _first_from(stream.times, ranges[cut], stopped[cut])
+        pages.shown[never_sent, 1] = pages.shown[never_sent, 0]
+        # An export may be far older than the log is long.
+        aged = (way == OLD_EXPORT) & (random.random(len(way)) < 0.6)
+        pages.now[aged] += DAY * 2000 ** random.random(aged.sum()) / 2
+
+    def _with_negatives(
+        self, targets: np.ndarray, clicks: np.ndarray, against_popularity: bool, random: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Noise-contrastive estimation: a logit becomes the log-odds of its item against a random one."""
+        dataset = self._dataset
+        weights = np.ceil((clicks + 1) ** 0.75).astype(np.int64) * (np.arange(len(clicks)) >= RESERVED)
+        others = Negatives(dataset, weights)
+        stop = dataset.end[targets, None].astype(np.int64)
+        count = np.minimum(stop - dataset.start[targets, None], EVENT_WINDOW)
+        drawn, mass = others.among_existing(targets, NEGATIVES + OWN_NEGATIVES, random)
+        own = dataset.history[
+            stop - 1 - random.integers(np.maximum(count, 1), size=(len(targets), OWN_NEGATIVES))
+        ]
+        drawn[:, NEGATIVES:] = np.where(count > 0, own, drawn[:, NEGATIVES:])
+        candidates = np.c_[dataset.item[targets], drawn].astype(np.int64)
+
+        size = len(dataset.history)
+        by_item = np.sort(dataset.history.astype(np.int64) * size + np.arange(size))
+        had = by_item.searchsorted(candidates * size + stop) - by_item.searchsorted(
+            candidates * size + stop - count
+        )
+        share = weights[candidates] / mass
+        expected = NEGATIVES * share + OWN_NEGATIVES * np.where(count > 0, had / np.maximum(count, 1), share)
+        reference = (clicks[candidates] + 1) / (clicks + 1).sum() if against_popularity else 1 / len(clicks)
+        return candidates, np.log(reference / expected).astype(np.float32)
+
+
+def _first_from(times: np.ndarray, ranges: np.ndarray, cuts: np.ndarray) -> np.ndarray:
+    """In each range of `times`, which ascends there, the first place that is not before its cut."""
+    low, high = ranges.T
+    while (open_ := low < high).any():
+        middle = (low + high) // 2
+        before = open_ & (times.take(middle, mode="clip") < cuts)
+        low, high = np.where(before, middle + 1, low), np.where(before, high, middle)
+    return low

@@ -1,0 +1,79 @@
+"""The small network over the live signals, the item's and the user's features, and the context."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from penchant.bundle import Card
+from penchant.signals.measure import COUNT
+from penchant_train.data.entities import Entities
+from penchant_train.models.embedding import Bags, EntityEmbedding, FeatureEmbedding, PositionBias, bags_of
+
+WIDTHS = 64, 32
+SEGMENTS = 10
+HIDDEN_IDS = 0.3
+HIDDEN_VALUES = 0.02
+
+
+class SignalModel(nn.Module):
+    """Each signal enters the first layer as a piecewise-linear curve, so its effect can have any shape."""
+
+    grid: Tensor  # [COUNT, 2] where each curve starts, and its segments a unit; 0 for a signal never seen
+
+    def __init__(self, card: Card, items: Entities, users: Entities) -> None:
+        super().__init__()
+        width = WIDTHS[0]
+        self.item, self.user = (
+            EntityEmbedding(
+                entities.vocabulary.size, features, bags_of(features, entities.attributes), width, HIDDEN_IDS
+            )
+            for entities, features in ((items, card.item_features), (users, card.user_features))
+        )
+        self.user.trained[:] = False  # a user is their features and their counters
+        self.context = FeatureEmbedding(card.context_features, width, HIDDEN_VALUES)
+        self.position = PositionBias()
+        self.first = nn.Linear(COUNT * (1 + SEGMENTS), width)
+        self.hidden = nn.Linear(*WIDTHS)
+        self.output = nn.Linear(WIDTHS[1], 1, bias=False)
+        self.register_buffer("grid", torch.zeros(COUNT, 2))
+
+    def fit_grid(self, signals: np.ndarray) -> None:
+        """signals: [N, COUNT]"""
+        for signal, values in enumerate(signals.T):
+            if len(values := values[~np.isnan(values)]):
+                low, high = np.quantile(values, [0.002, 0.998])
+                self.grid[signal] = torch.tensor([low, SEGMENTS / max(high - low, 0.1)])
+
+    def forward(
+        self,
+        signals: Tensor,
+        items: np.ndarray,
+        users: np.ndarray,
+        contexts: tuple[Sequence[Bags], np.ndarray],
+    ) -> Tensor:
+        """signals: [B, K, COUNT]; items: [B, K] and users: [B] rows; contexts: bags, places [B] -> [B, K]"""
+        seen = self.grid[:, 1].nonzero()[:, 0]
+        start, pace = self.grid[seen].T
+        # 1 for a signal that is there, and then how much of each segment lies below it.
+        place = ((signals[..., seen] - start) * pace).clamp(min=0).add(1).nan_to_num(0)
+        code = (place.unsqueeze(3) - torch.arange(1 + SEGMENTS, device=place.device)).clamp_(0, 1)
+        weight = self.first.weight.unflatten(1, (COUNT, -1))[:, seen].flatten(1)
+        profile = sum(self.context(*contexts), self.user(users)[0]) + self.first.bias
+        first = code.flatten(2) @ weight.T + self.item(items)[0] + profile.unsqueeze(1)
+        return self.output(self.hidden(first.relu()).relu()).squeeze(2)
+
+    @torch.no_grad()
+    def kernel_weights(self) -> dict[str, np.ndarray]:
+        """As `penchant.signals.network` reads them."""
+        rises = self.first.weight.T.unflatten(0, (COUNT, -1)) * (self.grid[:, 1] > 0)[:, None, None]
+        tensors = {
+            "grid": self.grid,
+            "curves": rises.cumsum(1),
+            "bias": self.first.bias,
+            "hidden": self.hidden.weight.T,
+            "hidden_bias": self.hidden.bias,
+            "output": self.output.weight[0],
+        }
+        return {name: tensor.detach().contiguous().numpy() for name, tensor in tensors.items()}

@@ -1,0 +1,148 @@
+"""Fitting the network over the signals, and blending it with the sequence model."""
+
+import numpy as np
+import torch
+from scipy.optimize import minimize
+from scipy.special import expit
+from torch import Tensor
+from torch.nn import functional
+
+from penchant.bundle import Blend
+from penchant.signals.measure import NAMES
+from penchant_train.data.signals import NEGATIVES, SignalLog
+from penchant_train.data.splitting import some_pages
+from penchant_train.models.embedding import bags_of
+from penchant_train.models.signals import SignalModel
+from penchant_train.training.losses import Objective
+from penchant_train.training.optimiser import Optimiser, Rates
+from penchant_train.training.validation import Validation
+
+RATES = Rates(network=4e-3, ids=2e-3, features=4e-3, decay=0.1)
+EPOCHS, LEAST_STEPS = 3, 300
+BATCH_ROWS = 512
+# By whether the log has impressions: the targets that train and that validate, and the counters to beat.
+MOST_TARGETS = {True: (1_000_000, 200_000), False: (50_000, 8_000)}
+BASELINES = {
+    True: ("item_lift_15m", "item_lift_2h", "item_lift_1d", "item_lift_14d"),
+    False: ("item_share_2h", "item_share_1d", "item_share_14d", "pair_events_30d"),
+}
+PARTIAL_SHARE = 0.3  # of the targets, which are seen with signals stale or missing
+
+
+class SignalFit:
+    """The sequence model overfits its own training rows, so the two learn apart, and validation weighs them."""
+
+    def __init__(self, objective: Objective, log: SignalLog, training: np.ndarray, held: np.ndarray) -> None:
+        self._scorer, self._dataset, self._shift = objective.scorer, objective.dataset, objective.shift
+        scorer, dataset = self._scorer, self._dataset
+        self._settings = log.settings
+        self._random = np.random.default_rng([scorer.recipe.seed, 1 << 20])
+        most_training, most_held = MOST_TARGETS[dataset.has_impressions]
+        training = some_pages(dataset, training, most_training, self._random)
+        held = some_pages(dataset, held, most_held, self._random)
+        against_popularity = not scorer.card.popularity_prior
+        targets = np.union1d(training, held)
+        self._sample = log.sample(targets, objective.clicks_by_item, against_popularity, self._random)
+        self._training, self._held = targets.searchsorted(training), targets.searchsorted(held)
+        self._contexts = bags_of(scorer.card.context_features, dataset.contexts)
+
+    def validate(self, validation: Validation) -> dict[str, float]:
+        """Learn from the training rows, set the blends on the held ones, and return the figures there."""
+        sample, held, settings = self._sample, self._held, self._settings
+        model = self._scorer.signals = self._trained(self._training)
+        targets, candidates, labels = sample.targets[held], sample.candidates[held], sample.labels[held]
+        sequence = validation.logits(targets, candidates) - self._shift
+        prior, offsets = self._scorer.prior.cpu().numpy()[candidates], sample.offsets[held]
+        own, own_in_part = (
+            self._predict(model, held, signals) for signals in (sample.complete, sample.partial)
+        )
+
+        def blend(logits: np.ndarray, rows: np.ndarray | slice) -> Blend:
+            return fit_blend(
+                np.stack([logits, sequence, prior], 2)[rows], labels[rows], offsets[rows], self._shift
+            )
+
+        stale = np.isnan(sample.partial[held, 0, NAMES.index("item_share_14d")])
+        settings.complete = blend(own, slice(None))
+        settings.partial, settings.stale = blend(own_in_part, ~stale), blend(own_in_part, stale)
+
+        drawn = slice(1 + NEGATIVES)  # the user's own items are harder negatives than the figures are for
+
+        def figures(logits: np.ndarray) -> dict[str, float]:
+            return validation.figures(targets, logits[:, drawn], labels[:, drawn])
+
+        def aucs(prefix: str, logits: np.ndarray) -> dict[str, float]:
+            return {f"{prefix}_{name}": value for name, value in figures(logits).items() if "auc" in name}
+
+        blended = figures(settings.complete(own, sequence, prior))
+        signals = np.nan_to_num(sample.complete[held], nan=0 if settings.base_rate else -30)
+        counters = [
+            aucs("baseline", signals[..., NAMES.index(name)]) for name in BASELINES[bool(settings.base_rate)]
+        ]
+        baseline = max(counters, key=lambda found: sum(found.values()))
+        return blended | aucs("signals", own) | aucs("sequence", sequence + prior) | baseline
+
+    def take_in_newest(self) -> None:
+        self._scorer.signals = self._trained(np.arange(len(self._sample.targets)))
+
+    def _trained(self, chosen: np.ndarray) -> SignalModel:
+        """chosen: places in the sample"""
+        scorer, sample, dataset = self._scorer, self._sample, self._dataset
+        torch.manual_seed(scorer.recipe.seed)
+        model = SignalModel(scorer.card, scorer.items, scorer.users)
+        some = chosen[:: len(chosen) * sample.labels.shape[1] // 50_000 + 1]
+        model.fit_grid(np.r_[sample.complete[some], sample.partial[some]].reshape(-1, len(NAMES)))
+        model.item.trained[:] = False
+        if dataset.has_impressions:  # otherwise an id would only repeat the popularity prior
+            model.item.trained[sample.candidates[chosen, 0]] = True
+
+        per_epoch = -(-len(chosen) // max(BATCH_ROWS // sample.labels.shape[1], 128))
+        epochs = range(min(max(EPOCHS, LEAST_STEPS // per_epoch), 10))
+        batches = [
+            part for _ in epochs for part in np.array_split(self._random.permutation(chosen), per_epoch)
+        ]
+        optimiser = Optimiser(model.to(scorer.prior.device).train(), RATES)
+        for step, batch in enumerate(batches):
+            signals = sample.complete[batch]
+            short = round(len(batch) * PARTIAL_SHARE)
+            signals[:short] = sample.partial[batch[:short]]
+            logits = self._logits(model, batch, signals) + self._tensor(sample.offsets[batch] + self._shift)
+            if scorer.recipe.position_bias:
+                logits = logits + model.position(self._tensor(dataset.position[sample.targets[batch], None]))
+            labels = self._tensor(sample.labels[batch]).float()
+            functional.binary_cross_entropy_with_logits(logits, labels).backward()
+            optimiser.step((step + 0.5) / len(batches))
+        return model.eval()
+
+    @torch.no_grad()
+    def _predict(self, model: SignalModel, chosen: np.ndarray, signals: np.ndarray) -> np.ndarray:
+        """signals: the sample's `complete` or `partial` -> [chosen, K]"""
+        batches = np.array_split(chosen, len(chosen) * signals.shape[1] // 4096 + 1)
+        return np.concatenate([self._logits(model, batch, signals[batch]).cpu().numpy() for batch in batches])
+
+    def _logits(self, model: SignalModel, batch: np.ndarray, signals: np.ndarray) -> Tensor:
+        targets = self._sample.targets[batch]
+        items, users = self._sample.candidates[batch], self._dataset.user[targets]
+        return model(self._tensor(signals), items, users, (self._contexts, targets))
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self._scorer.prior.device)
+
+
+def fit_blend(parts: np.ndarray, labels: np.ndarray, offsets: np.ndarray, shift: float) -> Blend:
+    """parts: [..., 3], the logits of the signals, the sequence and the prior; labels, offsets: [...]
+
+    A few validation rows can suggest any weights, so these are drawn towards an even mean.
+    """
+    design = np.c_[parts.reshape(-1, 3), np.ones(labels.size)].astype(float)
+    labels, offsets, even = labels.ravel(), offsets.ravel(), np.array([0.5, 0.5, 0.0, shift])
+    pull = np.array([2.0, 2.0, 2.0, 0.5])
+
+    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        logits, gap = design @ weights + offsets, weights - even
+        total = (np.logaddexp(0, logits) - labels * logits).sum() + pull @ gap**2
+        return total, design.T @ (expit(logits) - labels) + 2 * pull * gap
+
+    bounds = [(0.05, None), (0.0, None), (None, None), (None, None)]  # neither may reverse its own order
+    weights = minimize(loss, even, jac=True, bounds=bounds, tol=1e-10).x
+    return Blend(**dict(zip(Blend.model_fields, weights.tolist(), strict=True)))

@@ -1,0 +1,84 @@
+"""A bundle's small network over the signals, and how its logit is blended with the sequence model's."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numba import types
+
+from penchant.bundle import Bundle, SignalSettings
+from penchant.catalogue import Catalogue
+from penchant.compiling import compile_kernel
+from penchant.query import Query
+from penchant.signals.measure import COUNT, PAIR
+from penchant.signals.reader import SignalReader
+
+
+class SignalNetwork:
+    def __init__(self, bundle: Bundle, settings: SignalSettings, catalogue: Catalogue) -> None:
+        self.reader = SignalReader(
+            settings, bundle.manifest.target, catalogue.vocabulary, catalogue.categories.take
+        )
+        self._catalogue = catalogue
+        tensors = bundle.tensors("signals")
+        self._bias = tensors["bias"]
+        self._weights = [tensors[name] for name in ("grid", "curves", "hidden", "hidden_bias", "output")]
+        self.width = len(self._bias)
+
+    def __call__(
+        self, query: Query, items: Sequence[str], rows: np.ndarray, profile: np.ndarray, sequence: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """rows, and the sequence model's logits: [C]; profile: [F] -> the logits, and the signals [C, COUNT]"""
+        signals, blend = self.reader(query, items, rows)
+        logits = _network(signals, self._catalogue.signal.take(rows), self._bias + profile, *self._weights)
+        return blend(logits, sequence, self._catalogue.prior.take(rows)), signals
+
+
+def _run_network(
+    signals: np.ndarray,
+    first: np.ndarray,
+    common: np.ndarray,
+    grid: np.ndarray,
+    curves: np.ndarray,
+    hidden: np.ndarray,
+    hidden_bias: np.ndarray,
+    output: np.ndarray,
+) -> np.ndarray:
+    """A signal adds a point on its curve to the first layer, and a missing one adds nothing.
+
+    first: [C, F], each item's own share, which is overwritten; common: [F]; grid: [COUNT, 2], each curve's
+    start and its knots a unit; curves: [COUNT, knots, F]; hidden: [F, G]; hidden_bias, output: [G]
+    """
+    count, width = first.shape
+    last, zero = np.float32(curves.shape[1] - 1), np.float32(0)
+    logits, second = np.zeros(count, np.float32), np.empty(len(output), np.float32)
+    sums = np.empty(width, np.float32)
+    for at in range(-1 if count else 0, count):  # -1 takes the user's signals, once for all
+        for unit in range(width):
+            sums[unit] = common[unit] if at < 0 else common[unit] + first[at, unit]
+        for signal in range(0 if at < 0 else PAIR, PAIR if at < 0 else COUNT):
+            value = signals[max(at, 0), signal]
+            if value == value:
+                place = min(max((value - grid[signal, 0]) * grid[signal, 1], zero), last)
+                knot = min(np.uint64(place), np.uint64(last - 1))
+                share = place - np.float32(knot)
+                below, above = curves[signal, knot], curves[signal, knot + np.uint64(1)]
+                for unit in range(width):
+                    sums[unit] += below[unit] + share * (above[unit] - below[unit])
+        if at < 0:
+            common = sums.copy()
+            continue
+        for unit in range(len(second)):
+            second[unit] = hidden_bias[unit]
+        for source in range(width):
+            active = max(sums[source], zero)
+            for unit in range(len(second)):
+                second[unit] += active * hidden[source, unit]
+        for unit in range(len(second)):
+            logits[at] += max(second[unit], zero) * output[unit]
+    return logits
+
+
+_VECTOR, _MATRIX = types.float32[::1], types.float32[:, ::1]
+_network = compile_kernel(
+    _run_network, _MATRIX, _MATRIX, _VECTOR, _MATRIX, types.float32[:, :, ::1], _MATRIX, _VECTOR, _VECTOR
+)

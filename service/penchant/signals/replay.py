@@ -1,0 +1,108 @@
+"""The signals of a log's pages, each from strictly earlier rows: what a server would have measured."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import typeof
+
+from penchant.compiling import compile_kernel
+from penchant.signals import EVENT_WINDOW, IMPRESSION_WINDOW
+from penchant.signals.counters import EMPTY, add_credits
+from penchant.signals.credits import Credits
+from penchant.signals.measure import COUNT, Moment, flows, measure
+from penchant.signals.window import Rows
+
+
+class Stream(NamedTuple):
+    """All impressions, or all events, by user and time."""
+
+    items: np.ndarray  # [N] int64 rows
+    times: np.ndarray  # [N] float64
+    is_target: np.ndarray  # [N] bool
+
+
+class Pages(NamedTuple):
+    """P requests in order of time. Each range is a start and a stop, [P, 2] int64."""
+
+    times: np.ndarray  # [P] float64: the items' counters hold what came before this
+    now: np.ndarray  # [P] float64
+    candidates: np.ndarray
+    shown: np.ndarray
+    events: np.ndarray
+    withheld: np.ndarray  # [P, 4] bool: the user's impressions, their events' times, and the two flows
+
+
+def replay(
+    pages: Pages,
+    candidates: np.ndarray,
+    shown: Stream,
+    events: Stream,
+    credits: Credits,
+    keys: np.ndarray,
+    categories: np.ndarray,
+    floors: np.ndarray,
+    attribution: float,
+    base_rate: float,
+) -> np.ndarray:
+    """candidates: [C] rows; `credits.rows` are item rows; keys: [items]; categories: [items, K] -> [C, COUNT]"""
+    signals = np.empty((len(candidates), COUNT), np.float32)
+    records = np.tile(EMPTY, (len(keys) + 1, 1))
+    arguments = signals, records, pages, candidates, shown, events, credits, keys, categories, floors
+    settings = float(attribution), float(base_rate)
+    compile_kernel(_replay, *map(typeof, (*arguments, *settings)))(*arguments, *settings)
+    return signals
+
+
+def _replay(
+    signals: np.ndarray,
+    records: np.ndarray,
+    pages: Pages,
+    candidates: np.ndarray,
+    shown: Stream,
+    events: Stream,
+    credits: Credits,
+    keys: np.ndarray,
+    categories: np.ndarray,
+    floors: np.ndarray,
+    attribution: float,
+    base_rate: float,
+) -> None:
+    def newest(stream: Stream, span: np.ndarray, window: int) -> Rows:
+        start, stop = max(span[0], span[1] - window), span[1]
+        items = stream.items[start:stop]
+        return Rows(
+            keys[items], stream.times[start:stop].copy(), categories[items], stream.is_target[start:stop]
+        )
+
+    done = 0
+    for page, time in enumerate(pages.times):
+        until = done
+        while until < len(credits.times) and credits.times[until] < time:
+            until += 1
+        add_credits(records, credits.rows[done:until], credits.times[done:until], credits.amounts[done:until])
+        done = until
+
+        no_shown, no_times, no_impressions_flow, no_events_flow = pages.withheld[page]
+        own_events = newest(events, pages.events[page], EVENT_WINDOW)
+        if no_times:
+            own_events.times[:] = np.nan
+        impressions_flow, events_flow = flows(records[-1], pages.now[page], floors)
+        start, stop = pages.candidates[page]
+        rows = candidates[start:stop]
+        measure(
+            signals[start:stop],
+            keys[rows],
+            categories[rows],
+            records[rows],
+            records[-1],
+            newest(shown, pages.shown[page], 0 if no_shown else IMPRESSION_WINDOW),
+            own_events,
+            Moment(
+                pages.now[page],
+                attribution,
+                base_rate,
+                base_rate > 0 and not no_shown,
+                base_rate > 0 and impressions_flow and not no_impressions_flow,
+                events_flow and not no_events_flow,
+            ),
+        )
