@@ -105,7 +105,7 @@ class Catalogue:
         """Keep what differs from the bundle, so that loading a whole catalogue again takes no memory.
         True if a feature has changed."""
         before, trained = self._changes.get(row, {}), self._bundle.item_attributes(self._base_row(row))
-        given = {column_name(name): value for name, value in attributes.items()}
+        given: dict[str, Any] = {column_name(name): value for name, value in attributes.items()}
         for name in given.keys() & self._features.keys():
             given[name] = self._features[name].as_in_files(given[name])
         after = {

@@ -35,7 +35,7 @@ class Sources:
 
 @dataclass
 class Dataset:
-    """The log's N rows, by user and time. A row is an impression, an event, or both. Events form `history`."""
+    """The log's N rows, by user and time. Each is an impression, an event, or both."""
 
     items: Entities  # in order of first appearance
     users: Entities
@@ -183,7 +183,8 @@ def _rows(
         order += f", context_{at}"
         joins += f" LEFT JOIN codes_{at} ON codes_{at}.value = kept.{datafiles.quoted(name)}"
     db.execute("""
-        CREATE TABLE behavior_codes AS SELECT behavior, (row_number() OVER (ORDER BY behavior))::INTEGER - 1 AS code
+        CREATE TABLE behavior_codes AS
+        SELECT behavior, (row_number() OVER (ORDER BY behavior))::INTEGER - 1 AS code
         FROM (SELECT DISTINCT behavior FROM kept)""")
     behaviors = [
         name for (name,) in db.execute("SELECT behavior FROM behavior_codes ORDER BY code").fetchall()
@@ -200,8 +201,8 @@ def _rows(
             kept.label = 1 AS acted, coalesce({place}, 0)::TINYINT AS position {codes}
         FROM kept JOIN user_rows USING (user_id) JOIN item_rows USING (item_id)
             JOIN tie_ranks ON tie_ranks.row = item_rows.row JOIN behavior_codes USING (behavior) {joins}
-        ORDER BY user_rows.row, kept.timestamp, tie_ranks.rank, kept.item_id, behavior_codes.code, kept.label DESC,
-            6 {order}
+        ORDER BY user_rows.row, kept.timestamp, tie_ranks.rank, kept.item_id, behavior_codes.code,
+            kept.label DESC, 6 {order}
         """).fetchnumpy()
     columns = {name: np.asarray(arrays.pop(name)) for name in list(arrays)}
     again = columns["again"] = np.r_[False, columns["acted"][1:]]

@@ -35,5 +35,5 @@ def refuse_leaks(dataset: Dataset, card: Card, training: np.ndarray, held: np.nd
             if (auc := roc_auc_score(labels, rates[groups[held]])) >= LEAK_AUC:
                 raise UserError(
                     f"the column {feature.name} alone reaches an AUC of {auc:.3f} on held-out rows, so it is "
-                    "likely known only after the click. Leave it out, or pass --allow-leak if it is known before"
+                    "likely known only after the click. Leave it out, or pass --allow-leak if it is not"
                 )

@@ -33,8 +33,8 @@ def split(dataset: Dataset, by_time: bool, random: np.random.Generator) -> tuple
         or any(len(np.unique(dataset.clicked[part])) < 2 for part in (training, held))
     ):
         raise UserError(
-            f"too little data: {dataset.clicked.sum()} clicks in {dataset.shown.sum()} impressions. The newest "
-            f"{NEWEST_SHARE[True]:.0%}, which validate, and the rest, which train, each need clicks and non-clicks"
+            f"too little data: {dataset.clicked.sum()} clicks in {dataset.shown.sum()} impressions. "
+            "The newest rows, which validate, and the rest, which train, each need clicks and non-clicks"
         )
     if not (training.any() and held.any()):
         raise UserError(f"too little data: {counted.sum()} events to predict leave none to validate on")

@@ -30,7 +30,7 @@ PARTIAL_SHARE = 0.3  # of the targets, which are seen with signals stale or miss
 
 
 class SignalFit:
-    """The sequence model overfits its own training rows, so the two learn apart, and validation weighs them."""
+    """The sequence model overfits its own training rows, so the two learn apart and are then blended."""
 
     def __init__(self, objective: Objective, log: SignalLog, training: np.ndarray, held: np.ndarray) -> None:
         self._scorer, self._dataset, self._shift = objective.scorer, objective.dataset, objective.shift
@@ -93,8 +93,7 @@ class SignalFit:
         some = chosen[:: len(chosen) * sample.labels.shape[1] // 50_000 + 1]
         model.fit_grid(np.r_[sample.complete[some], sample.partial[some]].reshape(-1, len(NAMES)))
         model.item.trained[:] = False
-        if dataset.has_impressions:  # otherwise an id would only repeat the popularity prior
-            model.item.trained[sample.candidates[chosen, 0]] = True
+        model.item.trained[sample.candidates[chosen, 0]] = True
 
         per_epoch = -(-len(chosen) // max(BATCH_ROWS // sample.labels.shape[1], 128))
         epochs = range(min(max(EPOCHS, LEAST_STEPS // per_epoch), 10))
@@ -135,7 +134,7 @@ def fit_blend(parts: np.ndarray, labels: np.ndarray, offsets: np.ndarray, shift:
     A few validation rows can suggest any weights, so these are drawn towards an even mean.
     """
     design = np.c_[parts.reshape(-1, 3), np.ones(labels.size)].astype(float)
-    labels, offsets, even = labels.ravel(), offsets.ravel(), np.array([0.5, 0.5, 0.0, shift])
+    labels, offsets, even = labels.ravel(), offsets.ravel(), np.array([0.5, 0.5, 0.5, shift])
     pull = np.array([2.0, 2.0, 2.0, 0.5])
 
     def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:

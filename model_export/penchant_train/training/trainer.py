@@ -145,7 +145,7 @@ def _admit(scorer: Scorer, dataset: Dataset, targets: np.ndarray) -> None:
 
 
 def _take_in(scorer: Scorer, dataset: Dataset, training: np.ndarray, held: np.ndarray, epochs: int) -> None:
-    """As many passes over the newest rows as the rest had, beside some older ones so that none is forgotten."""
+    """As many passes over the newest rows as the rest had, with some older rows against forgetting."""
     everything, random = np.union1d(training, held), np.random.default_rng([scorer.recipe.seed, 1 << 21])
     _admit(scorer, dataset, everything)
     objective = Objective(scorer, dataset, everything)

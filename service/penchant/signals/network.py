@@ -27,7 +27,7 @@ class SignalNetwork:
     def __call__(
         self, query: Query, items: Sequence[str], rows: np.ndarray, profile: np.ndarray, sequence: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """rows, and the sequence model's logits: [C]; profile: [F] -> the logits, and the signals [C, COUNT]"""
+        """rows, and the sequence model's logits: [C]; profile: [F] -> logits, and signals [C, COUNT]"""
         signals, blend = self.reader(query, items, rows)
         logits = _network(signals, self._catalogue.signal.take(rows), self._bias + profile, *self._weights)
         return blend(logits, sequence, self._catalogue.prior.take(rows)), signals

@@ -44,7 +44,7 @@ def replay(
     attribution: float,
     base_rate: float,
 ) -> np.ndarray:
-    """candidates: [C] rows; `credits.rows` are item rows; keys: [items]; categories: [items, K] -> [C, COUNT]"""
+    """candidates, [C], and `credits.rows` are item rows, which index keys and categories -> [C, COUNT]"""
     signals = np.empty((len(candidates), COUNT), np.float32)
     records = np.tile(EMPTY, (len(keys) + 1, 1))
     arguments = signals, records, pages, candidates, shown, events, credits, keys, categories, floors
