@@ -25,6 +25,7 @@ from penchant_train.export.publishing import export
 from penchant_train.importers.plain import scorer_from_plain
 from penchant_train.importers.plain_model import PlainDien
 from penchant_train.models.random_weights import REFERENCE, REFERENCE_ITEMS, random_scorer
+from penchant_train.models.recipe import recipe_for
 
 Size = TypeVar("Size")
 
@@ -101,8 +102,17 @@ class Fixtures(ExitStack):
         return self.plain_bundle(REFERENCE["width"], self.reference.steps)
 
     def default_bundle(self, kind: str) -> Path:
-        """The kind's default recipe, reading the whole reference history."""
-        return self.random_bundle(kind, kind, history_length=self.reference.steps)
+        """A default recipe, set to read the whole reference history. "scan" is DIEN with the scan."""
+        choices = {"kind": "dien", "evolution": "scan"} if kind == "scan" else {"kind": kind}
+        return self.random_bundle(kind, history_length=self.reference.steps, **choices)
+
+    @property
+    def longer_histories(self) -> str:
+        usual = {kind: recipe_for(kind).history_length for kind in ("dien", "rtcn")}
+        return (
+            f"By default DIEN reads {usual['dien']} events and R-TCN {usual['rtcn']}. "
+            f"Here the default recipes are set to read {self.reference.steps}."
+        )
 
     def models_folder(self, *bundles: Path) -> Path:
         """A folder of models for `--models`."""

@@ -1,7 +1,6 @@
 """Models over a grid of history lengths and candidate counts, with `encode` and `score` timed apart."""
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -46,19 +45,23 @@ def grid(fixtures: Fixtures) -> tuple[Sequence[int], Sequence[int]]:
 
 def sweep(fixtures: Fixtures, steps: int, models: Mapping[str, Engines]) -> list[Point]:
     """At one history length, for every candidate count."""
+    shapes = (Shape(steps, count) for count in grid(fixtures)[1])
+    return [point for shape in shapes for point in time_shape(models, shape, fixtures.seconds(0.5))]
+
+
+def time_shape(models: Mapping[str, Engines], shape: Shape, seconds: float) -> list[Point]:
+    contenders: dict[str, Callable[[int], Answer]] = {}
+    labels: dict[str, tuple[str, str, bool]] = {}
+    for name, engines in models.items():
+        calls = {f"{name} on {engine}": _answering(model, shape) for engine, model in engines.items()}
+        check_agreement({label: call(-1).scores for label, call in calls.items()})
+        contenders |= calls
+        labels |= {f"{name} on {engine}": (name, engine, not at) for at, engine in enumerate(engines)}
     points = []
-    for shape in map(Shape._make, product([steps], grid(fixtures)[1])):
-        contenders: dict[str, Callable[[int], Answer]] = {}
-        labels: dict[str, tuple[str, str, bool]] = {}
-        for name, engines in models.items():
-            calls = {f"{name} on {engine}": _answering(model, shape) for engine, model in engines.items()}
-            check_agreement({label: call(-1).scores for label, call in calls.items()})
-            contenders |= calls
-            labels |= {f"{name} on {engine}": (name, engine, not at) for at, engine in enumerate(engines)}
-        for label, timing in interleave(contenders, range(REQUESTS), fixtures.seconds(0.5)).items():
-            encode = 1000 * median(answer.encode_seconds for answer in timing.results)
-            score = 1000 * median(answer.score_seconds for answer in timing.results)
-            points.append(Point(*labels[label], shape, encode, score, timing.milliseconds))
+    for label, timing in interleave(contenders, range(REQUESTS), seconds).items():
+        encode = 1000 * median(answer.encode_seconds for answer in timing.results)
+        score = 1000 * median(answer.score_seconds for answer in timing.results)
+        points.append(Point(*labels[label], shape, encode, score, timing.milliseconds))
     return points
 
 
@@ -81,7 +84,11 @@ def table(points: Sequence[Point]) -> Table:
         }
         for point in points
     ]
-    return Table("Every model, engine and shape, on one core", rows)
+    note = (
+        "encode does the same work for any number of candidates. It seems to grow with them because the "
+        "longer a request takes, the longer ago encode last ran, and the colder the CPU's caches are for it."
+    )
+    return Table("Every model and shape, on one core", rows, note, names=4)
 
 
 def plots(points: Sequence[Point], prefix: str, around: Shape) -> list[Plot]:
@@ -100,7 +107,7 @@ def plots(points: Sequence[Point], prefix: str, around: Shape) -> list[Plot]:
     scored = f"{around.candidates:,} candidates"
     return [
         plot("total", f"A whole request of {scored}", "ms", lambda point: point.total_ms, by_steps),
-        plot("serial", "The cost of being serial: encoding one user", "ms", lambda p: p.encode_ms, by_steps),
+        plot("encode", "Encoding one user", "ms", lambda p: p.encode_ms, by_steps),
         plot(
             "per-candidate",
             f"The cost of reading the history per candidate: scoring {scored}",

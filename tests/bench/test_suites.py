@@ -10,6 +10,7 @@ import psutil
 import pytest
 from typer.testing import CliRunner
 
+from penchant.engines.cpu_kernel import INTEGER_PRODUCTS
 from penchant.errors import Unavailable, UserError
 from penchant_bench import cli
 from penchant_bench.fixtures import Fixtures
@@ -22,7 +23,8 @@ from support.servers import PENCHANT, environment, eventually
 # The first column of each table, in order.
 EXPECTED = {
     "shapes": [{18}],
-    "corners": [{"DIEN", "DIN", "GRU", "R-TCN"}] * 2,
+    "corners": [{"default DIEN", "reference DIEN"}, *[{"DIEN", "DIEN, scan", "DIN", "GRU", "R-TCN"}] * 2],
+    "scan": [{3, 6, 60}],
     "http": [{"reference", "small"}, {6, 3}],
     "kinds": [{"reference", "small"}],
     "interfaces": [{"reference", "small"}] * 3 + [{1, 100}],
@@ -30,11 +32,11 @@ EXPECTED = {
     "latency": [{"reference", "small"}],
     "overload": [1, {"200", "503"}],
     "cores": [3, {40, 800}],
-    "startup": [{"penchant --help", "Python alone"}, {"first", "later"}],
+    "startup": [{"penchant --help", "Python alone"}, {"first", "later"}, {"redis", "sqlite"}],
     "ingest": [4, 8],
     "training": [{"rtcn"}],
 }
-QUICK = ("shapes", "corners", "http")
+QUICK = ("shapes", "corners", "scan", "http")
 
 
 def bench(*arguments):
@@ -88,7 +90,10 @@ def test_the_command_prints_tables_and_writes_a_report(models, tmp_path):
     own, engines = json.loads((tmp_path / "report.json").read_text())["sections"]
     swept = {(row["model"], row["engine"]) for row in own["parts"][-1]["rows"]}
     assert swept == {("dien", "fused"), ("dien", "onnx"), ("rtcn", "onnx")}
-    fused, _, hand_split, _ = engines["parts"][0]["rows"][:4]
+    rows = {row["contender"]: row for row in engines["parts"][0]["rows"] if row["workload"] == "reference"}
+    fused, hand_split = rows["fused"], rows["hand-split"]
+    assert ("fused, fast" in rows) == INTEGER_PRODUCTS
+    assert float(rows["hand-split, int8"]["largest error"]) > 1e-5  # so it really was quantised
     assert fused["x hand-split"] == hand_split["ms"] / fused["ms"]
     assert (tmp_path / "report.html").read_text().count("<svg") == 2 * len(list(tmp_path.glob("*.svg"))) == 10
 

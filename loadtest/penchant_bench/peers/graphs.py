@@ -4,13 +4,16 @@ Both take `user` [1], `history` [T] and `candidates` [C] as rows, and give `scor
 """
 
 import io
+import logging
+import tempfile
 import warnings
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper, load_from_string, numpy_helper
 from torch import Tensor, nn
 
 from penchant_train.export.graphs import OPSET
@@ -98,6 +101,20 @@ def hand_split(plain: Any, steps: int) -> bytes:
         interest = _evolve(op, plain.evolution.cell, states, attention, steps)
         first = op("Gemm", interest, for_interest, first)
     return op.finish(op("Sigmoid", op("Squeeze", _tower(op, rest, first), [1])), steps)
+
+
+def in_int8(graph: bytes) -> bytes:
+    """With ONNX Runtime's dynamic quantisation, which takes each product that has constant weights."""
+    from onnxruntime.quantization import quantize_dynamic
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "int8.onnx")
+        logging.disable(logging.WARNING)  # its advice on pre-processing
+        try:
+            quantize_dynamic(load_from_string(graph), path, op_types_to_quantize=["MatMul"])
+        finally:
+            logging.disable(logging.NOTSET)
+        return path.read_bytes()
 
 
 def _extract(op: _Builder, cell: nn.GRUCell, history: str) -> str:

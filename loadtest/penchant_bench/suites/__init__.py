@@ -3,7 +3,8 @@
 SUITES = {
     "engines": "Model.score on two workloads, beside the ONNX Runtime peers",
     "shapes": "the same at other widths, history lengths and candidate counts",
-    "corners": "serial against parallel: DIEN, DIN, a plain GRU and R-TCN",
+    "corners": "what being serial costs: DIEN, its scan, DIN, a plain GRU and R-TCN",
+    "scan": "the default DIEN with the scan, against the AUGRU",
     "http": "/v1/score beside plain FastAPI with Redis and ONNX Runtime",
     "kinds": "every kind of model, through Model.score and over HTTP",
     "interfaces": "/v2, explain, ranking, events, SQLite, Client and penchant score",
@@ -15,5 +16,5 @@ SUITES = {
     "ingest": "penchant ingest beside redis-cli --pipe, and bytes per user",
     "training": "penchant train, export and evaluate",
 }
-USUAL = ("engines", "shapes", "corners", "http")
+USUAL = ("corners", "scan", "engines", "shapes", "http")
 WITH_REDIS = ("http", "kinds", "interfaces", "catalogue", "latency", "overload", "cores", "startup", "ingest")

@@ -11,7 +11,11 @@ from penchant_bench.generator import Target
 from penchant_bench.rates import CONNECTIONS, asking, capacity, compare_rates, first_reply
 
 OURS, PEER, NO_MODEL = "Penchant, reference DIEN", "peer, reference DIEN", "peer, no model"
-DEFAULTS = {"Penchant, default DIEN": "dien", "Penchant, default R-TCN": "rtcn"}
+DEFAULTS = {
+    "Penchant, default DIEN": "dien",
+    "Penchant, default DIEN, scan": "scan",
+    "Penchant, default R-TCN": "rtcn",
+}
 
 
 def run(fixtures: Fixtures) -> Section:
@@ -48,14 +52,14 @@ def run(fixtures: Fixtures) -> Section:
     return Section(
         "Over HTTP",
         [
-            Table(f"/v1/score with Redis, over {CONNECTIONS} connections", rows, note),
+            Table(f"/v1/score with Redis, over {CONNECTIONS} connections", rows, note, names=2),
             Plot(
                 "http", "/v1/score with Redis", "", "requests a second, log scale", bars, "bars", log_y=True
             ),
             Table("Redis's own CPU time for each of Penchant's reads", reads),
         ],
         "The peer is plain FastAPI, redis-py and hand-split ONNX Runtime, with no metrics, limits or checks. "
-        "Penchant has all of those on. The default recipes are set to read the whole history.",
+        f"Penchant has all of those on. {fixtures.longer_histories}",
     )
 
 

@@ -28,5 +28,5 @@ def run(fixtures: Fixtures) -> Section:
                 for kind, model in models.items()
             ]
     note = f"Reference: {fixtures.reference}. Small: {fixtures.small}. {fixtures.placement}"
-    title = "Default recipes that read the whole history: in the process, and over HTTP with Redis"
-    return Section("Every kind of model", [Table(title, rows, note)])
+    title = "Default recipes: in the process, and over HTTP with Redis"
+    return Section("Every kind of model", [Table(title, rows, note, names=2)], fixtures.longer_histories)

@@ -1,6 +1,7 @@
 """`Model.score` at widths, history lengths and candidate counts that no kernel was tuned for."""
 
 from penchant.reporting.report import Row, Section, Table
+from penchant.reporting.table import shown
 from penchant.reporting.timing import interleave
 from penchant_bench.fixtures import Fixtures
 from penchant_bench.suites.engines import HAND_SPLIT, ROW_PER_CANDIDATE, our_engines, peers
@@ -38,4 +39,12 @@ def run(fixtures: Fixtures) -> Section:
                     | {f"fused x {name}": ms[name] / ms["fused"] for name in (HAND_SPLIT, "onnx")}
                 )
     note = "The width is that of the items and of both GRUs. x is how many times as fast."
-    return Section("Other shapes", [Table("Model.score on one core, with a plain DIEN", rows, note)])
+    ahead = sum(row[f"fused x {HAND_SPLIT}"] >= 1 for row in rows)
+    worst = min(rows, key=lambda row: row[f"fused x {HAND_SPLIT}"])
+    return Section(
+        "Other shapes",
+        [Table("Model.score on one core, with a plain DIEN", rows, note, names=3)],
+        conclusion=f"The fused engine is at least as fast as hand-split at {ahead} of {len(rows)} shapes. "
+        f"Its worst is {shown(worst[f'fused x {HAND_SPLIT}'], 2)} times as fast, at width {worst['width']}, "
+        f"history {worst['history']:,} and candidates {worst['candidates']:,}.",
+    )

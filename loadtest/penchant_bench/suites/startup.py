@@ -1,22 +1,29 @@
 """How long commands and servers take to start, and what a server costs at rest."""
 
+import asyncio
 import sys
 from collections.abc import Callable
 from statistics import median
 from time import sleep
 
+from penchant import Model
+from penchant.errors import Unavailable
+from penchant.history import Item
 from penchant.reporting.report import Row, Section, Table
 from penchant.reporting.timing import interleave
+from penchant.stores import StoreOptions, open_store
 from penchant_bench.fixtures import Fixtures
+from penchant_bench.generator import Target, post
 from penchant_bench.processes import PENCHANT, Command, run_to_end
-from penchant_bench.rates import asking, capacity
+from penchant_bench.rates import asking, capacity, first_reply
+from penchant_train.models.random_weights import CATEGORIES
 
 COMMANDS = {"penchant --help": [*PENCHANT, "--help"], "Python alone": [sys.executable, "-c", "pass"]}
 
 
 def run(fixtures: Fixtures) -> Section:
     with fixtures.as_client():
-        return Section("Start-up", [_commands(fixtures), _servers(fixtures)])
+        return Section("Start-up", [_commands(fixtures), _servers(fixtures), _live_items(fixtures)])
 
 
 def _commands(fixtures: Fixtures) -> Table:
@@ -51,4 +58,32 @@ def _servers(fixtures: Fixtures) -> Table:
                 }
             )
     note = "A first start compiles the kernel. Later ones find it in Numba's cache."
-    return Table("penchant serve with the reference DIEN, on one core", rows, note)
+    return Table("penchant serve with the reference DIEN, on one core", rows, note, names=2)
+
+
+def _live_items(fixtures: Fixtures) -> Table:
+    count = fixtures.size(200_000, quick=300)
+    items = [
+        Item(f"new{number}", {"category": CATEGORIES[number % len(CATEGORIES)], "title": f"Item {number}"})
+        for number in range(count)
+    ]
+
+    async def put(url: str) -> None:
+        async with open_store(url, StoreOptions(namespace="live", timeout=60)) as store:
+            for start in range(0, count, 10_000):
+                await store.put_items(items[start : start + 10_000])
+
+    bundle = fixtures.default_bundle("dien")
+    Model.load(bundle, device="cpu")  # so that its kernels are in the cache
+    rows: list[Row] = []
+    for url in (fixtures.redis, f"sqlite:///{fixtures.new_folder() / 'live.db'}"):
+        asyncio.run(put(url))
+        with fixtures.serve(bundle, store=url, namespace="live") as server:
+            newest = post("/v1/score", {"user_id": "u0", "candidates": [items[-1].item_id]})
+            if first_reply(Target(server.port, [newest]))["unknown_items"]:
+                raise Unavailable("the server was ready before it knew the live items")
+            rows.append(
+                {"store": url.partition(":")[0], "ready after s": server.ready_seconds}
+                | {"resident MB": server.process.resident_megabytes()}
+            )
+    return Table(f"The default DIEN, with {count:,} items in the store that its bundle lacks", rows)

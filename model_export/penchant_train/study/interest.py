@@ -47,7 +47,7 @@ def section(runs: Runs) -> Section:
                 paths,
                 "paths",
             ),
-            Table("Attention over the history", rows, note),
+            Table("Attention over the history", rows, note, names=2),
         ],
         f"User {moment.user_id} is the first in the sample with a history this long. The related candidate "
         f"is the item that they went on to pick: {_described(scorer, related)}. The unrelated one is "

@@ -45,7 +45,7 @@ def section(runs: Runs) -> Section:
             "What each idea adds to the plain GRU",
             "",
             "AUC gained",
-            {"AUC": [(rung, round(gain.value, 4)) for rung, gain in gains.items()]},
+            {"AUC": [(rung, gain.value) for rung, gain in gains.items()]},
             "bars",
             note="The black lines are 95% intervals of the gains. One that crosses zero shows no clear gain.",
             intervals={rung: (gain.low, gain.high) for rung, gain in gains.items()},

@@ -69,10 +69,10 @@ class Plot:
                 axis.set_minor_formatter(_label_minor_ticks(axis))
         drawn = []
         for at, points in enumerate(self.series.values()):
-            style = line_style(at)
+            style = line_style(at) | ({"marker": ""} if self.kind == "paths" else {})
             drawn += axes.plot([x for x, _ in points], [y for _, y in points], markersize=4, **style)
             if self.kind == "paths":
-                arrow = {"arrowstyle": "-|>", "color": style["color"], "mutation_scale": 14}
+                arrow = {"arrowstyle": "-|>", "color": style["color"], "mutation_scale": 16, "shrinkB": 0}
                 for start, end in pairwise(points):
                     axes.annotate("", end, start, arrowprops=arrow)
                 if not at:
