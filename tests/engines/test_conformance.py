@@ -154,6 +154,10 @@ def test_gpu_kernel_in_the_simulator_call_by_call(subject_of, simulated, name):
     simulated(simulator.conform, subject_of(name, FEW), simulator.SMALL_BLOCKS)
 
 
+def test_the_gpu_kernel_passes_its_own_check_of_shapes_in_the_simulator(subject_of, simulated):
+    simulated(simulator.check_shapes, subject_of("dien-augru-mlp", FEW), simulator.SMALL_BLOCKS)
+
+
 @pytest.mark.slow
 def test_gpu_kernel_in_the_simulator_with_its_real_blocks(subject_of, simulated):
     path, cases = subject_of("dien-augru-mlp", (5,))

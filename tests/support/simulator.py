@@ -12,6 +12,7 @@ import numpy as np
 
 from penchant import Model
 from penchant.bundle import Bundle
+from penchant.engines.cuda.buckets import Bucket
 from penchant.engines.cuda.plan import Blocks
 from support import conformance
 
@@ -55,3 +56,9 @@ def conform(subject, blocks):
 
 def conform_in_one_launch(subject, blocks):
     conformance.check_one_launch(_kernel_model(subject.path, blocks), subject.cases)
+
+
+def check_shapes(subject, blocks):
+    engine = _kernel_model(subject.path, blocks).engine
+    engine._shapes = [Bucket(4, 2, 3)]  # the real ones would take hours
+    engine.check_shapes()

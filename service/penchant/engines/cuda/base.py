@@ -58,16 +58,18 @@ class GpuEngine(Engine):
 
     def check_shapes(self) -> None:
         """Fill each shape with users of several lengths, and compare with the CPU."""
-        bundle = self._bundle
+        bundle, cpu = self._bundle, self._on_cpu
         histories = bundle.table("history")
         items = bundle.table("candidate") if bundle.has("candidate.npy") else histories
         profile = np.zeros(Graph(bundle.graph("encode")).shapes.get("profile", [0])[-1], np.float32)
         random = np.random.default_rng(0)
         for shape in self._shapes:
-            lengths = [shape.T // part for part in (1, 2, 3)][: shape.B]
-            states = [self.encode(random.choice(histories, length), profile) for length in lengths]
+            users = [random.choice(histories, shape.T // part) for part in (1, 2, 3)[: shape.B]]
             candidates, places = random.choice(items, DISTINCT), np.arange(shape.C) % DISTINCT
-            expected = [self._on_cpu.score(state, candidates, False).logits[places] for state in states]
+            expected = [
+                cpu.score(cpu.encode(history, profile), candidates, False).logits[places] for history in users
+            ]
+            states = [self.encode(history, profile) for history in users]
             jobs = [Job(state.values, state.steps, candidates[places], False) for state in states]
             for user, scored in enumerate(self.batcher.together((jobs * shape.B)[: shape.B])):
                 wanted = expected[user % len(expected)]

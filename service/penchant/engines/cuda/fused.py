@@ -10,6 +10,7 @@ from numba.cuda.cudadrv import driver
 
 from penchant.bundle import Bundle
 from penchant.engines.base import Scored
+from penchant.engines.cpu_kernel import EncoderKernel
 from penchant.engines.cuda.attention_kernel import attention_kernel, candidates_a_thread
 from penchant.engines.cuda.base import GpuEngine, Job
 from penchant.engines.cuda.batching import on_device_thread
@@ -18,6 +19,8 @@ from penchant.engines.cuda.device_functions import SIGNATURE, argument
 from penchant.engines.cuda.driver import as_device_faults
 from penchant.engines.cuda.interest_kernel import interest_kernel, lanes_for
 from penchant.engines.cuda.plan import ENTRY, Blocks, Entry, KernelPlan, plan_for
+from penchant.engines.onnx import State
+from penchant.engines.stage_weights import encoder_weights, narrowing
 from penchant.engines.weights import Floats
 
 MOST_JOBS = 32  # in a launch
@@ -37,6 +40,15 @@ class KernelEngine(GpuEngine):
         longest = bundle.manifest.history.length
         launcher = on_device_thread(lambda: _KernelLauncher(plan, blocks, kernels, weights, longest))
         super().__init__(bundle, launcher)
+        # The CPU's kernel is faster than the graph. But these kernels cannot read keys that it has narrowed.
+        fused = bundle.manifest.stages[0].kernel and narrowing(bundle) is None
+        self._encoder = EncoderKernel(encoder_weights(bundle), longest) if fused else None
+
+    def encode(self, history: np.ndarray, profile: np.ndarray) -> State:
+        if self._encoder:
+            return State(len(history), self._encoder(history, profile[None]))
+        steps, values = super().encode(history, profile)
+        return State(steps, {name: value[0] for name, value in values.items()})
 
     def tile(self, steps: int) -> int:
         return _tile(steps)
@@ -141,7 +153,7 @@ def _arrays(job: Job) -> tuple[np.ndarray, ...]:
     values, absent = job.values, job.candidates[:0]
     return (
         job.candidates,
-        values["keys"][0].T,
+        values["keys"].T,
         values.get("offsets", absent),
         values["drive" if "drive" in values else "contents"],
         values["bias"],
