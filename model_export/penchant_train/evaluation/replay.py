@@ -1,0 +1,150 @@
+"""Play a log to a model in order of time, as a site would. Histories and counters move; weights do not."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from penchant.history import Activity, Attributes
+from penchant.model import Model
+from penchant.query import Query
+from penchant.signals import ATTRIBUTION_MINUTES, MINUTE
+from penchant.signals.counters import OVERALL, ItemCounters, records_of
+from penchant.signals.credits import Credits, credits_of
+from penchant_train.data.dataset import Dataset
+
+
+class Moment(NamedTuple):
+    """A request, which may know only what is strictly earlier."""
+
+    user_id: str
+    timestamp: int
+    context: Attributes
+
+    @classmethod
+    def of(cls, log: Dataset, row: int) -> "Moment":
+        context = {name: column.values[column.codes[row]] for name, column in log.contexts.items()}
+        return cls(log.users.vocabulary.id_at(log.user[row]), int(log.timestamp[row]), context)
+
+
+class ScoresItems(Protocol):
+    def score(self, moment: Moment, candidates: Sequence[str]) -> np.ndarray:
+        """[C], higher is better. Quickest if moments come in order of time."""
+
+
+def replay(model: Model, log: Dataset, rows: np.ndarray) -> np.ndarray:
+    """rows: [M] ascending places in the log -> [M] the scores that a server would have given them."""
+    return score_pages(Served(model, log), log, rows)
+
+
+def score_pages(recommender: ScoresItems, log: Dataset, rows: np.ndarray) -> np.ndarray:
+    scores, ids = np.empty(len(rows)), item_ids(log)[log.item[rows]].tolist()
+    for page in requests(log, rows):
+        scores[page] = recommender.score(Moment.of(log, rows[page.start]), ids[page])
+    return scores
+
+
+def requests(log: Dataset, rows: np.ndarray) -> list[slice]:
+    """The runs of `rows` that share a user, a time and a context, in order of time."""
+    columns = [log.user, log.timestamp, *(column.codes for column in log.contexts.values())]
+    starts = np.flatnonzero(np.any([np.diff(column[rows], prepend=-1) for column in columns], axis=0))
+    spans = np.c_[starts, np.r_[starts[1:], len(rows)][: len(starts)]]
+    return [slice(*span) for span in spans[np.argsort(log.timestamp[rows[starts]], kind="stable")].tolist()]
+
+
+def item_ids(log: Dataset) -> np.ndarray:
+    """[item rows] of strings"""
+    vocabulary = log.items.vocabulary
+    return np.array([""] * (vocabulary.size - len(vocabulary.ids)) + vocabulary.ids, object)
+
+
+class UserRows:
+    """Some of a log's rows, to be looked up by user and time."""
+
+    def __init__(self, log: Dataset, chosen: np.ndarray) -> None:
+        """chosen: [N] bool"""
+        self._users, self.rows = log.users.vocabulary, np.flatnonzero(chosen)
+        self._starts = log.user[self.rows].searchsorted(np.arange(self._users.size + 1))
+        self._times = log.timestamp[self.rows]
+
+    def before(self, moment: Moment, most: int | None = None) -> np.ndarray:
+        """The places of the user's newest rows, oldest first."""
+        user = self._users.row(moment.user_id)
+        start = self._starts[user]
+        stop = bisect_left(self._times, moment.timestamp, start, self._starts[user + 1])
+        return self.rows[start if most is None else max(start, stop - most) : stop]
+
+
+class Timeline:
+    """What a store would hold of a log, at any moment."""
+
+    def __init__(self, log: Dataset, events: np.ndarray) -> None:
+        """events: [N] bool, the rows that enter histories."""
+        repeated = np.all([np.diff(c, prepend=-1) == 0 for c in (log.user, log.timestamp, log.item)], axis=0)
+        self.events = UserRows(log, events)
+        self.shown = UserRows(log, log.shown & ~(repeated & np.roll(log.shown, 1)))
+        self._log, self._ids = log, item_ids(log)
+        self._counters, self._counted = ItemCounters(), 0
+
+    def items(self, rows: np.ndarray) -> list[str]:
+        return self._ids[self._log.item[rows]].tolist()
+
+    def counters(self, timestamp: int) -> ItemCounters:
+        """Of strictly earlier rows. Going back in time starts the count again."""
+        until = bisect_left(self._credits.times, timestamp)
+        if until < self._counted:
+            self._counters, self._counted = ItemCounters(), 0
+        if until > self._counted:
+            rows, times, amounts = (column[self._counted : until] for column in self._credits)
+            items, numbers = np.unique(self._log.item[rows], return_inverse=True)
+            records = records_of(numbers, len(items), Credits(np.arange(len(rows)), times, amounts))
+            self._counters.add([*self._ids[items], OVERALL], records)
+            self._counted = until
+        return self._counters
+
+    @cached_property
+    def _credits(self) -> Credits:
+        log, rows = self._log, np.r_[self.shown.rows, self.events.rows]
+        is_event = np.arange(len(rows)) >= len(self.shown.rows)
+        credits = credits_of(log.pairs()[rows], log.timestamp[rows], is_event, ATTRIBUTION_MINUTES * MINUTE)
+        return credits._replace(rows=rows[credits.rows])
+
+
+class Served:
+    """The queries of `/v1/score` and `/v1/rank`. It takes over the model's counters, so use no live model."""
+
+    gives_probabilities = True
+
+    def __init__(self, model: Model, log: Dataset) -> None:
+        self._model, self._log, self._behaviors = model, log, np.array(log.behavior.values, object)
+        kept = np.array([model.rule.keeps(behavior) for behavior in log.behavior.values])
+        self._timeline = Timeline(log, log.in_history & kept[log.behavior.codes])
+
+    def score(self, moment: Moment, candidates: Sequence[str]) -> np.ndarray:
+        return self._model.answer(self.query(moment, candidates)).scores
+
+    def places(self, moment: Moment, items: Sequence[str]) -> np.ndarray:
+        vocabulary = self._model.catalogue.vocabulary
+        ranking = self._model.answer(self.query(moment, None)).items
+        places = np.full(vocabulary.size, np.inf)
+        places[vocabulary.rows(ranking)] = np.arange(1, len(ranking) + 1)
+        return places[vocabulary.rows(items)]
+
+    def query(self, moment: Moment, candidates: Sequence[str] | None) -> Query:
+        model, rule, log, timeline = self._model, self._model.rule, self._log, self._timeline
+        if model.signals:
+            model.signals.reader.counters = timeline.counters(moment.timestamp)
+        events = timeline.events.before(moment, rule.window or rule.length)
+        context = {name: value for name, value in moment.context.items() if name in model.context_names}
+        query = Query(moment.user_id, candidates, timeline.items(events), context, timestamp=moment.timestamp)
+        if rule.window:
+            shown = timeline.shown.before(moment, rule.impressions)
+            query.activity = Activity(
+                self._behaviors[log.behavior.codes[events]].tolist(),
+                log.timestamp[events].tolist(),
+                timeline.items(shown) if rule.impressions else None,
+                log.timestamp[shown].tolist(),
+            )
+        return query
