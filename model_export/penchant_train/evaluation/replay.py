@@ -16,7 +16,7 @@ from penchant.signals.credits import Credits, credits_of
 from penchant_train.data.dataset import Dataset
 
 
-class Moment(NamedTuple):
+class Visit(NamedTuple):
     """A request, which may know only what is strictly earlier."""
 
     user_id: str
@@ -24,25 +24,25 @@ class Moment(NamedTuple):
     context: Attributes
 
     @classmethod
-    def of(cls, log: Dataset, row: int) -> "Moment":
+    def of(cls, log: Dataset, row: int) -> "Visit":
         context = {name: column.values[column.codes[row]] for name, column in log.contexts.items()}
         return cls(log.users.vocabulary.id_at(log.user[row]), int(log.timestamp[row]), context)
 
 
 class ScoresItems(Protocol):
-    def score(self, moment: Moment, candidates: Sequence[str]) -> np.ndarray:
-        """[C], higher is better. Quickest if moments come in order of time."""
+    def score(self, visit: Visit, candidates: Sequence[str]) -> np.ndarray:
+        """[C], higher is better. Quickest if visits come in order of time."""
 
 
 def replay(model: Model, log: Dataset, rows: np.ndarray) -> np.ndarray:
     """rows: [M] ascending places in the log -> [M] the scores that a server would have given them."""
-    return score_pages(Served(model, log), log, rows)
+    return score_pages(ServedModel(model, log), log, rows)
 
 
 def score_pages(recommender: ScoresItems, log: Dataset, rows: np.ndarray) -> np.ndarray:
     scores, ids = np.empty(len(rows)), item_ids(log)[log.item[rows]].tolist()
     for page in requests(log, rows):
-        scores[page] = recommender.score(Moment.of(log, rows[page.start]), ids[page])
+        scores[page] = recommender.score(Visit.of(log, rows[page.start]), ids[page])
     return scores
 
 
@@ -69,11 +69,11 @@ class UserRows:
         self._starts = log.user[self.rows].searchsorted(np.arange(self._users.size + 1))
         self._times = log.timestamp[self.rows]
 
-    def before(self, moment: Moment, most: int | None = None) -> np.ndarray:
+    def before(self, visit: Visit, most: int | None = None) -> np.ndarray:
         """The places of the user's newest rows, oldest first."""
-        user = self._users.row(moment.user_id)
+        user = self._users.row(visit.user_id)
         start = self._starts[user]
-        stop = bisect_left(self._times, moment.timestamp, start, self._starts[user + 1])
+        stop = bisect_left(self._times, visit.timestamp, start, self._starts[user + 1])
         return self.rows[start if most is None else max(start, stop - most) : stop]
 
 
@@ -112,7 +112,7 @@ class Timeline:
         return credits._replace(rows=rows[credits.rows])
 
 
-class Served:
+class ServedModel:
     """The queries of `/v1/score` and `/v1/rank`. It takes over the model's counters, so use no live model."""
 
     gives_probabilities = True
@@ -122,25 +122,25 @@ class Served:
         kept = np.array([model.rule.keeps(behavior) for behavior in log.behavior.values])
         self._timeline = Timeline(log, log.in_history & kept[log.behavior.codes])
 
-    def score(self, moment: Moment, candidates: Sequence[str]) -> np.ndarray:
-        return self._model.answer(self.query(moment, candidates)).scores
+    def score(self, visit: Visit, candidates: Sequence[str]) -> np.ndarray:
+        return self._model.answer(self.query(visit, candidates)).scores
 
-    def places(self, moment: Moment, items: Sequence[str]) -> np.ndarray:
+    def places(self, visit: Visit, items: Sequence[str]) -> np.ndarray:
         vocabulary = self._model.catalogue.vocabulary
-        ranking = self._model.answer(self.query(moment, None)).items
+        ranking = self._model.answer(self.query(visit, None)).items
         places = np.full(vocabulary.size, np.inf)
         places[vocabulary.rows(ranking)] = np.arange(1, len(ranking) + 1)
         return places[vocabulary.rows(items)]
 
-    def query(self, moment: Moment, candidates: Sequence[str] | None) -> Query:
+    def query(self, visit: Visit, candidates: Sequence[str] | None) -> Query:
         model, rule, log, timeline = self._model, self._model.rule, self._log, self._timeline
         if model.signals:
-            model.signals.reader.counters = timeline.counters(moment.timestamp)
-        events = timeline.events.before(moment, rule.window or rule.length)
-        context = {name: value for name, value in moment.context.items() if name in model.context_names}
-        query = Query(moment.user_id, candidates, timeline.items(events), context, timestamp=moment.timestamp)
+            model.signals.reader.counters = timeline.counters(visit.timestamp)
+        events = timeline.events.before(visit, rule.window or rule.length)
+        context = {name: value for name, value in visit.context.items() if name in model.context_names}
+        query = Query(visit.user_id, candidates, timeline.items(events), context, timestamp=visit.timestamp)
         if rule.window:
-            shown = timeline.shown.before(moment, rule.impressions)
+            shown = timeline.shown.before(visit, rule.impressions)
             query.activity = Activity(
                 self._behaviors[log.behavior.codes[events]].tolist(),
                 log.timestamp[events].tolist(),
