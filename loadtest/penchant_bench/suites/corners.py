@@ -102,6 +102,6 @@ def _corners(points: Sequence[sweep.Point], fixtures: Fixtures) -> Table:
     ]
     note = (
         f"From here on DIEN is the reference DIEN, and all models are {REFERENCE['width']} wide and read the "
-        "whole history. GRU is DIEN without attention."
+        "whole history. GRU is DIEN without attention. In the plots, DIN's line may hide the scan's."
     )
     return Table(f"Five models at {fixtures.reference}, on their default engines", rows, note)

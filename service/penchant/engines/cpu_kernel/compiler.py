@@ -18,6 +18,7 @@ INTEGER_PRODUCTS = "+avx512vnni" in _HAS or ("+avxvnni" in _HAS and LANES == 8)
 
 # Any float32 matrix converts to this type, writable or not and whatever its strides, so it compiles once.
 MATRIX = types.Array(types.float32, 2, "A", readonly=True)
+CONTIGUOUS = MATRIX.copy(layout="C")  # for the large ones, so that loops along their rows are vectorised
 
 SUBROUTINE: dict[str, Any] = {
     "jit_options": {"_nrt": False, "forceinline": True, "error_model": "numpy"},

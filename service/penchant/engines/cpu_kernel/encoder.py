@@ -9,7 +9,7 @@ from numba import typeof, types
 from penchant.compiling import compile_kernel
 from penchant.engines.cpu_kernel.activations import SIGMOID_SCALE, TANH_SCALE, sigmoid, tanh
 from penchant.engines.cpu_kernel.blocks import fma, load, store
-from penchant.engines.cpu_kernel.compiler import MATRIX, subroutine
+from penchant.engines.cpu_kernel.compiler import CONTIGUOUS, MATRIX, subroutine
 from penchant.engines.cpu_kernel.dense import STRIP, VECTORS, Dense, dense, pack_dense, padded
 from penchant.engines.cpu_kernel.layout import aligned_empty, aligned_zeros, pack_weights
 from penchant.engines.cpu_kernel.product import product
@@ -57,7 +57,7 @@ class EncoderKernel:
         steps, width = history.shape
         if steps > self._longest or (width, profile.shape[1]) != self._widths:  # no bounds are checked later
             raise ValueError(f"History {history.shape} or profile {profile.shape} does not fit the model.")
-        keys, read, bias, taste = self._kernel(history, profile, *self._weights)
+        keys, read, bias, taste = self._kernel(np.ascontiguousarray(history), profile, *self._weights)
         values = {"keys": keys, "bias": bias[:, : self._units], "taste": taste}
         for name, columns in self._columns:
             values[name] = read[columns]
@@ -84,11 +84,11 @@ def _compile(*weight_types: types.Type) -> Callable[..., tuple[Floats, ...]]:
         _run_gru(states, dense(history, for_input), for_hidden, aligned_empty((1, 3 * STRIP)))
         read = dense(states[1:], for_readers)
         _open_scan_gates(read, scan_width, aligned_zeros((2, padded(scan_width))))
-        taste = dense(states[steps:], for_taste)[:, : history.shape[1]]
-        _add_fading_sum(taste[0], history, fading)
-        return states[1:, :width], read, dense(profile, for_profile), taste
+        taste = dense(states[steps:], for_taste)
+        _add_fading_sum(taste[0][: history.shape[1]], history, fading)
+        return states[1:, :width], read, dense(profile, for_profile), taste[:, : history.shape[1]]
 
-    return compile_kernel(encode, MATRIX, MATRIX, *weight_types)
+    return compile_kernel(encode, CONTIGUOUS, MATRIX, *weight_types)
 
 
 @subroutine

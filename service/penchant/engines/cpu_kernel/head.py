@@ -8,7 +8,7 @@ from numba import typeof, types
 
 from penchant.compiling import compile_kernel, inline
 from penchant.engines.cpu_kernel.blocks import fma, load, store, total, zeros
-from penchant.engines.cpu_kernel.compiler import MATRIX, subroutine
+from penchant.engines.cpu_kernel.compiler import CONTIGUOUS, MATRIX, subroutine
 from penchant.engines.cpu_kernel.dense import STRIP, VECTORS, Dense, dense, pack_dense, padded, without_bias
 from penchant.engines.cpu_kernel.layout import aligned_zeros, copy
 from penchant.engines.weights import Floats, HeadWeights, Layer
@@ -42,7 +42,8 @@ class HeadKernel:
             or (self._products and (taste is None or taste.shape != (1, width)))
         ):
             raise ValueError(f"The head's inputs do not fit D = {self._width} and H = {self._state_width}.")
-        return self._kernel(candidates, interest, bias, bias if taste is None else taste, *self._weights)
+        taste = bias if taste is None else taste  # not read
+        return self._kernel(np.ascontiguousarray(candidates), interest, bias, taste, *self._weights)
 
 
 @cache
@@ -79,7 +80,7 @@ def _compile(*weight_types: types.Type) -> Callable[..., Floats]:
             _add_last_layer(out, hidden, last_weight)
         return logits
 
-    return compile_kernel(head, MATRIX, MATRIX, MATRIX, MATRIX, *weight_types)
+    return compile_kernel(head, CONTIGUOUS, MATRIX, MATRIX, MATRIX, *weight_types)
 
 
 @inline
@@ -95,8 +96,7 @@ def _with_bias(layer: Dense, bias: Floats) -> Dense:
 def _multiply(logits: Floats, joined: Floats, lifted: Floats, width: int) -> None:
     """Write `p = lifted * q` after q in each row of `joined`, and add its sum to the logit."""
     for row in range(len(logits)):
-        for unit in range(width, width + STRIP):  # a last strip reads past q, where a NaN may be left
-            joined[row, unit] = 0
+        store(joined, row, width, zeros(1, VECTORS))  # a last strip reads past q, where a NaN may be left
         sums = zeros(1, VECTORS)
         for unit in range(0, width, STRIP):
             p = load(lifted, row, unit, 1, VECTORS) * load(joined, row, unit, 1, VECTORS)
