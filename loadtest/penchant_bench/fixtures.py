@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from functools import cache, cached_property
@@ -29,7 +30,6 @@ from penchant_train.models.recipe import recipe_for
 
 Size = TypeVar("Size")
 
-FIRST_TIMESTAMP = 1_700_000_000_000
 QUICK_SHARE = 0.02  # of each measurement's time
 
 
@@ -101,10 +101,9 @@ class Fixtures(ExitStack):
     def reference_bundle(self) -> Path:
         return self.plain_bundle(REFERENCE["width"], self.reference.steps)
 
-    def default_bundle(self, kind: str) -> Path:
-        """A default recipe, set to read the whole reference history. "scan" is DIEN with the scan."""
-        choices = {"kind": "dien", "evolution": "scan"} if kind == "scan" else {"kind": kind}
-        return self.random_bundle(kind, history_length=self.reference.steps, **choices)
+    def default_bundle(self, kind: str, name: str = "", **choices: Any) -> Path:
+        """The default recipe, set to read the whole reference history. Signals are off unless chosen."""
+        return self.random_bundle(name or kind, kind, history_length=self.reference.steps, **choices)
 
     @property
     def longer_histories(self) -> str:
@@ -161,9 +160,10 @@ class Fixtures(ExitStack):
 
 
 def fill(store_url: str, requests: Collection[Request]) -> str:
-    """Store each request's history, an event a minute."""
+    """Store each request's history, an event a minute until now, so that its signals are live."""
+    now = round(time.time() * 1000)
     events = [
-        Event(request.user_id, FIRST_TIMESTAMP + 60_000 * step, item)
+        Event(request.user_id, now - 60_000 * (len(request.history) - step), item)
         for request in requests
         for step, item in enumerate(request.history)
     ]

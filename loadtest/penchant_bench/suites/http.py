@@ -11,20 +11,21 @@ from penchant_bench.generator import Target
 from penchant_bench.rates import CONNECTIONS, asking, capacity, compare_rates, first_reply
 
 OURS, PEER, NO_MODEL = "Penchant, reference DIEN", "peer, reference DIEN", "peer, no model"
-DEFAULTS = {
-    "Penchant, default DIEN": "dien",
-    "Penchant, default DIEN, scan": "scan",
-    "Penchant, default R-TCN": "rtcn",
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "Penchant, default DIEN": {"kind": "dien", "name": "dien"},
+    "Penchant, scan": {"kind": "dien", "name": "scan", "evolution": "scan"},
+    "Penchant, scan with signals": {"kind": "dien", "name": "signals", "evolution": "scan", "signals": True},
+    "Penchant, default R-TCN": {"kind": "rtcn", "name": "rtcn"},
 }
 
 
 def run(fixtures: Fixtures) -> Section:
     rows: list[Row] = []
     reads: list[Row] = []
-    bars = {}
+    bars, bundles = {}, [fixtures.default_bundle(**choices) for choices in DEFAULTS.values()]
     with (
         fixtures.as_client(),
-        fixtures.serve(fixtures.reference_bundle, *map(fixtures.default_bundle, DEFAULTS.values())) as ours,
+        fixtures.serve(fixtures.reference_bundle, *bundles) as ours,
         fixtures.serve_peer(with_model=True) as peer,
         fixtures.serve_peer(with_model=False) as bare,
         Redis.from_url(fixtures.redis) as redis,
@@ -34,7 +35,7 @@ def run(fixtures: Fixtures) -> Section:
                 OURS: asking(ours, requests, model="reference"),
                 PEER: asking(peer, requests),
                 NO_MODEL: asking(bare, requests),
-                **{label: asking(ours, requests, model=kind) for label, kind in DEFAULTS.items()},
+                **{label: asking(ours, requests, model=each["name"]) for label, each in DEFAULTS.items()},
             }
             check_agreement({name: first_reply(targets[name])["scores"] for name in (OURS, PEER)})
             rates = compare_rates(targets, fixtures.seconds(2.5))
@@ -59,7 +60,8 @@ def run(fixtures: Fixtures) -> Section:
             Table("Redis's own CPU time for each of Penchant's reads", reads),
         ],
         "The peer is plain FastAPI, redis-py and hand-split ONNX Runtime, with no metrics, limits or checks. "
-        f"Penchant has all of those on. {fixtures.longer_histories}",
+        f"Penchant has all of those on. {fixtures.longer_histories} The scan is the default DIEN's, and "
+        "signals are off unless they are named.",
     )
 
 

@@ -13,10 +13,11 @@ from redis import Redis
 from penchant.errors import Unavailable
 from penchant.reporting.report import Row, Section, Table
 from penchant.stores.redis.store import FORMAT_VERSION
-from penchant_bench.fixtures import FIRST_TIMESTAMP, Fixtures, fill
+from penchant_bench.fixtures import Fixtures, fill
 from penchant_bench.processes import PENCHANT, Finished, program, redis_server, run_to_end
 from penchant_bench.workloads import Shape, draw_requests
 
+FIRST_TIMESTAMP = 1_700_000_000_000
 KEY_PREFIX = f"penchant:v{FORMAT_VERSION}:default:user:"
 EVENTS_A_USER = 50
 PEER = "redis-cli --pipe, a ZADD an event"

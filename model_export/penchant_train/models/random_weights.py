@@ -4,9 +4,12 @@ from typing import Any
 
 import torch
 
-from penchant.bundle import Card
+from penchant.bundle import Card, SignalSettings
 from penchant.features import Feature
 from penchant.history import HistoryRule
+from penchant.signals import EVENT_WINDOW
+from penchant.signals.counters import SPANS
+from penchant.signals.measure import COUNT
 from penchant.vocabulary import RESERVED, Vocabulary
 from penchant_train.data.entities import Column, Entities
 from penchant_train.models.embedding import INITIAL_SPREAD
@@ -53,6 +56,11 @@ def random_scorer(
         item_features=(Feature("category", "categorical", CATEGORIES),),
         context_features=CONTEXT if context else (),
     )
+    if recipe.signals:  # as training on a log of clicks would set them
+        window = max(EVENT_WINDOW, 2 * recipe.history_length)
+        card.history = HistoryRule(recipe.history_length, window=window)
+        card.step_behaviors, card.step_gaps = (), True
+        card.signals = SignalSettings(base_rate=0, floors=[[0] * SPANS] * 3)
     categories = Column.of([""] * RESERVED + [CATEGORIES[item % len(CATEGORIES)] for item in range(items)])
     catalogue = Entities(Vocabulary([f"i{item}" for item in range(items)]), {"category": categories})
     with torch.random.fork_rng(devices=[]), torch.no_grad():
@@ -66,4 +74,6 @@ def random_scorer(
             if isinstance(module, torch.nn.Embedding):
                 module.weight *= spread / INITIAL_SPREAD
         scorer.prior.normal_(0, 0.3)
+        if scorer.signals:
+            scorer.signals.fit_grid(4 * torch.randn(100, COUNT).numpy())
     return scorer.eval()
