@@ -84,8 +84,8 @@ def test_loading_the_whole_catalogue_again_copies_no_vector(model):
     model.update_items(
         Item(item, {"category": f"c{at % 5}", "brand": "unused"}) for at, item in enumerate(ITEMS)
     )
-    assert np.shares_memory(model.catalogue.candidate.span(2, 202), model.catalogue.candidate.base)
-    assert model.catalogue.attributes("i1") == {"category": "c1"}
+    assert model.catalogue.candidate.own_rows == 0
+    assert model.catalogue.attributes("i1") == {"category": "c1", "brand": "unused"}
 
 
 def test_a_large_vocabulary_finds_every_id_as_a_small_one_does():

@@ -78,6 +78,12 @@ class Cost(BaseModel):
     per_candidate: int
     per_pair: int  # of a history step and a candidate
 
+    def of_candidate(self, steps: int) -> int:
+        return self.per_candidate + steps * self.per_pair
+
+    def of(self, steps: int, candidates: int) -> int:
+        return steps * self.per_step + candidates * (self.per_candidate + steps * self.per_pair)
+
 
 class Probe(BaseModel):
     """A made-up request, with the scores that torch gave."""

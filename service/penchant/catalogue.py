@@ -1,137 +1,210 @@
 """The items that a model knows: those in its bundle, and the changes that have come since."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from penchant.bundle import Bundle
-from penchant.features import spelling
-from penchant.history import Attributes, Item
+from penchant.errors import UserError
+from penchant.features import SEPARATOR, spelling
+from penchant.filters import LONGEST_VALUE, AttributeIndex, Condition
+from penchant.history import DELETED, Attributes, Item
+from penchant.live_table import AS_UNKNOWN, IN_BUNDLE, LiveTable, with_room
 from penchant.names import column_name
 from penchant.signals import CATEGORIES_OF_ITEM
-from penchant.vocabulary import UNKNOWN, Vocabulary
+from penchant.vocabulary import RESERVED, UNKNOWN, Vocabulary
 
 MANY_ITEMS = 10_000  # a dict of fewer stays in the CPU's caches
-
-
-class LiveTable:
-    """A bundle's read-only table, under an overlay of changed and new rows."""
-
-    def __init__(self, base: np.ndarray) -> None:
-        self.base = base
-        self._slots = np.zeros(0, np.intp)  # row -> its place in the overlay, 0 for none
-        self._overlay = np.zeros((1, *base.shape[1:]), base.dtype)
-        self._used = 1
-        self._lock = threading.Lock()
-
-    def take(self, rows: np.ndarray) -> np.ndarray:
-        """rows: [C] -> [C, D]"""
-        vectors = self.base.take(rows, axis=0, mode="clip")
-        if self._used > 1:
-            with self._lock:
-                slots = self._slots.take(rows, mode="clip")
-                changed = slots.nonzero()[0]
-                vectors[changed] = self._overlay[slots[changed]]
-        return vectors
-
-    def span(self, start: int, stop: int) -> np.ndarray:
-        """Rows start to stop, without a copy unless one of them has changed."""
-        if self._slots[start:stop].any():
-            return self.take(np.arange(start, stop))
-        return self.base[start:stop]
-
-    def put(self, row: int, vector: np.ndarray) -> None:
-        with self._lock:
-            # One spare slot at the end stays 0, for `take` to clip later rows to.
-            self._slots = _with_room(self._slots, row + 2)
-            if not self._slots[row]:
-                self._overlay = _with_room(self._overlay, self._used + 1)
-                self._slots[row] = self._used
-                self._used += 1
-            self._overlay[self._slots[row]] = vector
+ITEMS_AT_A_TIME = 1000
 
 
 class Catalogue:
     """An item's vector is the sum of its id's and its attributes'. So a new item is the unknown item,
-    with its blank attributes exchanged for real ones."""
+    with its blank attributes exchanged for real ones. A deleted item is the unknown item again."""
 
     def __init__(self, bundle: Bundle) -> None:
         self.vocabulary = _vocabulary(bundle.ids("items"))
         names = (name for name in ("history", "candidate", "signal") if bundle.has(f"{name}.npy"))
-        self._tables = {name: LiveTable(bundle.table(name)) for name in names}
-        self.history = self._tables["history"]
-        self.candidate = self._tables.get("candidate", self.history)
+        self._embeddings = {name: LiveTable(bundle.table(name)) for name in names}
+        self.history = self._embeddings["history"]
+        self.candidate = self._embeddings.get("candidate", self.history)
+        self.prior = LiveTable(bundle.table("prior"))
+        self._tables = [*self._embeddings.values(), self.prior]
         self._has_signals = bundle.manifest.signals is not None
         if self._has_signals:
-            self.signal = self._tables["signal"]
+            self.signal = self._embeddings["signal"]
             self.categories = LiveTable(bundle.table("categories"))
-        self.prior = LiveTable(bundle.table("prior"))
-        self._bundle = bundle
-        self._feature_tables = bundle.tensors("features")
-        self._features = {feature.name: feature for feature in bundle.manifest.item_features}
-        self._changes: dict[int, dict[str, Any]] = {}
+            self._tables.append(self.categories)
         #: [rows or more] True for an item that must not be ranked
         self.withdrawn = np.zeros(self.vocabulary.size, bool)
         self.withdrawn[self.vocabulary.rows(bundle.ids("unavailable"))] = True
+        self.withdrawn[:RESERVED] = False
+        #: rows, which are withdrawn too
+        self.deleted: set[int] = set()
+        #: the rows that are not withdrawn, ascending
+        self.on_sale = self._rows_on_sale()
+        self._bundle, self._trained_rows = bundle, self.vocabulary.size
+        self._feature_tables = bundle.tensors("features")
+        self._features = {feature.name: feature for feature in bundle.manifest.item_features}
+        self._changes: dict[int, dict[str, Any]] = {}  # only what differs from the bundle
+        self._names = {"title", *self._features}  # that an item may have
+        self._indexes: dict[str, AttributeIndex] = {}  # each is built by the first filter that needs it
+        self._lock = threading.Lock()  # for updates and filters
 
     def __len__(self) -> int:
-        return len(self.vocabulary.ids)
+        return len(self.vocabulary.ids) - len(self.deleted)
 
     def attributes(self, item_id: str) -> dict[str, Any]:
-        """The model's features, and the title."""
+        """All but long texts that the model does not read."""
+        return self._attributes(self.vocabulary.row(item_id))
+
+    def as_trained(self, item_id: str) -> Item | None:
+        """What the bundle says of an item, whatever has changed since."""
         row = self.vocabulary.row(item_id)
-        return self._bundle.item_attributes(self._base_row(row)) | self._changes.get(row, {})
+        if not RESERVED <= row < self._trained_rows:
+            return None
+        attributes = self._trained(row)
+        return Item(item_id, attributes, attributes.pop("available", None) != "false")
 
     def is_available(self, item_id: str) -> bool:
         return not self.withdrawn[self.vocabulary.row(item_id)]
 
+    def is_unknown(self, rows: np.ndarray) -> np.ndarray:
+        """rows: [C] -> [C] bool"""
+        unknown = rows == UNKNOWN
+        if self.deleted:
+            suspects = self.withdrawn[rows].nonzero()[0]
+            unknown[suspects] = [row in self.deleted for row in rows[suspects].tolist()]
+        return unknown
+
+    def matching(self, conditions: Sequence[Condition], rows: np.ndarray) -> np.ndarray:
+        """rows: [C] -> the places among them, ascending, of those that meet every condition"""
+        places = None
+        with self._lock:
+            for condition in conditions:
+                kept = self._index(condition.name).matches(condition, rows).nonzero()[0]
+                places, rows = kept if places is None else places[kept], rows[kept]
+        return np.arange(len(rows)) if places is None else places
+
     def update(self, items: Iterable[Item]) -> None:
-        """Safe beside scoring threads, but not beside another update."""
-        for item in items:
-            known = self.vocabulary.row(item.item_id)
-            row = self.vocabulary.size if known == UNKNOWN else known
-            self.withdrawn = _with_room(self.withdrawn, row + 1)
-            if item.available is not None:
-                self.withdrawn[row] = not item.available
-            if self._record(row, item.attributes) or known == UNKNOWN:
-                self._embed(row)
-            if known == UNKNOWN:
-                self.prior.put(row, self.prior.base[UNKNOWN])
-                self.vocabulary.append(item.item_id)  # last: from now on requests can reach the row
+        remaining = iter(items)
+        while batch := list(islice(remaining, ITEMS_AT_A_TIME)):
+            with self._lock:
+                self._update(batch)
+
+    def _update(self, items: list[Item]) -> None:
+        ids, size = [item.item_id for item in items], self.vocabulary.size
+        known = self.vocabulary.rows(ids).tolist()
+        unknown = dict.fromkeys(id_ for id_, row in zip(ids, known, strict=True) if row == UNKNOWN)
+        new = {id_: row for row, id_ in enumerate(unknown, size)}
+        rows = [new.get(id_, row) for id_, row in zip(ids, known, strict=True)]
+        self.withdrawn = with_room(self.withdrawn, size + len(new))
+        was_withdrawn = self.withdrawn[known]
+        stale = {row for row, item in zip(rows, items, strict=True) if self._apply(row, item)}
+        self._embed(stale.union(new.values()))
+        for name, index in self._indexes.items():
+            index.put(np.array(rows), [self._attributes(row).get(name) for row in rows])
+        for id_ in new:  # from now on requests can reach the row
+            self.vocabulary.append(id_)
+        if (self.withdrawn[known] != was_withdrawn).any():
+            self.on_sale = self._rows_on_sale()
+        elif new:
+            self.on_sale = np.r_[self.on_sale, self._rows_on_sale(size)]
+
+    def _rows_on_sale(self, first: int = RESERVED) -> np.ndarray:
+        return np.flatnonzero(~self.withdrawn[first : self.vocabulary.size]) + first
+
+    def _apply(self, row: int, item: Item) -> bool:
+        """True if the row's vectors must be worked out again."""
+        # A store's item that was once deleted says so, in case this process never saw it gone.
+        afresh = row in self.deleted or DELETED in item.attributes
+        if afresh:
+            self._changes.pop(row, None)
+            self.withdrawn[row] = item.is_deletion
+            if item.is_deletion:
+                self.deleted.add(row)
+                return True
+            self.deleted.discard(row)
+        if item.available is not None:
+            self.withdrawn[row] = not item.available
+        return self._record(row, item.attributes) or afresh
 
     def _record(self, row: int, attributes: Attributes) -> bool:
-        """Keep what differs from the bundle, so that loading a whole catalogue again takes no memory.
+        """Keep what differs from the bundle, so that loading a whole catalogue again copies no vector.
         True if a feature has changed."""
-        before, trained = self._changes.get(row, {}), self._bundle.item_attributes(self._base_row(row))
-        given: dict[str, Any] = {column_name(name): value for name, value in attributes.items()}
-        for name in given.keys() & self._features.keys():
-            given[name] = self._features[name].as_in_files(given[name])
-        after = {
-            name: value
-            for name, value in (before | given).items()
-            if (name in self._features or name == "title") and spelling(value) != spelling(trained.get(name))
-        }
+        before, trained = self._changes.get(row, {}), self._trained(row)
+        after, stale = before.copy(), False
+        for spelled, value in attributes.items():
+            name = column_name(spelled)
+            if feature := self._features.get(name):
+                value = feature.as_in_files(value)
+            elif spelled == DELETED:
+                continue
+            elif isinstance(value, str) and len(value) > LONGEST_VALUE and SEPARATOR not in value:
+                value = value if name == "title" else None
+            if (spelling(value) == spelling(trained[name])) if name in trained else value in (None, ""):
+                after.pop(name, None)
+            else:
+                after[name] = value
+                self._names.add(name)
+            stale |= feature is not None and before.get(name, ...) != after.get(name, ...)
         if after or before:
             self._changes[row] = after
-        return any(before.get(name, ...) != after.get(name, ...) for name in self._features)
+        return stale
 
-    def _embed(self, row: int) -> None:
-        trained = self._bundle.item_attributes(self._base_row(row))
-        for table_name, table in self._tables.items():
-            vector = table.base[self._base_row(row)].copy()
-            for name, value in self._changes.get(row, {}).items():
-                if feature := self._features.get(name):
-                    rows = self._feature_tables[f"{table_name}.{name}"]
-                    vector += feature.embed(value, rows) - feature.embed(trained.get(name), rows)
-            table.put(row, vector)
-        if self._has_signals and (category := self._features.get("category")):
-            value = (trained | self._changes.get(row, {})).get("category")
-            self.categories.put(row, np.array(category.rows(value, CATEGORIES_OF_ITEM)))
+    def _embed(self, stale: set[int]) -> None:
+        """A row gets vectors of its own only if its features differ from the bundle's."""
+        own = {row for row in stale if not self._features.keys().isdisjoint(self._changes.get(row, ()))}
+        trained = {row for row in stale if row < self._trained_rows} - self.deleted
+        for table in self._tables:
+            shared = stale if table is self.prior else stale - own
+            table.point(shared & trained, IN_BUNDLE)
+            table.point(shared - trained, AS_UNKNOWN)
+        if own:
+            self._exchange_features(np.array(sorted(own)))
 
-    def _base_row(self, row: int) -> int:
-        return row if row < len(self.prior.base) else UNKNOWN
+    def _exchange_features(self, rows: np.ndarray) -> None:
+        trained = [self._trained(row) for row in rows.tolist()]
+        live = [old | self._changes[row] for old, row in zip(trained, rows.tolist(), strict=True)]
+        base_rows = np.where(rows < self._trained_rows, rows, UNKNOWN)
+        vectors = {name: table.base[base_rows] for name, table in self._embeddings.items()}
+        categories = np.zeros((len(rows), CATEGORIES_OF_ITEM), int)
+        for name, feature in self._features.items():
+            texts = [spelling(attributes.get(name)) for attributes in (*trained, *live)]
+            code_of = {text: code for code, text in enumerate(dict.fromkeys(texts))}
+            old, new = np.array([code_of[text] for text in texts]).reshape(2, -1)
+            for table_name, sums in vectors.items():
+                embedded = feature.embed_each(list(code_of), self._feature_tables[f"{table_name}.{name}"])
+                sums += embedded[new] - embedded[old]
+            if name == "category" and self._has_signals:
+                categories = np.array([feature.rows(text, CATEGORIES_OF_ITEM) for text in code_of])[new]
+        for name, table in self._embeddings.items():
+            table.put(rows, vectors[name])
+        if self._has_signals:
+            self.categories.put(rows, categories)
+
+    def _index(self, name: str) -> AttributeIndex:
+        if name in self._names and name not in self._indexes:
+            index, rows = AttributeIndex(), range(self.vocabulary.size)
+            in_bundle = name == "title" or name in self._features
+            known = map(self._attributes, rows) if in_bundle else (self._changes.get(row, {}) for row in rows)
+            index.put(np.array(rows), (attributes.get(name) for attributes in known))
+            self._indexes[name] = index
+        if name not in self._indexes or self._indexes[name].is_blank:
+            raise UserError(
+                f"filter.{name[:64]}: no item has this attribute. Check its spelling, "
+                "or load it with /v1/items or `penchant ingest --items`"
+            )
+        return self._indexes[name]
+
+    def _attributes(self, row: int) -> dict[str, Any]:
+        return {} if row in self.deleted else self._trained(row) | self._changes.get(row, {})
+
+    def _trained(self, row: int) -> dict[str, Any]:
+        return self._bundle.item_attributes(row) if row < self._trained_rows else {}
 
 
 def _vocabulary(ids: list[str]) -> Vocabulary:
@@ -140,11 +213,3 @@ def _vocabulary(ids: list[str]) -> Vocabulary:
     from penchant.large_vocabulary import LargeVocabulary  # Numba is slow to import
 
     return LargeVocabulary(ids)
-
-
-def _with_room(array: np.ndarray, length: int) -> np.ndarray:
-    if length <= len(array):
-        return array
-    return np.concatenate(
-        [array, np.zeros((length + length // 2 - len(array), *array.shape[1:]), array.dtype)]
-    )

@@ -9,6 +9,10 @@ class BundleError(UserError):
     """A model bundle is missing, damaged or from a newer release."""
 
 
+class TooMuchWork(UserError):
+    """A ranking is over the limit that it was given: a 413 over HTTP."""
+
+
 class Unavailable(RuntimeError):
     """The caller did nothing wrong and may try again: exit code 1 from a command, a 503 over HTTP."""
 

@@ -3,6 +3,7 @@
 import math
 import re
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -106,6 +107,18 @@ class Feature:
     def embed(self, value: object, table: np.ndarray) -> np.ndarray:
         """table: [size, D] -> [D]"""
         return np.sum([weight * table[row] for row, weight in self.bag(value)], axis=0)
+
+    def bags(self, values: Sequence[object]) -> tuple[np.ndarray, np.ndarray]:
+        """Rows and weights, each [N, K], filled up with weights of 0."""
+        bags = [self.bag(value) for value in values]
+        longest = max(map(len, bags))
+        both = np.array([bag + [(BLANK, 0.0)] * (longest - len(bag)) for bag in bags])
+        return both[..., 0].astype(np.int64), both[..., 1].astype(np.float32)
+
+    def embed_each(self, values: Sequence[object], table: np.ndarray) -> np.ndarray:
+        """table: [size, D] -> [N, D]"""
+        rows, weights = self.bags(values)
+        return np.einsum("nk,nkd->nd", weights, table[rows])
 
     def _between_knots(self, amount: float) -> Bag:
         above = bisect_right(self.knots, amount)

@@ -17,6 +17,7 @@ from penchant.names import behavior_name
 RULE_VERSION = 2
 MAX_ID_BYTES = 128
 MOST_ATTRIBUTES = 256  # of an item, or in a context
+DELETED = "_deleted"  # an attribute that no caller can name, so that stores and dumps keep it as any other
 
 Attributes = Mapping[str, str | float | bool | list[str] | None]
 
@@ -45,6 +46,14 @@ class Item(NamedTuple):
     item_id: str
     attributes: Attributes
     available: bool | None = None  # None keeps it as it was; a new item is available
+
+    @classmethod
+    def deletion(cls, item_id: str) -> "Item":
+        return cls(item_id, {DELETED: True}, available=False)
+
+    @property
+    def is_deletion(self) -> bool:
+        return self.attributes.get(DELETED) is True
 
 
 @dataclass(frozen=True)

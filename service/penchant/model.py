@@ -3,8 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
 from itertools import cycle, islice
 from pathlib import Path
 from time import perf_counter
@@ -26,21 +25,19 @@ from penchant.cpus import available_cpus
 from penchant.engines import start_engine
 from penchant.engines.base import Engine, Scored
 from penchant.errors import BundleError, UserError
+from penchant.filters import Filter, conditions_of
 from penchant.history import Attributes, Item
 from penchant.ids import as_id, as_ids
 from penchant.names import column_name
 from penchant.query import Answer, Query
+from penchant.ranking import Shortlister, best
 from penchant.steps import steps_of
-from penchant.vocabulary import RESERVED, UNKNOWN, Vocabulary
+from penchant.tiles import Tiles
+from penchant.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
 PROBE_TOLERANCE = {"exact": 2e-5, "fast": 2e-3}
-WORK_TO_SPREAD = 40_000_000  # multiply-adds; below this the hand-over costs more than it saves
-LANES = 64  # candidates are split at multiples of the kernels' widest tile
-
-SIGNALS_FOR_ALL = 5000  # a larger catalogue gets signals only for a shortlist,
-SIGNAL_SHORTLIST = 1000  # of this many by the sequence model, the trending items, and the user's own
 
 Ids = Sequence[str | int]
 
@@ -80,9 +77,10 @@ class Model:
             from penchant.signals.network import SignalNetwork  # Numba is slow to import
 
             self.signals = SignalNetwork(bundle, self.manifest.signals, self.catalogue)
-        self._threads = threads or available_cpus()
-        self._pool = ThreadPoolExecutor(self._threads, "penchant-tile")
+        self._tiles = Tiles(threads or available_cpus())
         self.engine = start_engine(bundle, engine, device, self._reproduce_probes, self._rehearse, precision)
+        has_taste = len(_taste(self._encode(Query("", ())))) == self.catalogue.candidate.base.shape[1]
+        self.shortlister = Shortlister(self.name, self.manifest, self.catalogue, self._tiles, has_taste)
 
     @classmethod
     def load(
@@ -127,28 +125,33 @@ class Model:
         history: Ids = (),
         context: Attributes | None = None,
         exclude: Ids = (),
+        filter: Filter | None = None,
     ) -> tuple[Sequence[str], np.ndarray]:
         """The best `k` items and their scores. Without candidates: of the catalogue, less the history."""
         seen, barred = as_ids(history), as_ids(exclude)
         if candidates is None:
-            answer = self.answer(Query(as_id(user_id), None, seen, context, k, seen + barred))
+            query = Query(as_id(user_id), None, seen, context, k, seen + barred)
         else:
-            answer = self.answer(Query(as_id(user_id), as_ids(candidates), seen, context, k, barred))
+            query = Query(as_id(user_id), as_ids(candidates), seen, context, k, barred)
+        query.filter = conditions_of(filter or {})
+        answer = self.answer(query)
         return answer.items, answer.scores
 
     def update_items(self, items: Iterable[Item]) -> None:
         """Add items, or change their attributes or availability, for this object's lifetime."""
         self.catalogue.update(items)
 
-    def work(self, steps: int, candidates: int | None) -> int:
+    def work(self, steps: int, candidates: int | None, k: int | None = None) -> int:
         """Multiply-adds for a history of this length and this many candidates (None: the catalogue)."""
-        cost, steps = self.manifest.cost, min(steps, self.rule.length)
-        count = len(self.catalogue) if candidates is None else candidates
-        return steps * cost.per_step + count * (cost.per_candidate + steps * cost.per_pair)
+        steps = min(steps, self.rule.length)
+        if candidates is not None:
+            return self.manifest.cost.of(steps, candidates)
+        count = len(self.catalogue.on_sale)
+        return self.shortlister.work(steps, count, self.shortlister.plan(count, k or 1))
 
     def engine_for(self, steps: int, candidates: int | None) -> Engine:
         """Beside a GPU, a request that is too small to gain from it stays on the CPU."""
-        count = len(self.catalogue) if candidates is None else candidates
+        count = self.shortlister.plan(len(self.catalogue.on_sale), 1) if candidates is None else candidates
         return self.engine.for_size(min(steps, self.rule.length), count)
 
     def answer(self, query: Query) -> Answer:
@@ -198,20 +201,71 @@ class Model:
         return profile
 
     def _score_candidates(self, query: Query, user: EncodedUser, items: Sequence[str]) -> Answer:
+        catalogue = self.catalogue
         if query.k is not None:
             excluded = set(query.exclude)
             items = [item for item in dict.fromkeys(items) if item not in excluded]
-        rows = self.catalogue.vocabulary.rows(items)
-        missing = (rows == UNKNOWN).nonzero()[0].tolist()
+        rows = catalogue.vocabulary.rows(items)
+        missing = catalogue.is_unknown(rows).nonzero()[0].tolist()
         unknown = list(dict.fromkeys([items[at] for at in missing])) if missing else []
-        logits, attention = self._score_rows(user, rows, query.explain)
-        logits, signals = self._finish(query, user, items, rows, logits)
-        if query.k is not None:
-            logits[self.catalogue.withdrawn[rows]] = -np.inf
-            best = _best(logits, query.k)
-            items, logits = [items[at] for at in best], logits[best]
-            attention, signals = (None if part is None else part[best] for part in (attention, signals))
-        return Answer(items, self._probabilities(logits), user.history, unknown, attention, signals=signals)
+        if query.k is None:
+            sequence, attention = self._score_rows(user, rows, query.explain)
+            logits, signals = self._finish(query, user, items, rows, sequence)
+            scores = self._probabilities(logits)
+            return Answer(items, scores, user.history, unknown, attention, signals=signals)
+        kept = np.flatnonzero(~catalogue.withdrawn[rows])
+        if query.filter:
+            kept = kept[catalogue.matching(query.filter, rows[kept])]
+        if len(kept) < len(rows):
+            items, rows = [items[at] for at in kept.tolist()], rows[kept]
+        answer = self._rank_rows(query, user, rows, items)
+        answer.unknown_items = unknown
+        return answer
+
+    def _rank_catalogue(self, query: Query, user: EncodedUser) -> Answer:
+        favoured = [*query.history, *self.signals.reader.counters.trending()] if self.signals else []
+        rows, shortened = self.shortlister.choose(query, self._eligible(query), _taste(user), favoured)
+        answer = self._rank_rows(query, user, rows, None)
+        answer.shortlist = len(rows) if shortened else None
+        return answer
+
+    def _eligible(self, query: Query) -> np.ndarray:
+        rows = self.catalogue.on_sale
+        return rows[self.catalogue.matching(query.filter, rows)] if query.filter else rows
+
+    def _rank_rows(
+        self, query: Query, user: EncodedUser, rows: np.ndarray, items: Sequence[str] | None
+    ) -> Answer:
+        """items: the rows' ids, which may be left to be looked up if every row is the catalogue's."""
+        if items is None and self.signals:
+            items = self.catalogue.vocabulary.ids_at(rows)
+        logits, signals = self._finish(query, user, items or (), rows, self._score_rows(user, rows).logits)
+        order = best(logits, query.k or len(rows) + 1)
+        chosen = (
+            [items[at] for at in order.tolist()] if items else self.catalogue.vocabulary.ids_at(rows[order])
+        )
+        answer = Answer(chosen, self._probabilities(logits[order]), user.history)
+        if query.explain:
+            answer.attention = self._score_rows(user, rows[order], explain=True).attention
+            answer.signals = None if signals is None else signals[order]
+        return answer
+
+    def _score_rows(self, user: EncodedUser, rows: np.ndarray, explain: bool = False) -> Scored:
+        """The sequence model's part."""
+        engine, steps, table = user.engine, len(user.history), self.catalogue.candidate
+        if not len(rows):
+            return Scored(np.zeros(0, np.float32), None)
+
+        def score_tile(tile: slice) -> Scored:
+            scored = engine.score(user.state, table.take(rows[tile]), explain)
+            return scored if explain else Scored(scored.logits, None)
+
+        work = self.manifest.cost.of(steps, len(rows)) if engine.device == "cpu" else 0
+        parts = self._tiles.map(score_tile, len(rows), engine.tile(steps), work)
+        if len(parts) == 1:
+            return parts[0]
+        logits, attention = zip(*parts, strict=True)
+        return Scored(np.concatenate(logits), None if attention[0] is None else np.concatenate(attention))
 
     def _finish(
         self, query: Query, user: EncodedUser, items: Sequence[str], rows: np.ndarray, sequence: np.ndarray
@@ -221,67 +275,6 @@ class Model:
             return sequence + self.catalogue.prior.take(rows), None
         logits, signals = self.signals(query, items, rows, user.signal_profile, sequence)
         return logits, signals if query.explain else None
-
-    def _rank_catalogue(self, query: Query, user: EncodedUser) -> Answer:
-        catalogue, ids = self.catalogue, self.catalogue.vocabulary.ids
-
-        def score_tile(start: int, stop: int) -> Scored:
-            rows = start + RESERVED, stop + RESERVED
-            logits = user.engine.score(user.state, catalogue.candidate.span(*rows), False).logits
-            return Scored(logits + catalogue.prior.span(*rows), None)
-
-        logits = self._in_tiles(user.engine, score_tile, len(user.history), len(catalogue)).logits
-        logits[self._places(query.exclude, len(logits))] = -np.inf
-        logits[catalogue.withdrawn[RESERVED : RESERVED + len(logits)]] = -np.inf
-        k, signals, shortlist = query.k or len(logits) + 1, None, None
-        if self.signals is None:
-            best = _best(logits, k)
-            logits = logits[best]
-        else:
-            if len(logits) > max(k, SIGNALS_FOR_ALL):
-                favoured = self._places(
-                    [*query.history, *self.signals.reader.counters.trending()], len(logits)
-                )
-                places = np.union1d(_best(logits, max(4 * k, SIGNAL_SHORTLIST)), favoured)
-                places = places[logits[places] != -np.inf]
-                shortlist = len(places)
-            else:
-                places = np.flatnonzero(logits != -np.inf)
-            rows = places + RESERVED
-            sequence = logits[places] - catalogue.prior.take(rows)
-            logits, signals = self._finish(query, user, [ids[at] for at in places.tolist()], rows, sequence)
-            order = _best(logits, k)
-            best, logits, signals = places[order], logits[order], None if signals is None else signals[order]
-        attention = self._score_rows(user, best + RESERVED, True).attention if query.explain else None
-        items, scores = [ids[at] for at in best.tolist()], self._probabilities(logits)
-        return Answer(items, scores, user.history, [], attention, signals=signals, shortlist=shortlist)
-
-    def _places(self, ids: Sequence[str], count: int) -> np.ndarray:
-        """Among the catalogue's first `count` items. Some ids may be unknown, or brand new."""
-        places = self.catalogue.vocabulary.rows(ids) - RESERVED
-        return places[(places >= 0) & (places < count)]
-
-    def _score_rows(self, user: EncodedUser, rows: np.ndarray, explain: bool) -> Scored:
-        def score_tile(start: int, stop: int) -> Scored:
-            scored = user.engine.score(user.state, self.catalogue.candidate.take(rows[start:stop]), explain)
-            return scored if explain else Scored(scored.logits, None)
-
-        return self._in_tiles(user.engine, score_tile, len(user.history), len(rows))
-
-    def _in_tiles(
-        self, engine: Engine, score_tile: Callable[[int, int], Scored], steps: int, count: int
-    ) -> Scored:
-        """Tiles bound the memory, and let a large request use every core."""
-        size = engine.tile(steps)
-        spread = self._threads > 1 and engine.device == "cpu" and self.work(steps, count) > WORK_TO_SPREAD
-        if spread:
-            size = min(size, -(-count // (self._threads * LANES)) * LANES)
-        if count <= size:
-            return score_tile(0, count) if count else Scored(np.zeros(0, np.float32), None)
-        starts = range(0, count, size)
-        stops = [*starts[1:], count]
-        logits, attention = zip(*(self._pool.map if spread else map)(score_tile, starts, stops), strict=True)
-        return Scored(np.concatenate(logits), None if attention[0] is None else np.concatenate(attention))
 
     def _probabilities(self, logits: np.ndarray) -> np.ndarray:
         odds_against = np.exp(np.minimum(logits * -self.manifest.scale - self.manifest.shift, 80))
@@ -307,10 +300,6 @@ class Model:
                 )
 
 
-def _best(logits: np.ndarray, k: int) -> np.ndarray:
-    """Positions of the k highest, best first, the earlier first among equals, and none at minus infinity."""
-    # The k-th highest of a sample is no higher than that of all, and leaves few enough to sort.
-    sample = logits[:: max(1, math.isqrt(len(logits) // k) // 2)]
-    floor = np.partition(sample, -k)[-k] if k < len(sample) else -np.inf
-    contenders = (~(logits < max(floor, np.finfo(np.float32).min))).nonzero()[0]  # NaN stays, to be refused
-    return contenders[np.argsort(-logits[contenders], kind="stable")[:k]]
+def _taste(user: EncodedUser) -> np.ndarray:
+    """[D], or empty if the model has none"""
+    return np.array(user.state.values.get("taste", ()), np.float32).ravel()

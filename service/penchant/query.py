@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from penchant.filters import Condition
 from penchant.history import Activity, Attributes
 
 
@@ -19,6 +20,8 @@ class Query:
     explain: bool = False
     activity: Activity | None = None
     timestamp: int | None = None  # the moment for ages and counters, in milliseconds; by default, now
+    filter: Sequence[Condition] = ()  # in a ranking, only the items that meet all of these
+    most_work: int | None = None  # multiply-adds, for ranking the catalogue
 
 
 @dataclass(slots=True)

@@ -29,6 +29,9 @@ class Vocabulary:
     def id_at(self, row: int) -> str:
         return self.ids[row - RESERVED]
 
+    def ids_at(self, rows: np.ndarray) -> list[str]:
+        return list(map(self.ids.__getitem__, (rows - RESERVED).tolist()))
+
     def append(self, id_: str) -> None:
         self.ids.append(id_)
         self._rows[id_] = self.size - 1

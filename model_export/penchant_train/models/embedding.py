@@ -21,12 +21,8 @@ class Bags:
     """A column's weighted rows, worked out once for each distinct value."""
 
     def __init__(self, feature: Feature, column: Column) -> None:
-        bags = [feature.bag(value) for value in column.values]
         self._codes = column.codes
-        self._rows = np.zeros((len(bags), max(map(len, bags))), np.int64)
-        self._weights = np.zeros(self._rows.shape, np.float32)
-        for code, bag in enumerate(bags):
-            self._rows[code, : len(bag)], self._weights[code, : len(bag)] = zip(*bag, strict=True)
+        self._rows, self._weights = feature.bags(column.values)
 
     def at(self, index: np.ndarray) -> tuple[Tensor, Tensor]:
         """index: [N] -> rows and weights, each [N, K]"""

@@ -15,7 +15,7 @@ from filelock import FileLock
 import penchant
 import penchant_train
 from penchant.atomic import atomic_write
-from penchant.catalogue import LiveTable
+from penchant.live_table import LiveTable
 from penchant.model import Model
 from penchant_train.data.dataset import Dataset
 from penchant_train.evaluation.evaluate import mark_clicks, mark_lists

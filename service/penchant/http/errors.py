@@ -6,7 +6,7 @@ from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from penchant.errors import DeviceFault, StoreUnavailable, Unavailable, UserError
+from penchant.errors import DeviceFault, StoreUnavailable, TooMuchWork, Unavailable, UserError
 from penchant.http.responses import OrjsonResponse
 from penchant.http.schemas import describe_faults
 from penchant.serving import metrics
@@ -38,6 +38,7 @@ for _reason in STATUS:
     metrics.REFUSALS.labels(_reason)
 
 REASONS = {  # the first that fits
+    TooMuchWork: "too_large",
     UserError: "invalid",
     StoreUnavailable: "store_down",
     DeviceFault: "device_fault",
