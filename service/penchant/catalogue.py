@@ -89,6 +89,11 @@ class Catalogue:
                 places, rows = kept if places is None else places[kept], rows[kept]
         return np.arange(len(rows)) if places is None else places
 
+    def unindexed(self, conditions: Sequence[Condition]) -> int:
+        """How many items `matching` would first have to read."""
+        names = {condition.name for condition in conditions} & self._names
+        return len(names - self._indexes.keys()) * self.vocabulary.size
+
     def update(self, items: Iterable[Item]) -> None:
         remaining = iter(items)
         while batch := list(islice(remaining, ITEMS_AT_A_TIME)):

@@ -47,6 +47,7 @@ class Scores:
 @dataclass(frozen=True, kw_only=True)
 class Ranking(Scores):
     items: list[str]  # best first
+    shortlist: int | None = None  # how many of a large catalogue's items were scored in full
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,7 @@ class Client:
         candidates: Iterable[Id] | None = None,
         exclude: Iterable[Id] | None = None,
         exclude_seen: bool | None = None,
+        filter: Mapping[str, Any] | None = None,
         model: str | None = None,
         history: Iterable[Id] | None = None,
         context: Attributes | None = None,
@@ -144,7 +146,13 @@ class Client:
             "context": context,
             "explain": explain,
         }
-        choice = {"k": k, "candidates": candidates, "exclude": exclude, "exclude_seen": exclude_seen}
+        choice = {
+            "k": k,
+            "candidates": candidates,
+            "exclude": exclude,
+            "exclude_seen": exclude_seen,
+            "filter": filter,
+        }
         return _reply(Ranking, self._call("POST", "v1/rank", question | choice))
 
     def add_event(self, user_id: Id, item_id: Id, *, behavior: str | None = None) -> None:
@@ -167,6 +175,13 @@ class Client:
     def put_items(self, items: Iterable[Attributes]) -> int:
         """Add or change items, each as {"item_id": ..., attributes..., "available": ...}."""
         return self._call("POST", "v1/items", {"items": items})["accepted"]
+
+    def item(self, item_id: Id) -> dict[str, Any]:
+        """As `put_items` takes it. An unknown item is refused, with the status 404."""
+        return self._call("GET", f"v1/items/{_in_path(item_id, 'item_id')}")
+
+    def delete_item(self, item_id: Id) -> None:
+        self._call("DELETE", f"v1/items/{_in_path(item_id, 'item_id')}")
 
     def history(self, user_id: Id) -> list[StoredEvent]:
         """Oldest first."""
@@ -228,11 +243,11 @@ def _reply(kind: type[Reply], content: dict[str, Any]) -> Reply:
     return kind(**{field.name: content[field.name] for field in fields(kind) if field.name in content})
 
 
-def _in_path(user_id: Id) -> str:
+def _in_path(id_: Id, field: str = "user_id") -> str:
     try:
-        text = as_id(user_id)
+        text = as_id(id_)
     except UserError as error:
-        raise RequestRefused(f"user_id: {error}") from None
+        raise RequestRefused(f"{field}: {error}") from None
     # Dots too, or the ids "." and ".." would be resolved as steps of the path.
     return quote(text, safe="", errors="surrogatepass").replace(".", "%2E")
 

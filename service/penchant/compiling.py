@@ -15,11 +15,13 @@ logger = logging.getLogger(__name__)
 
 TRIPLE, CPU, FEATURES = cpu_target.target_context.codegen().magic_tuple()
 
-# Fast-math stays off everywhere: it would optimise away the exponential's rounding trick.
+# Fast-math is off unless a kernel asks: it would optimise away the exponential's rounding trick.
 inline = numba.njit(inline="always")
 
 
-def compile_kernel(function: Any, *arguments: types.Type, variant: int = 0) -> Callable[..., Any]:
+def compile_kernel(
+    function: Any, *arguments: types.Type, variant: int = 0, reorder_sums: bool = False
+) -> Callable[..., Any]:
     """Compile `function` for exactly these argument types, or load it from Numba's cache.
 
     Numba's own cache key misses the files that a function calls into and the bounds-check setting, and
@@ -29,12 +31,13 @@ def compile_kernel(function: Any, *arguments: types.Type, variant: int = 0) -> C
     sources = [path.read_bytes() for path in (Path(__file__), *neighbours)]
     build = (sources, arguments, variant, CPU, FEATURES, numba.__version__, numba.config.BOUNDSCHECK)
     function.__qualname__ = f"{function.__name__}_{hashlib.sha256(repr(build).encode()).hexdigest()[:16]}"
+    options = {"nogil": True, "fastmath": {"reassoc", "contract"} if reorder_sums else False}
     try:
-        return numba.njit(arguments, nogil=True, cache=True)(function)
+        return numba.njit(arguments, cache=True, **options)(function)
     except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
         logger.warning(
             "Compiling the CPU kernel without its cache (%s). "
             "Set NUMBA_CACHE_DIR to an empty, writable folder for faster starts.",
             error,
         )
-        return numba.njit(arguments, nogil=True)(function)
+        return numba.njit(arguments, **options)(function)

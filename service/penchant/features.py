@@ -86,6 +86,11 @@ class Feature:
         text = spelling(value)
         return self.kind in ("categorical", "multi") or not text or number(text) is not None
 
+    def check(self, value: object) -> None:
+        """Refuse an item's value that could only be read as one that training never saw."""
+        if self.is_number:
+            plain_number(spelling(value))
+
     def bag(self, value: object) -> Bag:
         text = spelling(value)
         if not text:

@@ -31,5 +31,12 @@ def _add_products(
 
 _TABLE = types.Array(types.float32, 2, "C", readonly=True)
 add_products = compile_kernel(
-    _add_products, types.float32[::1], types.intp[::1], types.float32[::1], _TABLE, _TABLE, types.intp[::1]
+    _add_products,
+    types.float32[::1],
+    types.intp[::1],
+    types.float32[::1],
+    _TABLE,
+    _TABLE,
+    types.intp[::1],
+    reorder_sums=True,
 )

@@ -44,7 +44,12 @@ def live(models, tmp_path_factory):
     limit = dien.work(dien.rule.length, None) - 1
     keys = {"PENCHANT_API_KEYS": "full", "PENCHANT_SCORING_KEYS": "scoring"}
     with Server(
-        models, tmp_path_factory.mktemp("live"), env=keys, max_rank_work=limit, poll_interval=0.05
+        models,
+        tmp_path_factory.mktemp("live"),
+        env=keys,
+        max_rank_work=limit,
+        shortlist=0,
+        poll_interval=0.05,
     ) as server:
         server.http.headers["Authorization"] = "Bearer full"
         server.post("/v1/items", items=[{"item_id": MARKUP, "title": f"A {MARKUP}", "category": MARKUP}])

@@ -14,7 +14,7 @@ from support.servers import Server
 JSON = {"content-type": "application/json"}
 
 
-SETTINGS = {"engine": "onnx", "max_rank_work": 10**8}
+SETTINGS = {"engine": "onnx", "max_rank_work": 10**8, "shortlist": 0}
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from penchant.http import console, docs, health, v1, v2
+from penchant.http import console, docs, health, items, v1, v2
 from penchant.http.auth import Guard
 from penchant.http.errors import EXCEPTION_HANDLERS
 from penchant.http.middleware import ExchangeMiddleware
@@ -41,7 +41,7 @@ def build_app(settings: Settings) -> FastAPI:
     app.add_middleware(ExchangeMiddleware, service=app.state.service, guard=guard, hot_routes=v1.hot.routes)
     # Added directly and first, because `include_router` would run them as ordinary routes.
     app.router.routes[:0] = [*v1.hot.routes, *v2.hot.routes]
-    for router in (health.router, v1.router, v2.router, console.router, docs.router):
+    for router in (health.router, v1.router, items.router, v2.router, console.router, docs.router):
         app.include_router(router)
     if not guard.has_keys:
         docs.leave_out_keys(app)

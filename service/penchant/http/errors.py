@@ -20,6 +20,7 @@ STATUS = {
     "foreign_host": 403,
     "foreign_origin": 403,
     "unknown_model": 404,
+    "unknown_item": 404,
     "unknown_path": 404,
     "wrong_method": 405,
     "stalled": 408,

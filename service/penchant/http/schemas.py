@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo
 
 from penchant.bundle import Labels
+from penchant.filters import conditions_of
 from penchant.history import MOST_ATTRIBUTES
-from penchant.http.values import Attribute, Behavior, Context, Id, Ids, Timestamp
+from penchant.http.values import Attribute, Behavior, Conditions, Context, Id, Ids, Timestamp
 from penchant.serving.refusals import Refusal, check_count
 from penchant.serving.request import ScoringRequest
 from penchant.serving.settings import Settings
@@ -73,6 +74,8 @@ class RankRequest(ScoringBody):
     exclude: Ids | None = None
     exclude_seen: bool | None = None
     """Leave out the items of all the user's events. The default is true without candidates."""
+    filter: Conditions | None = None
+    """By attribute: a value, a list of which any may match, or a range. Every attribute must match."""
 
     def for_serving(self) -> ScoringRequest:
         return ScoringRequest(
@@ -80,6 +83,7 @@ class RankRequest(ScoringBody):
             k=self.k,
             exclude=self.exclude or (),
             exclude_seen=self.candidates is None if self.exclude_seen is None else self.exclude_seen,
+            filter=conditions_of(self.filter) if self.filter else (),
         )
 
 
@@ -140,6 +144,8 @@ class ScoreReply(Reply):
 class RankReply(ScoreReply):
     items: list[str]
     """Best first."""
+    shortlist: int | None = None
+    """Present when only this many of a large catalogue's items were scored in full."""
 
 
 class Accepted(Reply):

@@ -5,10 +5,7 @@ from typing import Any
 
 from fastapi import Response
 
-from penchant.amounts import plain_number
-from penchant.errors import UserError
-from penchant.features import spelling
-from penchant.history import Event, Item
+from penchant.history import Event
 from penchant.http import schemas
 from penchant.http.responses import OrjsonResponse
 from penchant.http.routes import (
@@ -21,7 +18,7 @@ from penchant.http.routes import (
     new_router,
 )
 from penchant.http.tracing import report_stages
-from penchant.http.values import EPOCH, by_column_name
+from penchant.http.values import EPOCH
 from penchant.model import Model
 from penchant.serving import metrics
 from penchant.serving.refusals import Refusal
@@ -68,16 +65,6 @@ async def add_events(body: schemas.EventsRequest, exchange: CurrentExchange) -> 
     return OrjsonResponse({"accepted": len(body.events)})
 
 
-@router.post("/v1/items", dependencies=[FULL_KEY])
-async def put_items(body: schemas.ItemsRequest, service: CurrentService) -> schemas.Accepted:
-    """Add items, or change their attributes or availability. Every worker follows within seconds."""
-    numeric = service.registry.numeric_attributes()
-    items = [_item(change, position, numeric) for position, change in enumerate(body.items)]
-    if items:
-        await service.store.put_items(items)
-    return schemas.Accepted(accepted=len(items))
-
-
 @router.get(f"{USER}/history", dependencies=[FULL_KEY], response_model_exclude_defaults=True)
 async def history(user_id: PathId, service: CurrentService) -> schemas.HistoryReply:
     """A user's newest events, up to the look-back limit, oldest first."""
@@ -113,21 +100,6 @@ def _check_time(timestamp: int, position: int) -> None:
         check_timestamp(timestamp)
     except ValueError as error:
         raise Refusal("invalid", f"events[{position}].timestamp: {error}") from None
-
-
-def _item(change: schemas.ItemChange, position: int, numeric: set[str]) -> Item:
-    try:
-        attributes = by_column_name(change.model_extra or {})
-        if misspelled := attributes.keys() & {"item_id", "available"}:
-            raise ValueError(f"write the field {min(misspelled)} in exactly this way")
-    except ValueError as error:
-        raise Refusal("invalid", f"items[{position}]: {error}") from None
-    for name in numeric & attributes.keys():
-        try:
-            plain_number(spelling(attributes[name]))
-        except UserError as error:
-            raise Refusal("invalid", f"items[{position}].{name}: {error}") from None
-    return Item(change.item_id, attributes, change.available)
 
 
 def _shown(event: Event) -> schemas.HistoryEvent:

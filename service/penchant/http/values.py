@@ -124,5 +124,14 @@ Timestamp = Annotated[
 Attribute = Annotated[
     Any, AfterValidator(_attribute), WithJsonSchema({"type": [*_SCALAR, "array"], "items": {"type": _SCALAR}})
 ]
+_VALUE = {"type": ["string", "number", "boolean"]}
+_RANGE = {
+    "type": "object",
+    "properties": {"min": {"type": "number"}, "max": {"type": "number"}},
+    "additionalProperties": False,
+}
+Conditions = dict[
+    str, Annotated[Any, WithJsonSchema({"anyOf": [_VALUE, {"type": "array", "items": _VALUE}, _RANGE]})]
+]
 Named = Annotated[dict[str, Attribute], BeforeValidator(_few_names)]
 Context = Annotated[Named, AfterValidator(by_column_name)]

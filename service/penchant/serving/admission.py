@@ -17,14 +17,15 @@ from penchant.serving.refusals import Refusal, overloaded, too_late
 INLINE_WORK = 25_000_000  # about half a millisecond
 SHORT_WORK = 1_500_000_000
 WORK_PER_ID = 3_000  # what looking up an id costs, which a model's own count leaves out
+WORK_TO_INDEX = 50_000  # an item, by the first filter on an attribute
 WORK_PER_CALL = 3_000_000
 FIRST_GUESS = 30e9  # multiply-adds a second, until a lane has timed some
 CUDA_CALLS = 16  # the engine merges those in flight into one launch
 BUSY = 0.7  # the share of a core, or of all, above which nothing is spare
 
 
-def work_of(model: Model, steps: int, candidates: int | None) -> int:
-    return model.work(steps, candidates) + WORK_PER_ID * (steps + (candidates or 0)) + WORK_PER_CALL
+def work_of(model: Model, steps: int, candidates: int | None, k: int | None = None) -> int:
+    return model.work(steps, candidates, k) + WORK_PER_ID * (steps + (candidates or 0)) + WORK_PER_CALL
 
 
 class Lane:
@@ -111,7 +112,9 @@ class Admission:
     async def run(self, model: Model, query: Query, gone: Callable[[], Awaitable[object]]) -> Answer:
         steps = min(len(query.history), model.rule.length)
         count = None if query.candidates is None else len(query.candidates)
-        work = work_of(model, steps, count)
+        work = work_of(model, steps, count, query.k)
+        if query.filter:
+            work += WORK_TO_INDEX * model.catalogue.unindexed(query.filter)
         lane = self._lane(model.engine_for(steps, count).device, work)
         return await lane.run(model, query, work, gone) if lane else model.answer(query)
 

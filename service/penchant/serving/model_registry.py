@@ -66,12 +66,6 @@ class ModelRegistry:
         rules = [loaded.model.rule for loaded in self.serving.values()]
         return sum(not any(rule.keeps(behavior) for rule in rules) for behavior in behaviors if behavior)
 
-    def numeric_attributes(self) -> set[str]:
-        models = [loaded.model for loaded in self.serving.values()]
-        return {
-            feature.name for model in models for feature in model.manifest.item_features if feature.is_number
-        }
-
     async def follow_folders(self) -> None:
         """Swap in the versions that should serve now. A request keeps the one that it began with."""
         await asyncio.get_running_loop().run_in_executor(self._loader, self._find_successors)
@@ -156,6 +150,7 @@ class ModelRegistry:
                 settings.worker_threads(),
                 settings.precision,
             )
+            model.shortlister.size = settings.shortlist
             items = model.catalogue.vocabulary.ids
             model.answer(Query("", items[:WARM_UP_CANDIDATES], items[: model.rule.length]))
             return Loaded(model, fingerprint)

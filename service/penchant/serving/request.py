@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from penchant.filters import Condition
 from penchant.history import Attributes
 from penchant.serving import metrics
 
@@ -21,6 +22,7 @@ class ScoringRequest:
     k: int | None = None  # set to rank
     exclude: Sequence[str] = ()
     exclude_seen: bool = False
+    filter: Sequence[Condition] = ()
 
 
 class Caller:

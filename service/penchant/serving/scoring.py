@@ -41,6 +41,8 @@ class Result(NamedTuple):
         reply.update(
             scores=answer.scores, history_length=len(answer.history), unknown_items=answer.unknown_items
         )
+        if answer.shortlist is not None:
+            reply["shortlist"] = answer.shortlist
         if self.degraded:
             reply["degraded"] = True
         if self.query.explain:
@@ -116,13 +118,7 @@ class ScoringPipeline:
         if request.k is not None:
             replies = min(request.k, len(model.catalogue) if request.candidates is None else replies)
             check_count("k", replies, settings.max_candidates, "--max-candidates")
-            # By the longest history, so that the answer is the same for every user.
-            if request.candidates is None and model.work(model.rule.length, None) > settings.max_rank_work:
-                raise Refusal(
-                    "too_large",
-                    f"candidates: ranking all {len(model.catalogue):,} items with {model.name} is over the "
-                    "work limit. Send candidates, ask a cheaper model such as rtcn, or raise --max-rank-work",
-                )
+            query.filter, query.most_work = request.filter, settings.max_rank_work
         if request.explain and replies * model.rule.length > MOST_ATTENTION_WEIGHTS:
             most = MOST_ATTENTION_WEIGHTS // model.rule.length
             raise Refusal(

@@ -56,6 +56,7 @@ class Settings:
     max_events: int = _setting(10_000, "The most events, or items, in a request.", 1)
     max_body_bytes: int = _setting(4 * 1024 * 1024, "The largest request body.", 1)
     max_rank_work: int = _setting(20_000_000_000, "The most multiply-adds for ranking a whole catalogue.", 1)
+    shortlist: int = _setting(1000, "Items of a large catalogue that are scored in full. 0 is all.", 0)
     queue_timeout: float = _setting(1.0, "The most seconds that a request waits for its turn.", 0.001)
     read_timeout: float = _setting(10.0, "Seconds for a whole request to arrive.", 0.1)
     keep_alive: int = _setting(75, "Seconds that an idle connection stays open.", 1)

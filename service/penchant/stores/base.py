@@ -107,8 +107,13 @@ class Store(ABC):
     async def put_items(self, items: Sequence[Item]) -> None:
         """Merge changes into what is stored. A cleared attribute is kept, as None.
 
+        An `Item.deletion` replaces all that is stored. The next change starts afresh, with `DELETED` false.
         If a merge would take an item past `MOST_ATTRIBUTES`, nothing is stored.
         """
+
+    @abstractmethod
+    async def item(self, item_id: str) -> Item | None:
+        """All that is stored of one item."""
 
     @abstractmethod
     async def changed_items(self, cursor: Cursor | None) -> tuple[list[Item], Cursor]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import orjson
 
-from penchant.history import MOST_ATTRIBUTES, Item
+from penchant.history import DELETED, MOST_ATTRIBUTES, Item
 from penchant.stores.base import (
     BYTES_PER_PAGE,
     ITEMS_PER_PAGE,
@@ -34,6 +34,9 @@ for i = 2, #ARGV, 2 do
         local stored = redis.call('HGET', KEYS[1], id)
         item = stored and cjson.decode(stored) or {{attributes = {{}}, available = cjson.null}}
         items[id], changed = item, not stored
+    end
+    if (change.attributes.{DELETED} == 'true') ~= (item.attributes.{DELETED} == 'true') then
+        item.attributes, item.available, changed = {{{DELETED} = 'false'}}, true, true
     end
     local most = math.max({MOST_ATTRIBUTES}, count(item.attributes), count(change.attributes))
     for name, value in pairs(change.attributes) do
@@ -71,6 +74,10 @@ class RedisCatalogue:
                 keys = (self._items, self._revisions)
                 if item_id := await self._client.call("EVAL", MERGE, len(keys), *keys, mode, *arguments):
                     raise too_many_attributes(item_id)
+
+    async def get(self, item_id: str) -> Item | None:
+        record = await self._client.call("HGET", self._items, item_id)
+        return _item(item_id, record) if record else None
 
     async def changes(self, cursor: Cursor) -> tuple[list[Item], Cursor]:
         """Plain reads, because Redis holds back a script while writes are paused, as in a failover.

@@ -129,6 +129,9 @@ class RedisStore(Store):
     async def put_items(self, items: Sequence[Item]) -> None:
         await self._catalogue.put(items)
 
+    async def item(self, item_id: str) -> Item | None:
+        return await self._catalogue.get(item_id)
+
     async def changed_items(self, cursor: Cursor | None) -> tuple[list[Item], Cursor]:
         return await self._catalogue.changes(cursor or Cursor())
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import orjson
 
-from penchant.history import MOST_ATTRIBUTES, Event, HistoryRule, Item
+from penchant.history import DELETED, MOST_ATTRIBUTES, Event, HistoryRule, Item
 from penchant.stores.base import (
     APPEND_HORIZON_MS,
     BYTES_PER_PAGE,
@@ -117,12 +117,20 @@ class SqliteStore(Store):
             ).fetchone()
             text, available = stored or ("{}", None)
             before = orjson.loads(text)
+            if item.is_deletion or before.get(DELETED):
+                before, available = {DELETED: False}, True
             after = {**before, **item.attributes}
             if len(after) > max(MOST_ATTRIBUTES, len(before), len(item.attributes)):
                 raise too_many_attributes(item.item_id)
             merged = (orjson.dumps(after).decode(), available if item.available is None else item.available)
             if merged != stored:
                 db.execute("REPLACE INTO items VALUES (?, ?, ?, ?, ?)", (*key, *merged, revision))
+
+    async def item(self, item_id: str) -> Item | None:
+        query = "SELECT attributes, available FROM items WHERE namespace = ? AND item_id = ?"
+        return next(
+            (_item(item_id, *row) for row in self._file.read(query, (self._namespace, item_id))), None
+        )
 
     async def changed_items(self, cursor: Cursor | None) -> tuple[list[Item], Cursor]:
         await self._file.check_in_place()
@@ -132,8 +140,7 @@ class SqliteStore(Store):
         items, size = [], 0
         with self._file.rows(CHANGED_ITEMS, (self._namespace, cursor.revision)) as rows:
             for item_id, attributes, available, revision in rows:
-                said = None if available is None else bool(available)
-                items.append(Item(item_id, orjson.loads(attributes), said))
+                items.append(_item(item_id, attributes, available))
                 cursor = Cursor(revision, item_id)
                 if (size := size + len(attributes)) >= BYTES_PER_PAGE:
                     break
@@ -164,3 +171,7 @@ class SqliteStore(Store):
 
     async def close(self) -> None:
         await self._file.close()
+
+
+def _item(item_id: str, attributes: str, available: int | None) -> Item:
+    return Item(item_id, orjson.loads(attributes), None if available is None else bool(available))
