@@ -74,7 +74,7 @@ def _first(batch: Values) -> Values:
 def _attention(bundle: Bundle, fast: bool) -> Runner:
     weights, narrowing = stage_weights.attention_weights(bundle), stage_weights.narrowing(bundle)
     kernel = cpu_kernel.AttentionKernel(weights, fast)
-    narrow = None if narrowing is None else cpu_kernel.Projection(narrowing)
+    narrow = None if narrowing is None else cpu_kernel.DenseKernel(narrowing)
 
     def attend(values: Values, steps: int) -> None:
         candidates = values["candidates"]

@@ -42,7 +42,7 @@ class StageWeights:
 def encoder_weights(bundle: Bundle) -> EncoderWeights:
     encode, attend, evolve = (StageWeights(bundle, name) for name in ("encode", "attend", "evolve"))
     scan, drive = evolve.settings["variant"] == "scan", evolve.linear("input")
-    readers = {"drive": drive if scan else Layer(drive.weight, 0 * drive.bias, 1)}
+    readers = {"drive": drive if scan else Layer.without_bias(drive.weight)}
     if "step.weight" in attend.tensors:
         readers["offsets"] = attend.linear("step")
     elif narrowing(bundle) is None:
@@ -59,12 +59,12 @@ def encoder_weights(bundle: Bundle) -> EncoderWeights:
     )
 
 
-def narrowing(bundle: Bundle) -> Floats | None:
+def narrowing(bundle: Bundle) -> Layer | None:
     """W' [S, D], where bilinear attention is cheaper as `h . (W'q)` and the encoder's kernel can give h."""
     key = StageWeights(bundle, "attend").tensors.get("key.weight")
-    return (
-        key.T if key is not None and key.shape[1] < len(key) and "encode" in bundle.manifest.kernel else None
-    )
+    if key is None or key.shape[1] >= len(key) or "encode" not in bundle.manifest.kernel:
+        return None
+    return Layer.without_bias(key.T)
 
 
 def attention_weights(bundle: Bundle) -> AttentionWeights:

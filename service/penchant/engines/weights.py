@@ -21,6 +21,10 @@ class Layer:
     bias: Floats  # [out]
     slope: float  # 0 is ReLU and 1 is no activation; a learned slope may be negative or above 1
 
+    @classmethod
+    def without_bias(cls, weight: Floats, slope: float = 1.0) -> "Layer":
+        return cls(weight, np.zeros(len(weight), np.float32), slope)
+
 
 @dataclass(frozen=True)
 class EncoderWeights:

@@ -8,6 +8,8 @@ from numba import types
 from penchant.bundle import Bundle, SignalSettings
 from penchant.catalogue import Catalogue
 from penchant.compiling import compile_kernel
+from penchant.engines.cpu_kernel import DenseKernel
+from penchant.engines.weights import Layer
 from penchant.query import Query
 from penchant.signals.measure import COUNT, PAIR
 from penchant.signals.reader import SignalReader
@@ -21,7 +23,9 @@ class SignalNetwork:
         self._catalogue = catalogue
         tensors = bundle.tensors("signals")
         self._bias = tensors["bias"]
-        self._weights = [tensors[name] for name in ("grid", "curves", "hidden", "hidden_bias", "output")]
+        self._curves = tensors["grid"], tensors["curves"]
+        self._hidden = DenseKernel(Layer(tensors["hidden"].T, tensors["hidden_bias"], slope=0))
+        self._output = DenseKernel(Layer.without_bias(tensors["output"][None]))
         self.width = len(self._bias)
 
     def __call__(
@@ -29,28 +33,26 @@ class SignalNetwork:
     ) -> tuple[np.ndarray, np.ndarray]:
         """rows, and the sequence model's logits: [C]; profile: [F] -> logits, and signals [C, COUNT]"""
         signals, blend = self.reader(query, items, rows)
-        logits = _network(signals, self._catalogue.signal.take(rows), self._bias + profile, *self._weights)
+        first = self._catalogue.signal.take(rows)
+        _first_layer(signals, first, self._bias + profile, *self._curves)
+        logits = self._output(self._hidden(first))[:, 0]
         return blend(logits, sequence, self._catalogue.prior.take(rows)), signals
 
 
-def _run_network(
+def _run_first_layer(
     signals: np.ndarray,
     first: np.ndarray,
     common: np.ndarray,
     grid: np.ndarray,
     curves: np.ndarray,
-    hidden: np.ndarray,
-    hidden_bias: np.ndarray,
-    output: np.ndarray,
-) -> np.ndarray:
+) -> None:
     """A signal adds a point on its curve to the first layer, and a missing one adds nothing.
 
-    first: [C, F], each item's own share, which is overwritten; common: [F]; grid: [COUNT, 2], each curve's
-    start and its knots a unit; curves: [COUNT, knots, F]; hidden: [F, G]; hidden_bias, output: [G]
+    first: [C, F], each item's own share, which becomes the layer's output; common: [F];
+    grid: [COUNT, 2], each curve's start and its knots a unit; curves: [COUNT, knots, F]
     """
     count, width = first.shape
     last, zero = np.float32(curves.shape[1] - 1), np.float32(0)
-    logits, second = np.zeros(count, np.float32), np.empty(len(output), np.float32)
     sums = np.empty(width, np.float32)
     for at in range(-1 if count else 0, count):  # -1 takes the user's signals, once for all
         for unit in range(width):
@@ -67,18 +69,9 @@ def _run_network(
         if at < 0:
             common = sums.copy()
             continue
-        for unit in range(len(second)):
-            second[unit] = hidden_bias[unit]
-        for source in range(width):
-            active = max(sums[source], zero)
-            for unit in range(len(second)):
-                second[unit] += active * hidden[source, unit]
-        for unit in range(len(second)):
-            logits[at] += max(second[unit], zero) * output[unit]
-    return logits
+        for unit in range(width):
+            first[at, unit] = max(sums[unit], zero)
 
 
 _VECTOR, _MATRIX = types.float32[::1], types.float32[:, ::1]
-_network = compile_kernel(
-    _run_network, _MATRIX, _MATRIX, _VECTOR, _MATRIX, types.float32[:, :, ::1], _MATRIX, _VECTOR, _VECTOR
-)
+_first_layer = compile_kernel(_run_first_layer, _MATRIX, _MATRIX, _VECTOR, _MATRIX, types.float32[:, :, ::1])

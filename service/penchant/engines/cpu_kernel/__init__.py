@@ -2,7 +2,7 @@
 
 from penchant.engines.cpu_kernel.attention import AttentionKernel
 from penchant.engines.cpu_kernel.compiler import INTEGER_PRODUCTS
-from penchant.engines.cpu_kernel.dense import Projection
+from penchant.engines.cpu_kernel.dense import DenseKernel
 from penchant.engines.cpu_kernel.encoder import EncoderKernel
 from penchant.engines.cpu_kernel.evolution import EvolutionKernel
 from penchant.engines.cpu_kernel.head import HeadKernel
@@ -11,9 +11,9 @@ from penchant.engines.cpu_kernel.scan import ScanKernel
 __all__ = [
     "INTEGER_PRODUCTS",
     "AttentionKernel",
+    "DenseKernel",
     "EncoderKernel",
     "EvolutionKernel",
     "HeadKernel",
-    "Projection",
     "ScanKernel",
 ]

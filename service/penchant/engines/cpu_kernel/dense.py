@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import cache
 
-import numpy as np
 from numba import typeof, types
 from numba.extending import register_jitable
 
@@ -28,16 +27,12 @@ def pack_dense(layer: Layer) -> Dense:
     return pack_weights(layer.weight, STRIP), bias, float(layer.slope)
 
 
-def without_bias(weight: Floats, slope: float = 1.0) -> Dense:
-    return pack_dense(Layer(weight, np.zeros(len(weight), np.float32), slope))
+class DenseKernel:
+    """One layer, from rows [N, in] to [N, out]."""
 
-
-class Projection:
-    """Multiplies rows by a matrix [out, in]."""
-
-    def __init__(self, weight: Floats) -> None:
-        self._outputs, self._inputs = weight.shape
-        self._layer = without_bias(weight)
+    def __init__(self, layer: Layer) -> None:
+        self._outputs, self._inputs = layer.weight.shape
+        self._layer = pack_dense(layer)
         self._kernel = _compile(typeof(self._layer))
 
     def __call__(self, rows: Floats) -> Floats:
@@ -48,10 +43,10 @@ class Projection:
 
 @cache
 def _compile(layer_type: types.Type) -> Callable[..., Floats]:
-    def project(rows: Floats, layer: Dense) -> Floats:
+    def one_layer(rows: Floats, layer: Dense) -> Floats:
         return dense(rows, layer)
 
-    return compile_kernel(project, MATRIX, layer_type)
+    return compile_kernel(one_layer, MATRIX, layer_type)
 
 
 @register_jitable(inline="always")

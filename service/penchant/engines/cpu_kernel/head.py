@@ -9,7 +9,7 @@ from numba import typeof, types
 from penchant.compiling import compile_kernel, inline
 from penchant.engines.cpu_kernel.blocks import fma, load, store, total, zeros
 from penchant.engines.cpu_kernel.compiler import CONTIGUOUS, MATRIX, subroutine
-from penchant.engines.cpu_kernel.dense import STRIP, VECTORS, Dense, dense, pack_dense, padded, without_bias
+from penchant.engines.cpu_kernel.dense import STRIP, VECTORS, Dense, dense, pack_dense, padded
 from penchant.engines.cpu_kernel.layout import aligned_zeros, copy
 from penchant.engines.weights import Floats, HeadWeights, Layer
 
@@ -26,7 +26,8 @@ class HeadKernel:
         # The first layer reads q, p and then s, which is left out when there is no history.
         parts = [part for part in (weights.candidate, weights.product, weights.interest) if part is not None]
         lift = weights.interest[:0] if weights.lift is None else weights.lift
-        layers = without_bias(lift), without_bias(np.hstack(parts), weights.slope), *map(pack_dense, hidden)
+        first = Layer.without_bias(np.hstack(parts), weights.slope)
+        layers = tuple(map(pack_dense, (Layer.without_bias(lift), first, *hidden)))
         # The last layer has one unit, so its weights are laid out as a row.
         _, row, _ = pack_dense(Layer(last.weight.T, last.weight[0], 1))
         self._weights = layers, row, float(last.bias[0])
