@@ -9,8 +9,8 @@ import numpy as np
 
 from penchant.bundle import Bundle
 from penchant.errors import UserError
-from penchant.features import SEPARATOR, spelling
-from penchant.filters import LONGEST_VALUE, AttributeIndex, Condition
+from penchant.features import spelling
+from penchant.filters import AttributeIndex, Condition, is_too_long
 from penchant.history import DELETED, Attributes, Item
 from penchant.live_table import AS_UNKNOWN, IN_BUNDLE, LiveTable, with_room
 from penchant.names import column_name
@@ -58,7 +58,7 @@ class Catalogue:
         return len(self.vocabulary.ids) - len(self.deleted)
 
     def attributes(self, item_id: str) -> dict[str, Any]:
-        """All but long texts that the model does not read."""
+        """Less the long values that neither the model nor a filter reads."""
         return self._attributes(self.vocabulary.row(item_id))
 
     def as_trained(self, item_id: str) -> Item | None:
@@ -148,8 +148,8 @@ class Catalogue:
                 value = feature.as_in_files(value)
             elif spelled == DELETED:
                 continue
-            elif isinstance(value, str) and len(value) > LONGEST_VALUE and SEPARATOR not in value:
-                value = value if name == "title" else None
+            elif name != "title" and is_too_long(value):
+                value = None
             if (spelling(value) == spelling(trained[name])) if name in trained else value in (None, ""):
                 after.pop(name, None)
             else:
@@ -193,6 +193,8 @@ class Catalogue:
 
     def _index(self, name: str) -> AttributeIndex:
         if name in self._names and name not in self._indexes:
+            if name in self._features and self._features[name].kind == "vector":
+                raise UserError(f"filter.{name}: a vector cannot be filtered by")
             index, rows = AttributeIndex(), range(self.vocabulary.size)
             in_bundle = name == "title" or name in self._features
             known = map(self._attributes, rows) if in_bundle else (self._changes.get(row, {}) for row in rows)

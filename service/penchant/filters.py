@@ -14,7 +14,7 @@ from penchant.features import SEPARATOR, number, spelling
 from penchant.live_table import with_room
 from penchant.names import column_name
 
-LONGEST_VALUE = 256  # characters. Longer text, such as a description, is not held for filters
+LONGEST_VALUE = 256  # characters of a value, and values of an attribute
 MOST_CHOICES = 10_000  # values in one filter
 MOST_NAMES = 32
 
@@ -58,6 +58,13 @@ def _condition(name: str, wanted: Any) -> Condition:
     if not all(0 < len(text) <= LONGEST_VALUE for text in texts):
         raise ValueError(f"a value is 1 to {LONGEST_VALUE} characters long")
     return Condition(name, texts)
+
+
+def is_too_long(value: object) -> bool:
+    """A description or an embedding, which no filter can name, and which is not worth its memory."""
+    if isinstance(value, str):
+        return len(value) > LONGEST_VALUE and not 0 < value.count(SEPARATOR) < LONGEST_VALUE
+    return isinstance(value, list | tuple) and len(value) > LONGEST_VALUE
 
 
 def _is_number(value: Any) -> bool:

@@ -19,7 +19,7 @@ MAX_ID_BYTES = 128
 MOST_ATTRIBUTES = 256  # of an item, or in a context
 DELETED = "_deleted"  # an attribute that no caller can name, so that stores and dumps keep it as any other
 
-Attributes = Mapping[str, str | float | bool | list[str] | None]
+Attributes = Mapping[str, str | float | bool | list[str] | list[float] | None]
 
 
 class Event(NamedTuple):

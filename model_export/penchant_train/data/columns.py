@@ -8,7 +8,16 @@ from duckdb import DuckDBPyConnection
 
 from penchant.datafiles import LoadedTable, column_name, quoted
 from penchant.errors import UserError
-from penchant.features import SEPARATOR, Feature, FeatureKind, number, parts, spelling
+from penchant.features import (
+    MOST_DIMENSIONS,
+    SEPARATOR,
+    Feature,
+    FeatureKind,
+    number,
+    parts,
+    spelling,
+    vector,
+)
 from penchant.names import is_code
 from penchant.vocabulary import RESERVED, Vocabulary
 from penchant_train.data.entities import Column, Entities
@@ -30,6 +39,8 @@ def parse_features(flag: str, declared: Sequence[str], found: Sequence[str]) -> 
                 f"The further columns are: {', '.join(dict.fromkeys(found)) or 'none'}. "
                 f"A kind may follow the name, as in price:numeric ({', '.join(KINDS)})"
             )
+        if chosen == "vector" and flag != "--item-feature":
+            raise UserError(f"{flag} {text}: only an --item-feature can be a vector")
         kinds[name] = chosen
     return kinds
 
@@ -92,6 +103,8 @@ def fit_feature(name: str, kind: str | None, column: Column, trained: np.ndarray
     """trained: the column's rows that training will see. Any other value is unseen."""
     counts = np.bincount(column.codes[trained], minlength=len(column.values))
     seen = [(text, count) for text, count in zip(column.values, counts, strict=True) if text and count]
+    if kind == "vector":
+        return _fit_vector(name, column.values, [text for text, _ in seen])
     amounts = [(amount, count) for text, count in seen if (amount := number(text)) is not None]
     if kind is None:
         kind = _guess_kind(name, [text for text, _ in seen], [amount for amount, _ in amounts])
@@ -107,6 +120,28 @@ def fit_feature(name: str, kind: str | None, column: Column, trained: np.ndarray
     if kind == "multi":
         return Feature(name, "multi", tuple(sorted({part for text, _ in seen for part in parts(text)})))
     return Feature(name, "categorical", tuple(sorted({text for text, _ in seen})))
+
+
+def _fit_vector(name: str, texts: Sequence[str], seen: Sequence[str]) -> Feature:
+    if not seen:
+        raise UserError(
+            f"the column {name} is blank in every row that training reads, so it cannot be a vector"
+        )
+    vectors = {}
+    for text in filter(None, texts):
+        numbers = vector(text)
+        if numbers is None or len(numbers) > MOST_DIMENSIONS:
+            raise UserError(
+                f"the column {name} cannot be a vector: {text[:60]!r} is not 1 to {MOST_DIMENSIONS:,} numbers"
+            )
+        vectors[text] = numbers.astype(np.float32)
+    if len(lengths := set(map(len, vectors.values()))) > 1:
+        raise UserError(
+            f"the column {name} has vectors of {min(lengths)} and of {max(lengths)} numbers. Make them alike"
+        )
+    trained = np.array([vectors[text] for text in seen])
+    centre, spread = trained.mean(0, dtype=float), np.sqrt(trained.var(0, dtype=float).sum())
+    return Feature(name, "vector", centre=tuple(centre.tolist()), spread=float(spread) or 1.0)
 
 
 def _guess_kind(name: str, texts: Sequence[str], amounts: Sequence[float]) -> str:

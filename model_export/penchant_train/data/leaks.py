@@ -22,7 +22,7 @@ def refuse_leaks(dataset: Dataset, card: Card, training: np.ndarray, held: np.nd
         (card.user_features, dataset.users.attributes, dataset.user),
     ):
         for feature in features:
-            if feature.name == "category":  # nobody named it
+            if feature.name == "category" or feature.kind == "vector":  # nobody named it, or it has no groups
                 continue
             column = columns[feature.name]
             # A number's bag starts at the knot below it, so numbers are grouped by quantile.

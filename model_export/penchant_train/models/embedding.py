@@ -24,14 +24,33 @@ class Bags:
         self._codes = column.codes
         self._rows, self._weights = feature.bags(column.values)
 
-    def at(self, index: np.ndarray) -> tuple[Tensor, Tensor]:
-        """index: [N] -> rows and weights, each [N, K]"""
-        codes = self._codes[index]
-        return torch.from_numpy(self._rows[codes]), torch.from_numpy(self._weights[codes])
+    def embed(self, table: nn.Embedding, index: np.ndarray, stand_ins: Tensor | None) -> Tensor:
+        """index: [N]; stand_ins: [N, 1], the row that hides each value, or -1 -> [N, D]"""
+        codes, device = self._codes[index], table.weight.device
+        rows, weights = torch.from_numpy(self._rows[codes]), torch.from_numpy(self._weights[codes])
+        if stand_ins is not None:
+            rows = torch.where(stand_ins < 0, rows, stand_ins)
+        return (table(rows.to(device)) * weights.to(device).unsqueeze(2)).sum(1)
+
+
+class DenseBags(Bags):
+    """A vector weights every row, so one matrix product embeds them all."""
+
+    def __init__(self, feature: Feature, column: Column) -> None:
+        self._codes, self._weights = column.codes, feature.dense_bags(column.values)
+
+    def embed(self, table: nn.Embedding, index: np.ndarray, stand_ins: Tensor | None) -> Tensor:
+        weights, rows = torch.from_numpy(self._weights[self._codes[index]]), torch.arange(len(table.weight))
+        if stand_ins is not None:
+            weights = torch.where(stand_ins < 0, weights, rows == stand_ins)
+        return weights.to(table.weight.device) @ table(rows.to(table.weight.device))
 
 
 def bags_of(features: Sequence[Feature], columns: Mapping[str, Column]) -> list[Bags]:
-    return [Bags(feature, columns[feature.name]) for feature in features]
+    return [
+        (DenseBags if feature.kind == "vector" else Bags)(feature, columns[feature.name])
+        for feature in features
+    ]
 
 
 class FeatureEmbedding(nn.ModuleList):
@@ -43,17 +62,14 @@ class FeatureEmbedding(nn.ModuleList):
 
     def forward(self, bags: Sequence[Bags], index: np.ndarray) -> list[Tensor]:
         """index: [N] -> a vector [N, D] for each feature"""
-        vectors = []
-        for embedding, feature_bags in zip(self, bags, strict=True):
-            rows, weights = feature_bags.at(index)
-            if self.training:
-                draw = torch.rand(len(rows), 1)
-                rows = torch.where(
-                    draw < self.hidden, torch.where(draw < self.hidden / 2, BLANK, UNSEEN), rows
-                )
-            device = next(embedding.parameters()).device
-            vectors.append((embedding(rows.to(device)) * weights.to(device).unsqueeze(2)).sum(1))
-        return vectors
+        return [
+            each.embed(table, index, self._stand_ins(len(index)) if self.training else None)
+            for table, each in zip(self, bags, strict=True)
+        ]
+
+    def _stand_ins(self, count: int) -> Tensor:
+        draw = torch.rand(count, 1)
+        return torch.where(draw < self.hidden, torch.where(draw < self.hidden / 2, BLANK, UNSEEN), -1)
 
 
 class EntityEmbedding(nn.Module):

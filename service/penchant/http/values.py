@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, ValidationInfo, WithJsonSchema
 
+from penchant.features import MOST_DIMENSIONS
 from penchant.history import MAX_ID_BYTES, MOST_ATTRIBUTES
 from penchant.ids import check_id, check_ids
 from penchant.names import behavior_name, column_name
@@ -96,12 +97,18 @@ def _from_epoch(number: Decimal) -> int:
     return int(microseconds.to_integral_value(ROUND_HALF_UP) / 1000)
 
 
+def _is_exact_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) <= 2**53
+
+
 def _attribute(value: Any) -> Any:
     if type(value) is str and len(value) <= MOST_ATTRIBUTE_CHARACTERS:
         return value
+    if type(value) is list and len(value) <= MOST_DIMENSIONS and all(map(_is_exact_number, value)):
+        return value  # a vector
     parts = value[: MOST_ATTRIBUTE_CHARACTERS + 2] if isinstance(value, list) else [value]
     if any(isinstance(part, list | dict) for part in parts):
-        raise ValueError("expected a string, a number, a boolean, null, or a list of strings")
+        raise ValueError("expected a string, a number, a boolean, null, or a list of strings or numbers")
     if any(isinstance(part, float) and not math.isfinite(part) for part in parts):
         raise ValueError("a number must be finite")
     if sum(len(str(part)) + 1 for part in parts) > MOST_ATTRIBUTE_CHARACTERS + 1:
