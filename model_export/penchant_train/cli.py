@@ -53,7 +53,7 @@ def train(
         ),
     ] = None,
     item_feature: Annotated[
-        Features, typer.Option(metavar=FEATURE, help="An item column to learn from.")
+        Features, typer.Option(metavar=FEATURE, help="An item column to learn from. KIND may also be vector.")
     ] = None,
     user_feature: Annotated[
         Features, typer.Option(metavar=FEATURE, help="A user column to learn from.")

@@ -80,17 +80,22 @@ class Catalogue:
             unknown[suspects] = [row in self.deleted for row in rows[suspects].tolist()]
         return unknown
 
-    def matching(self, conditions: Sequence[Condition], rows: np.ndarray) -> np.ndarray:
-        """rows: [C] -> the places among them, ascending, of those that meet every condition"""
-        places = None
+    def on_sale_with(self, conditions: Sequence[Condition]) -> np.ndarray:
+        """The rows, ascending, that are not withdrawn and meet every condition."""
+        rows = self.on_sale
+        return rows[self._matching(rows, conditions)] if conditions else rows
+
+    def eligible(self, rows: np.ndarray, conditions: Sequence[Condition]) -> np.ndarray:
+        """rows: [C] -> the places among them, ascending, of those on sale that meet every condition"""
+        places = np.flatnonzero(~self.withdrawn[rows])
+        return places[self._matching(rows[places], conditions)] if conditions else places
+
+    def _matching(self, rows: np.ndarray, conditions: Sequence[Condition]) -> np.ndarray:
         with self._lock:
-            for condition in conditions:
-                kept = self._index(condition.name).matches(condition, rows).nonzero()[0]
-                places, rows = kept if places is None else places[kept], rows[kept]
-        return np.arange(len(rows)) if places is None else places
+            return np.logical_and.reduce([self._index(each.name).matches(each, rows) for each in conditions])
 
     def unindexed(self, conditions: Sequence[Condition]) -> int:
-        """How many items `matching` would first have to read."""
+        """How many items a filter would first have to read."""
         names = {condition.name for condition in conditions} & self._names
         return len(names - self._indexes.keys()) * self.vocabulary.size
 

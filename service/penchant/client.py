@@ -50,6 +50,16 @@ class Ranking(Scores):
     shortlist: int | None = None  # how many of a large catalogue's items were scored in full
 
 
+@dataclass(frozen=True, kw_only=True)
+class Similar:
+    items: list[str]  # best first
+    scores: list[float]
+    model: str
+    version: int
+    request_id: str
+    unknown_items: list[str]
+
+
 @dataclass(frozen=True)
 class StoredEvent:
     item_id: str
@@ -155,6 +165,19 @@ class Client:
         }
         return _reply(Ranking, self._call("POST", "v1/rank", question | choice))
 
+    def similar(
+        self,
+        item_ids: Iterable[Id],
+        k: int = 10,
+        *,
+        filter: Mapping[str, Any] | None = None,
+        exclude: Iterable[Id] | None = None,
+        model: str | None = None,
+    ) -> Similar:
+        """The `k` items that go best with one item, or with a basket."""
+        question = {"item_ids": item_ids, "k": k, "filter": filter, "exclude": exclude, "model": model}
+        return _reply(Similar, self._call("POST", "v1/similar", question))
+
     def add_event(self, user_id: Id, item_id: Id, *, behavior: str | None = None) -> None:
         """Record something that a user has just done."""
         self.add_events([{"user_id": user_id, "item_id": item_id, "behavior": behavior}])
@@ -235,7 +258,7 @@ class Client:
             retry += 1
 
 
-Reply = TypeVar("Reply", Scores, Ranking, StoredEvent)
+Reply = TypeVar("Reply", Scores, Ranking, Similar, StoredEvent)
 
 
 def _reply(kind: type[Reply], content: dict[str, Any]) -> Reply:

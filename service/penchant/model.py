@@ -31,6 +31,7 @@ from penchant.ids import as_id, as_ids
 from penchant.names import column_name
 from penchant.query import Answer, Query
 from penchant.ranking import Shortlister, best
+from penchant.similarity import SimilarItems
 from penchant.steps import steps_of
 from penchant.tiles import Tiles
 from penchant.vocabulary import Vocabulary
@@ -68,6 +69,7 @@ class Model:
         self.manifest = bundle.manifest
         self.rule = bundle.manifest.history
         self.catalogue = Catalogue(bundle)
+        self._similar = SimilarItems(bundle, self.catalogue)
         self.context_names = frozenset(feature.name for feature in self.manifest.context_features)
         self._users = Vocabulary(bundle.ids("users"))
         self._user_table = bundle.table("user")
@@ -137,6 +139,15 @@ class Model:
         answer = self.answer(query)
         return answer.items, answer.scores
 
+    def similar(
+        self, item_ids: Ids, k: int = 10, *, exclude: Ids = (), filter: Filter | None = None
+    ) -> tuple[Sequence[str], np.ndarray]:
+        """The `k` items that go best with one item or a basket, and scores that only order them."""
+        query = Query("", None, k=k, exclude=as_ids(exclude), filter=conditions_of(filter or {}))
+        query.similar_to = as_ids(item_ids)
+        answer = self.answer(query)
+        return answer.items, answer.scores
+
     def update_items(self, items: Iterable[Item]) -> None:
         """Add items, or change their attributes or availability, for this object's lifetime."""
         self.catalogue.update(items)
@@ -160,7 +171,9 @@ class Model:
         started = perf_counter()
         user = self._encode(query)
         encoded = perf_counter()
-        if query.candidates is None:
+        if query.similar_to is not None:
+            answer = self._similar.answer(query)
+        elif query.candidates is None:
             answer = self._rank_catalogue(query, user)
         else:
             answer = self._score_candidates(query, user, query.candidates)
@@ -213,9 +226,7 @@ class Model:
             logits, signals = self._finish(query, user, items, rows, sequence)
             scores = self._probabilities(logits)
             return Answer(items, scores, user.history, unknown, attention, signals=signals)
-        kept = np.flatnonzero(~catalogue.withdrawn[rows])
-        if query.filter:
-            kept = kept[catalogue.matching(query.filter, rows[kept])]
+        kept = catalogue.eligible(rows, query.filter)
         if len(kept) < len(rows):
             items, rows = [items[at] for at in kept.tolist()], rows[kept]
         answer = self._rank_rows(query, user, rows, items)
@@ -224,14 +235,11 @@ class Model:
 
     def _rank_catalogue(self, query: Query, user: EncodedUser) -> Answer:
         favoured = [*query.history, *self.signals.reader.counters.trending()] if self.signals else []
-        rows, shortened = self.shortlister.choose(query, self._eligible(query), _taste(user), favoured)
+        rows = self.catalogue.on_sale_with(query.filter)
+        rows, shortened = self.shortlister.choose(query, rows, _taste(user), favoured)
         answer = self._rank_rows(query, user, rows, None)
         answer.shortlist = len(rows) if shortened else None
         return answer
-
-    def _eligible(self, query: Query) -> np.ndarray:
-        rows = self.catalogue.on_sale
-        return rows[self.catalogue.matching(query.filter, rows)] if query.filter else rows
 
     def _rank_rows(
         self, query: Query, user: EncodedUser, rows: np.ndarray, items: Sequence[str] | None

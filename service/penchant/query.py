@@ -21,6 +21,7 @@ class Query:
     activity: Activity | None = None
     timestamp: int | None = None  # the moment for ages and counters, in milliseconds; by default, now
     filter: Sequence[Condition] = ()  # in a ranking, only the items that meet all of these
+    similar_to: Sequence[str] | None = None  # set to rank by what goes with these items, and not by the user
     most_work: int | None = None  # multiply-adds, for ranking the catalogue
 
 

@@ -61,12 +61,14 @@ class Shortlister:
                 f"candidates: ranking {len(rows):,} items with {self._name} is over the work limit. "
                 "Send candidates or a filter, ask a cheaper model such as rtcn, or raise --max-rank-work"
             )
-        excluded = self._places(query.exclude, rows)
+        excluded = places_among(rows, self._catalogue.vocabulary.rows(query.exclude))
         if planned == len(rows):
             return np.delete(rows, excluded), False
         products = self._products(rows, taste)
         products[excluded] = -np.inf
-        places = np.union1d(best(products, planned), self._places(favoured, rows))
+        places = np.union1d(
+            best(products, planned), places_among(rows, self._catalogue.vocabulary.rows(favoured))
+        )
         return rows[places[products[places] != -np.inf]], not self.is_exact
 
     def _products(self, rows: np.ndarray, taste: np.ndarray) -> np.ndarray:
@@ -77,16 +79,16 @@ class Shortlister:
 
         def fill(tile: slice) -> None:
             for vector, table in terms:
-                add_products(products[tile], rows[tile], vector, *table.parts())
+                add_products(products[tile], rows[tile], vector, False, *table.parts())
 
         self._tiles.map(fill, len(rows), len(rows), len(rows) * self._width)
         return products
 
-    def _places(self, ids: Sequence[str], rows: np.ndarray) -> np.ndarray:
-        """Where those of `ids` that are among the ascending `rows` lie."""
-        wanted = self._catalogue.vocabulary.rows(ids if len(rows) else ())
-        places = rows.searchsorted(wanted)
-        return places[rows.take(places, mode="clip") == wanted]
+
+def places_among(rows: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Where those of `wanted` that are among the ascending `rows` lie."""
+    places = rows.searchsorted(wanted)
+    return places[rows.take(places, mode="clip") == wanted] if len(rows) else places[:0]
 
 
 def best(logits: np.ndarray, k: int) -> np.ndarray:

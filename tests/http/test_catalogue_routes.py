@@ -2,7 +2,7 @@
 
 import pytest
 
-from penchant import Client
+from penchant import Client, Model
 from penchant.client import RequestRefused
 from support.apps import make_app, running
 from support.servers import eventually
@@ -48,3 +48,13 @@ def test_an_item_is_read_deleted_and_posted_again(shop):
     assert shop.item("i1") == {"item_id": "i1", "available": True, "category": "c1", "size": 2}
     eventually(lambda: "i1" in listed())
     assert shop.rank("u1", filter={"size": 2}).items == ["i1"]
+
+
+def test_similar_items_are_filtered_and_are_the_models(shop, models):
+    asked = {"exclude": ["i6"], "filter": {"category": "c1"}}
+    reply = shop.similar(["i1", "never"], 5, **asked)
+    assert reply.items == Model.load(models / "dien").similar(["i1"], 5, **asked)[0]
+    assert len(reply.scores) == 5 and reply.unknown_items == ["never"]
+    assert set(reply.items) <= {f"i{item}" for item in range(11, 200, 5)}
+    assert refusal(shop.similar, []) == (422, "item_ids: name at least one item")
+    assert refusal(shop.similar, ["never"], filter={"colour": "red"})[0] == 422

@@ -53,6 +53,9 @@ def _write(scorer: Scorer, folder: Path) -> Manifest:
             feature_tables |= _feature_tables(name, card.item_features, embedding.features)
     user_ids = scorer.users.vocabulary.ids if recipe.user_width else []  # no id is kept without a use
     _write_table(folder / "user.npy", RESERVED + len(user_ids), *users)
+    if scorer.neighbours:
+        for name, table in scorer.neighbours._asdict().items():
+            np.save(folder / f"neighbour_{name}.npy", table)
     np.save(folder / "prior.npy", scorer.prior.numpy())
     (folder / "features.safetensors").write_bytes(save(feature_tables))
     (folder / "items.json").write_bytes(orjson.dumps(scorer.items.vocabulary.ids))

@@ -19,6 +19,7 @@ from penchant.history import Activity
 from penchant.query import Query
 from penchant.signals import CATEGORIES_OF_ITEM
 from penchant.signals.reader import SignalReader
+from penchant.similarity import Neighbours
 from penchant.steps import steps_of
 from penchant.vocabulary import PADDING, Vocabulary
 from penchant_train.data.entities import Column, Entities
@@ -45,6 +46,7 @@ class Scorer(nn.Module):
         super().__init__()
         self.recipe, self.card, self.items, self.users = recipe, card, items, users
         self.epochs: list[dict[str, float]] = []  # what training measured
+        self.neighbours: Neighbours | None = None
         hidden = recipe.hidden_ids
         item_bags = bags_of(card.item_features, items.attributes)
 
@@ -168,9 +170,8 @@ class Scorer(nn.Module):
         }
         text = orjson.dumps(description, option=orjson.OPT_SERIALIZE_NUMPY).decode()
         weights = {name: tensor.cpu() for name, tensor in self.state_dict().items()}
-        save_tensors(
-            {"penchant_checkpoint": CHECKPOINT_FORMAT, "description": text, "weights": weights}, path
-        )
+        content = {"penchant_checkpoint": CHECKPOINT_FORMAT, "description": text, "weights": weights}
+        save_tensors(content | {"neighbours": list(map(torch.from_numpy, self.neighbours or ()))}, path)
 
     @classmethod
     def load(cls, path: Path) -> "Scorer":
@@ -185,6 +186,8 @@ class Scorer(nn.Module):
             scorer = cls(recipe, card, _entities(**described["items"]), _entities(**described["users"]))
             scorer.load_state_dict(saved["weights"])
             scorer.epochs = described["epochs"]
+            if saved.get("neighbours"):
+                scorer.neighbours = Neighbours(*(part.numpy() for part in saved["neighbours"]))
         except (LookupError, ValueError, TypeError, RuntimeError) as error:
             raise UserError(f"the checkpoint {path} is damaged. Copy it again, or train anew") from error
         return scorer.eval()

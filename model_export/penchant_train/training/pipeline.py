@@ -15,6 +15,7 @@ from penchant.bundle import model_folder
 from penchant.cpus import available_cpus
 from penchant.errors import UserError
 from penchant_train.data.dataset import Dataset, Sources, load_dataset
+from penchant_train.data.neighbours import neighbours_in
 from penchant_train.export.publishing import export
 from penchant_train.models.recipe import recipe_for, recipe_for_log
 from penchant_train.training.trainer import Observer, fit
@@ -40,6 +41,7 @@ def train(
         dataset = load_dataset(sources, observer.say)
         configure_torch(dataset)
         scorer = fit(dataset, recipe_for_log(kind, dataset, **choices), device, observer, checkpoints)
+        scorer.neighbours = neighbours_in(dataset)
         observer.say(MEANING[dataset.has_impressions])
     checkpoint = checkpoints / f"unpublished-{secrets.token_hex(4)}.pt"
     scorer.save(checkpoint)  # first, so that a failed export does not cost the training

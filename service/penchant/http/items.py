@@ -2,16 +2,20 @@
 
 from typing import Any
 
-from pydantic import ConfigDict
+from fastapi import Response
+from pydantic import ConfigDict, Field
 
 from penchant.errors import UserError
 from penchant.features import Feature
+from penchant.filters import conditions_of
 from penchant.history import DELETED, Item
 from penchant.http import schemas
-from penchant.http.routes import FULL_KEY, CurrentService, PathId, new_router
-from penchant.http.values import by_column_name
+from penchant.http.responses import OrjsonResponse
+from penchant.http.routes import FULL_KEY, SCORING_KEY, CurrentExchange, CurrentService, PathId, new_router
+from penchant.http.values import Conditions, Ids, by_column_name
 from penchant.names import column_name
 from penchant.serving.refusals import Refusal
+from penchant.serving.request import ScoringRequest
 
 router = new_router("v1")
 
@@ -25,6 +29,39 @@ class ItemReply(schemas.Reply):
 
     item_id: str
     available: bool
+
+
+class SimilarRequest(schemas.Body):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"item_ids": ["classic-tent"], "k": 10}]})
+
+    item_ids: Ids
+    """One item, or a basket."""
+    k: int = Field(10, ge=1)
+    filter: Conditions | None = None
+    exclude: Ids | None = None
+    model: str | None = None
+
+
+class SimilarReply(schemas.Reply):
+    request_id: str
+    model: str
+    version: int
+    items: list[str]
+    """Best first. Empty if the model knows none of `item_ids`."""
+    scores: list[float]
+    """Above 0 where users took the items together, and from -1 to 0 where their vectors are near."""
+    unknown_items: list[str]
+
+
+@router.post("/v1/similar", dependencies=[SCORING_KEY], response_model=SimilarReply)
+async def similar(body: SimilarRequest, exchange: CurrentExchange) -> Response:
+    """The `k` items that go best with one item, or with a basket."""
+    if not body.item_ids:
+        raise Refusal("invalid", "item_ids: name at least one item")
+    request = ScoringRequest("", None, body.model, history=(), k=body.k, exclude=body.exclude or ())
+    request.filter, request.similar_to = conditions_of(body.filter or {}), body.item_ids
+    reply = (await exchange.service.scorer.answer(request, exchange)).reply(exchange.request_id)
+    return OrjsonResponse({name: reply[name] for name in SimilarReply.model_fields})
 
 
 @router.post("/v1/items", dependencies=[FULL_KEY])

@@ -23,6 +23,7 @@ class ScoringRequest:
     exclude: Sequence[str] = ()
     exclude_seen: bool = False
     filter: Sequence[Condition] = ()
+    similar_to: Sequence[str] | None = None
 
 
 class Caller:

@@ -96,6 +96,8 @@ class ScoringPipeline:
         queued = admitted - caller.arrived + perf_counter() - read - computing
         seconds = queued, read - admitted, answer.encode_seconds, answer.score_seconds
         result = Result(model, query, answer, degraded, seconds)
+        if query.similar_to is not None:  # its scores are no probabilities, to count or to compare
+            return result
         _count(result)
         if self._settings.shadow and self._settings.shadow != name and len(answer.scores) and not degraded:
             caller.afterwards = lambda: self._offer_to_shadow(result, request.context)
@@ -119,6 +121,7 @@ class ScoringPipeline:
             replies = min(request.k, len(model.catalogue) if request.candidates is None else replies)
             check_count("k", replies, settings.max_candidates, "--max-candidates")
             query.filter, query.most_work = request.filter, settings.max_rank_work
+            query.similar_to = request.similar_to
         if request.explain and replies * model.rule.length > MOST_ATTENTION_WEIGHTS:
             most = MOST_ATTENTION_WEIGHTS // model.rule.length
             raise Refusal(
