@@ -16,7 +16,7 @@ import orjson
 from penchant.errors import Unavailable, UserError
 from penchant.history import Attributes
 from penchant.ids import as_id
-from penchant.timestamps import Timestamps
+from penchant.timestamps import Time, Timestamps
 
 Id = str | int
 
@@ -27,8 +27,28 @@ FIRST_WAIT_SECONDS = 0.05
 class NewEvent(TypedDict):
     user_id: Id
     item_id: Id
-    timestamp: NotRequired[datetime | str | float | None]  # without a zone, UTC; a number counts from 1970
+    timestamp: NotRequired[Time | None]
     behavior: NotRequired[str | None]
+
+
+class HistoryEntry(TypedDict):
+    item_id: Id
+    timestamp: NotRequired[Time | None]
+    behavior: NotRequired[str | None]
+
+
+class NewImpression(TypedDict):
+    user_id: Id
+    items: Iterable[Id]  # in their order on the page
+    timestamp: NotRequired[Time | None]
+    context: NotRequired[Attributes | None]
+    request_id: NotRequired[str | None]  # this and the rest, from the reply that chose the items
+    model: NotRequired[str | None]
+    version: NotRequired[int | None]
+    scores: NotRequired[Iterable[float] | None]
+
+
+Timed = TypeVar("Timed", NewEvent, NewImpression)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +140,9 @@ class Client:
         candidates: Iterable[Id],
         *,
         model: str | None = None,
-        history: Iterable[Id] | None = None,
+        split_key: Id | None = None,
+        history: Iterable[Id | HistoryEntry] | None = None,
+        timestamp: Time | None = None,
         context: Attributes | None = None,
         explain: bool = False,
     ) -> Scores:
@@ -131,6 +153,7 @@ class Client:
             "history": history,
             "context": context,
             "explain": explain,
+            **_given(split_key=split_key, timestamp=timestamp),
         }
         return _reply(Scores, self._call("POST", "v1/score", question | {"candidates": candidates}))
 
@@ -144,25 +167,30 @@ class Client:
         exclude_seen: bool | None = None,
         filter: Mapping[str, Any] | None = None,
         model: str | None = None,
-        history: Iterable[Id] | None = None,
+        split_key: Id | None = None,
+        history: Iterable[Id | HistoryEntry] | None = None,
+        timestamp: Time | None = None,
         context: Attributes | None = None,
         explain: bool = False,
+        record: bool = False,
     ) -> Ranking:
-        """The best `k` of the candidates. Without them: of the catalogue, less what the user has seen."""
+        """The best `k` of the candidates. Without them: of the catalogue, less what the user has seen.
+
+        `record` stores the reply as an impression.
+        """
+        if record and timestamp is None:
+            with self._stamping:
+                timestamp = self._stamps.next(str(user_id))
         question = {
             "user_id": user_id,
             "model": model,
             "history": history,
             "context": context,
             "explain": explain,
+            **_given(split_key=split_key, timestamp=timestamp),
         }
-        choice = {
-            "k": k,
-            "candidates": candidates,
-            "exclude": exclude,
-            "exclude_seen": exclude_seen,
-            "filter": filter,
-        }
+        choice = {"k": k, "candidates": candidates, "exclude": exclude, "exclude_seen": exclude_seen}
+        choice |= _given(filter=filter, record=record or None)
         return _reply(Ranking, self._call("POST", "v1/rank", question | choice))
 
     def similar(
@@ -186,7 +214,15 @@ class Client:
         """Store the events, and count them. If one is refused, none is stored."""
         return self._call("POST", "v1/events", {"events": self.stamp(events)})["accepted"]
 
-    def stamp(self, events: Iterable[NewEvent]) -> list[NewEvent]:
+    def add_impression(self, user_id: Id, items: Iterable[Id], *, context: Attributes | None = None) -> None:
+        """Record what a user has just been shown, in order."""
+        self.add_impressions([{"user_id": user_id, "items": items, "context": context}])
+
+    def add_impressions(self, impressions: Iterable[NewImpression]) -> int:
+        """Store what users were shown, and count the pages. If one is refused, none is stored."""
+        return self._call("POST", "v1/impressions", {"impressions": self.stamp(impressions)})["accepted"]
+
+    def stamp(self, events: Iterable[Timed]) -> list[Timed]:
         """Copies in which each missing timestamp is now, in order. Sent twice, they are stored once."""
         copies = [event.copy() for event in events]
         with self._stamping:
@@ -212,6 +248,10 @@ class Client:
             _reply(StoredEvent, event | {"timestamp": datetime.fromisoformat(event["timestamp"])})
             for event in self._call("GET", f"v1/users/{_in_path(user_id)}/history")["events"]
         ]
+
+    def merge(self, user_id: Id, session_id: Id) -> None:
+        """After a login, move what the session did and was shown to the user."""
+        self._call("POST", f"v1/users/{_in_path(user_id)}/merge", {"from": session_id})
 
     def delete_user(self, user_id: Id) -> None:
         self._call("DELETE", f"v1/users/{_in_path(user_id)}")
@@ -264,6 +304,11 @@ Reply = TypeVar("Reply", Scores, Ranking, Similar, StoredEvent)
 def _reply(kind: type[Reply], content: dict[str, Any]) -> Reply:
     """Fields that a newer server adds are left out."""
     return kind(**{field.name: content[field.name] for field in fields(kind) if field.name in content})
+
+
+def _given(**fields: Any) -> dict[str, Any]:
+    """Without those that are None, which an older server would refuse by their names."""
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _in_path(id_: Id, field: str = "user_id") -> str:

@@ -10,6 +10,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 from penchant.names import behavior_name
@@ -29,6 +30,21 @@ class Event(NamedTuple):
     timestamp: int  # milliseconds since the epoch
     item_id: str
     behavior: str = ""
+
+
+class Impression(NamedTuple):
+    """What one user was shown on one page. The same user, timestamp and item count once."""
+
+    user_id: str
+    timestamp: int
+    items: Sequence[str]
+    positions: Sequence[int | None] | None = None  # None where they are 0, 1, 2 and so on
+    scores: Sequence[float] | None = None
+    context: Mapping[str, str] | None = None
+    request_id: str | None = None
+    model: str | None = None
+    version: int | None = None
+    traffic_share: float | None = None  # the model's, in the A/B split of that moment
 
 
 class Activity(NamedTuple):
@@ -70,3 +86,18 @@ class HistoryRule:
 
     def keeps(self, behavior: str) -> bool:
         return self.behaviors is None or not behavior or behavior in self.behaviors
+
+    def select(
+        self, items: Sequence[str], activity: Activity | None
+    ) -> tuple[Sequence[str], Activity | None]:
+        """Of a user's events, oldest first, those that a model with this rule reads."""
+        if activity is None:
+            return items, None
+        columns: list[Sequence] = [items, activity.behaviors, activity.times]
+        if self.behaviors is not None:
+            kept = list(map({"", *self.behaviors}.__contains__, activity.behaviors))
+            columns = [list(compress(column, kept)) for column in columns]
+        if not self.window:
+            return columns[0], None
+        items, behaviors, times = (column[-max(self.window, self.length) :] for column in columns)
+        return items, Activity(behaviors, times, activity.shown, activity.shown_times)

@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import cycle, islice
 from pathlib import Path
 from time import perf_counter
@@ -24,6 +24,7 @@ from penchant.catalogue import Catalogue
 from penchant.cpus import available_cpus
 from penchant.engines import start_engine
 from penchant.engines.base import Engine, Scored
+from penchant.entries import read_entries
 from penchant.errors import BundleError, UserError
 from penchant.filters import Filter, conditions_of
 from penchant.history import Attributes, Item
@@ -34,6 +35,7 @@ from penchant.ranking import Shortlister, best
 from penchant.similarity import SimilarItems
 from penchant.steps import steps_of
 from penchant.tiles import Tiles
+from penchant.timestamps import Time, moment
 from penchant.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -41,6 +43,7 @@ log = logging.getLogger(__name__)
 PROBE_TOLERANCE = {"exact": 2e-5, "fast": 2e-3}
 
 Ids = Sequence[str | int]
+History = Sequence[str | int | Mapping[str, Any]]
 
 
 class EncodedUser(NamedTuple):
@@ -113,10 +116,18 @@ class Model:
         raise faults[0] if faults else BundleError(f"there is no model at {path}. {remedy}")
 
     def score(
-        self, user_id: str | int, candidates: Ids, *, history: Ids = (), context: Attributes | None = None
+        self,
+        user_id: str | int,
+        candidates: Ids,
+        *,
+        history: History = (),
+        context: Attributes | None = None,
+        timestamp: Time | None = None,
     ) -> np.ndarray:
-        """A probability for each candidate, in their order. `history` is item ids, oldest first."""
-        return self.answer(Query(as_id(user_id), as_ids(candidates), as_ids(history), context)).scores
+        """A probability for each candidate, in their order. `history` and `timestamp` are as over HTTP."""
+        query = Query(as_id(user_id), as_ids(candidates), context=context, timestamp=moment(timestamp))
+        query.history, query.activity = self.rule.select(*read_entries(history, as_ids))
+        return self.answer(query).scores
 
     def rank(
         self,
@@ -124,18 +135,20 @@ class Model:
         k: int = 10,
         *,
         candidates: Ids | None = None,
-        history: Ids = (),
+        history: History = (),
         context: Attributes | None = None,
         exclude: Ids = (),
         filter: Filter | None = None,
+        timestamp: Time | None = None,
     ) -> tuple[Sequence[str], np.ndarray]:
         """The best `k` items and their scores. Without candidates: of the catalogue, less the history."""
-        seen, barred = as_ids(history), as_ids(exclude)
+        (seen, activity), barred = read_entries(history, as_ids), as_ids(exclude)
         if candidates is None:
             query = Query(as_id(user_id), None, seen, context, k, seen + barred)
         else:
             query = Query(as_id(user_id), as_ids(candidates), seen, context, k, barred)
-        query.filter = conditions_of(filter or {})
+        query.history, query.activity = self.rule.select(seen, activity)
+        query.filter, query.timestamp = conditions_of(filter or {}), moment(timestamp)
         answer = self.answer(query)
         return answer.items, answer.scores
 

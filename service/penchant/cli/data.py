@@ -1,4 +1,4 @@
-"""`penchant ingest` and `penchant dump`."""
+"""The commands that work on a store: `ingest`, `dump`, `results` and `recount`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -7,6 +7,7 @@ import typer
 
 from penchant.cli.options import reads_files
 from penchant.errors import UserError
+from penchant.signals import ATTRIBUTION_MINUTES
 
 if TYPE_CHECKING:
     from penchant.datafiles import Layout
@@ -27,6 +28,14 @@ NamespaceOption = Annotated[
     str,
     typer.Option(metavar="NAME", envvar="PENCHANT_NAMESPACE", help="Keeps data sets apart in one store."),
 ]
+AttributionOption = Annotated[
+    float,
+    typer.Option(
+        metavar="N",
+        envvar="PENCHANT_ATTRIBUTION_MINUTES",
+        help="How long after an impression an event is its click.",
+    ),
+]
 
 
 @app.command()
@@ -40,8 +49,13 @@ def ingest(
     items: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="Items to merge into the live catalogue.")
     ] = None,
+    impressions: Annotated[bool, typer.Option(help="Store rows with a label as impressions too.")] = True,
+    context: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A column to keep with them. Repeat it for more.")
+    ] = None,
     store: StoreOption = None,
     namespace: NamespaceOption = "default",
+    attribution_minutes: AttributionOption = ATTRIBUTION_MINUTES,
     keep_events: Annotated[
         int | None,
         typer.Option(
@@ -56,18 +70,52 @@ def ingest(
             help="Drop a user who gets no new event for this long.",
         ),
     ] = None,
+    keep_impressions_days: Annotated[
+        float | None,
+        typer.Option(metavar="DAYS", envvar="PENCHANT_KEEP_IMPRESSIONS_DAYS", help="Drop older impressions."),
+    ] = None,
 ) -> None:
-    """Load events or items into a store. Loading a file twice changes nothing."""
+    """Load events, impressions or items into a store. Loading a file twice changes nothing."""
     import asyncio
 
-    from penchant.cli.transfer import ingest_files
+    from penchant.cli.ingesting import ingest_files
     from penchant.stores import StoreOptions, open_store
 
     if not files and not items:
         raise UserError("there is nothing to ingest: name a file of events, or one of items with --items")
     idle = expire_idle_days and expire_idle_days * 86400
-    options = StoreOptions(namespace, PATIENCE_SECONDS, keep_events=keep_events, expire_idle_seconds=idle)
-    asyncio.run(ingest_files(open_store(store, options), files or [], items or [], layout))
+    options = StoreOptions(
+        namespace,
+        PATIENCE_SECONDS,
+        keep_events=keep_events,
+        expire_idle_seconds=idle,
+        keep_impressions_days=keep_impressions_days,
+        attribution_minutes=attribution_minutes,
+    )
+    kept = [name for text in context or () for name in text.split(",")] if impressions else None
+    asyncio.run(ingest_files(open_store(store, options), files or [], items or [], layout, kept))
+
+
+@app.command()
+def recount(
+    store: StoreOption = None,
+    namespace: NamespaceOption = "default",
+    attribution_minutes: AttributionOption = ATTRIBUTION_MINUTES,
+) -> None:
+    """Rebuild the items' counters from a store's events and impressions. Servers follow by themselves."""
+    import asyncio
+
+    from penchant.cli.progress import counted, place_of, stderr
+    from penchant.stores import StoreOptions, counting, open_store
+
+    async def run() -> None:
+        options = StoreOptions(namespace, PATIENCE_SECONDS, attribution_minutes=attribution_minutes)
+        async with open_store(store, options) as opened:
+            with stderr.status("counting"):
+                items = await counting.recount(opened)
+            print(f"counted {counted(items, 'item')} in {place_of(opened)}")
+
+    asyncio.run(run())
 
 
 @app.command()
@@ -83,7 +131,7 @@ def dump(
     namespace: NamespaceOption = "default",
 ) -> None:
     """Write a store's events to a file that ingest and train read."""
-    from penchant.cli.transfer import dump_files
+    from penchant.cli.dumping import dump_files
     from penchant.stores import StoreOptions, open_store
 
     dump_files(open_store(store, StoreOptions(namespace, PATIENCE_SECONDS)), out, items)

@@ -13,7 +13,7 @@ app = typer.Typer()
 
 SCORE_SETTINGS = (
     "models store namespace threads device engine precision default_model split pin when_store_down "
-    "store_timeout look_back max_candidates max_body_bytes log_level"
+    "store_timeout look_back attribution_minutes max_candidates max_body_bytes log_level"
 )
 
 Command = Callable[..., None]

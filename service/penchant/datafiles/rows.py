@@ -6,6 +6,7 @@ Its helper columns have a space in their names, which no normalised name does.
 from collections.abc import Mapping
 
 from penchant.datafiles.database import among, literal, quoted
+from penchant.datafiles.dumps import KIND
 from penchant.datafiles.layout import EVENTS, ITEMS, Kind
 from penchant.datafiles.sources import Source, SourceColumn, tidied
 from penchant.datafiles.times import doubtful, plain_time
@@ -63,7 +64,7 @@ def _reason_to_skip(source: Source, columns: Mapping[str, SourceColumn], kind: K
     own = [quoted(name) for name, column in columns.items() if not column.partition] or ["0"]
     reasons = {f"coalesce({', '.join(own)}) IS NULL": "", '"is header"': ""}
     for name in kind.required + kind.optional:
-        if name in NEEDED and name in columns:
+        if name in NEEDED and name in columns and not (name == "label" and KIND in columns):
             reasons[f"{name} IS NULL" + ("" if source.typed else f" OR {among(name, MISSING)}")] = NEEDED[
                 name
             ]

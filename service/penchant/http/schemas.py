@@ -9,12 +9,14 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from penchant.bundle import Labels
 from penchant.filters import conditions_of
 from penchant.history import MOST_ATTRIBUTES
-from penchant.http.values import Attribute, Behavior, Conditions, Context, Id, Ids, Timestamp
+from penchant.http.values import Attribute, Behavior, Conditions, Context, History, Id, Ids, Timestamp
 from penchant.serving.refusals import Refusal, check_count
 from penchant.serving.request import ScoringRequest
 from penchant.serving.settings import Settings
 
 MOST_FAULTS_READ = 1000
+
+Label = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00]*$")]
 
 
 class Body(BaseModel):
@@ -40,11 +42,25 @@ class ScoringBody(Body):
     user_id: Id
     model: str | None = None
     """Without it the server chooses, by its A/B split or its default."""
-    history: Ids | None = None
-    """Item ids, oldest first, used instead of the store."""
+    split_key: Id | None = None
+    """Decides the A/B arm in place of the user id, so that a login changes nothing."""
+    history: History | None = None
+    """Used instead of the store, oldest first: item ids, or objects as in a user's stored history."""
+    timestamp: Timestamp = None
+    """The moment for which ages and counters are worked out. The default is now."""
     context: Context | None = None
     explain: bool = False
     """Add the history used, and the attention over it."""
+
+    def _request(self, candidates: Sequence[str] | None, **ranking: Any) -> ScoringRequest:
+        history, activity = self.history or (None, None)
+        return ScoringRequest(
+            *(self.user_id, candidates, self.model, history, self.context, self.explain),
+            activity=activity,
+            timestamp=self.timestamp,
+            split_key=self.split_key,
+            **ranking,
+        )
 
 
 # The examples name the demo's shoppers and items, so that they can be tried on its /docs.
@@ -60,9 +76,7 @@ class ScoreRequest(ScoringBody):
     candidates: Ids
 
     def for_serving(self) -> ScoringRequest:
-        return ScoringRequest(
-            self.user_id, self.candidates, self.model, self.history, self.context, self.explain
-        )
+        return self._request(self.candidates)
 
 
 class RankRequest(ScoringBody):
@@ -76,10 +90,12 @@ class RankRequest(ScoringBody):
     """Leave out the items of all the user's events. The default is true without candidates."""
     filter: Conditions | None = None
     """By attribute: a value, a list of which any may match, or a range. Every attribute must match."""
+    record: bool = False
+    """Store the reply as an impression. It needs a full key."""
 
     def for_serving(self) -> ScoringRequest:
-        return ScoringRequest(
-            *(self.user_id, self.candidates, self.model, self.history, self.context, self.explain),
+        return self._request(
+            self.candidates,
             k=self.k,
             exclude=self.exclude or (),
             exclude_seen=self.candidates is None if self.exclude_seen is None else self.exclude_seen,
@@ -101,6 +117,49 @@ class EventsRequest(Body):
     )
 
     events: Annotated[list[PostedEvent], Field(fail_fast=True), BeforeValidator(_counted)]
+
+
+class PostedImpression(Body):
+    """What one user was shown on one page. The last four fields come from the reply that chose the items."""
+
+    user_id: Id
+    items: Ids
+    """In their order on the page."""
+    timestamp: Timestamp = None
+    """As in an event. The same user, timestamp and item count once."""
+    context: Context | None = None
+    request_id: Label | None = None
+    model: Label | None = None
+    version: int | None = Field(None, ge=0, lt=2**53)
+    scores: list[Annotated[float, Field(ge=0, le=1)]] | None = Field(None, fail_fast=True)
+    """One for each item."""
+
+
+def _counted_items(pages: Any, info: ValidationInfo) -> Any:
+    if info.context and type(pages) is list:
+        lists = [page.get("items") for page in pages if type(page) is dict]
+        shown = sum(len(items) for items in lists if type(items) is list)
+        check_count("impressions", max(shown, len(pages)), info.context.max_events, "--max-events")
+    return pages
+
+
+class ImpressionsRequest(Body):
+    model_config = ConfigDict(
+        json_schema_extra={
+            "examples": [
+                {"impressions": [{"user_id": "shopper-01", "items": ["classic-tent", "vintage-easel"]}]}
+            ]
+        }
+    )
+
+    impressions: Annotated[list[PostedImpression], Field(fail_fast=True), BeforeValidator(_counted_items)]
+
+
+class MergeRequest(Body):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"from": "session-7"}]})
+
+    source: Id = Field(alias="from")
+    """The id that the user had before they logged in."""
 
 
 class ItemChange(Body):
@@ -154,6 +213,11 @@ class Accepted(Reply):
 
 class Deleted(Reply):
     deleted: str
+
+
+class Merged(Reply):
+    merged: str
+    into: str
 
 
 class HistoryEvent(Reply):

@@ -1,12 +1,16 @@
 """The /v1 routes."""
 
+import time
 from datetime import timedelta
 from typing import Any
 
 from fastapi import Response
 
-from penchant.history import Event
+from penchant.errors import StoreUnavailable, UserError
+from penchant.features import spelling
+from penchant.history import Attributes, Event, Impression
 from penchant.http import schemas
+from penchant.http.auth import Access
 from penchant.http.responses import OrjsonResponse
 from penchant.http.routes import (
     FULL_KEY,
@@ -18,31 +22,36 @@ from penchant.http.routes import (
     new_router,
 )
 from penchant.http.tracing import report_stages
-from penchant.http.values import EPOCH
 from penchant.model import Model
 from penchant.serving import metrics
 from penchant.serving.refusals import Refusal
-from penchant.serving.request import ScoringRequest
+from penchant.serving.scoring import Result
 from penchant.serving.service import Service
 from penchant.stores import check_timestamp
+from penchant.timestamps import EPOCH, MILLISECONDS
 
 hot = new_router("v1", HotRoute)
 router = new_router("v1")
 
-MILLISECONDS = range(-62_135_596_800_000, 253_402_300_800_000)  # the years 1 to 9999
 USER = "/v1/users/{user_id:penchant_id}"
 
 
 @hot.post("/v1/score", dependencies=[SCORING_KEY], response_model=schemas.ScoreReply)
 async def score(body: schemas.ScoreRequest, exchange: CurrentExchange) -> Response:
     """A probability for each candidate, in their order."""
-    return await _answer(body.for_serving(), exchange)
+    return _reply(await exchange.service.scorer.answer(body.for_serving(), exchange), exchange)
 
 
 @hot.post("/v1/rank", dependencies=[SCORING_KEY], response_model=schemas.RankReply)
 async def rank(body: schemas.RankRequest, exchange: CurrentExchange) -> Response:
     """The best `k` of the candidates, or of the whole catalogue."""
-    return await _answer(body.for_serving(), exchange)
+    if body.record:
+        exchange.require(Access.FULL)
+    timestamp = _stored_time(body.timestamp, "timestamp") if body.record else 0
+    result = await exchange.service.scorer.answer(body.for_serving(), exchange)
+    if body.record:
+        result = await _record(body, timestamp, result, exchange)
+    return _reply(result, exchange)
 
 
 @hot.post("/v1/events", dependencies=[FULL_KEY], response_model=schemas.Accepted)
@@ -53,16 +62,31 @@ async def add_events(body: schemas.EventsRequest, exchange: CurrentExchange) -> 
         if event.timestamp is None:
             untimed.append(Event(event.user_id, 0, event.item_id, event.behavior))
         else:
-            _check_time(event.timestamp, position)
+            _stored_time(event.timestamp, f"events[{position}].timestamp")
             timed.append(Event(event.user_id, event.timestamp, event.item_id, event.behavior))
-    if timed:
-        await exchange.service.store.add(timed)
-    if untimed:  # last, because only these would be stored twice by a retry
-        await exchange.service.store.append(untimed)
+    await exchange.service.recorder.add_events(timed, untimed)
     metrics.EVENTS.inc(len(body.events))
     if unread := exchange.service.registry.count_unread(event.behavior for event in body.events):
         metrics.UNREAD_EVENTS.inc(unread)
     return OrjsonResponse({"accepted": len(body.events)})
+
+
+@hot.post("/v1/impressions", dependencies=[FULL_KEY], response_model=schemas.Accepted)
+async def add_impressions(body: schemas.ImpressionsRequest, exchange: CurrentExchange) -> Response:
+    """Store what users were shown. A click stays an event, and may arrive before or after its impression."""
+    shares, pages = exchange.service.scorer.split.shares, []
+    for position, page in enumerate(body.impressions):
+        if page.scores is not None and len(page.scores) != len(page.items):
+            raise Refusal("invalid", f"impressions[{position}].scores: there must be one for each item")
+        timestamp = _stored_time(page.timestamp, f"impressions[{position}].timestamp")
+        chosen = page.request_id, page.model, page.version, shares.get(page.model or "")
+        pages.append(
+            Impression(
+                page.user_id, timestamp, page.items, None, page.scores, _spelled(page.context), *chosen
+            )
+        )
+    await exchange.service.recorder.add_impressions(pages)
+    return OrjsonResponse({"accepted": len(pages)})
 
 
 @router.get(f"{USER}/history", dependencies=[FULL_KEY], response_model_exclude_defaults=True)
@@ -72,10 +96,19 @@ async def history(user_id: PathId, service: CurrentService) -> schemas.HistoryRe
     return schemas.HistoryReply(user_id=user_id, events=list(map(_shown, events)))
 
 
+@router.post(f"{USER}/merge", dependencies=[FULL_KEY])
+async def merge_user(user_id: PathId, body: schemas.MergeRequest, service: CurrentService) -> schemas.Merged:
+    """Move a session's events and impressions to this user. After a failure, send it again."""
+    if body.source == user_id:
+        raise Refusal("invalid", "from: this is the user's own id. Name the session that they had before")
+    await service.store.merge_users(body.source, user_id)
+    return schemas.Merged(merged=body.source, into=user_id)
+
+
 @router.delete(USER, dependencies=[FULL_KEY])
 async def delete_user(user_id: PathId, service: CurrentService) -> schemas.Deleted:
-    """Remove all of a user's events. A trained user vector stays in its bundle until retraining."""
-    await service.store.delete_user(user_id)
+    """Remove a user's events and impressions for good, and stop using their trained vector."""
+    await service.recorder.deletions.delete(user_id)
     return schemas.Deleted(deleted=user_id)
 
 
@@ -86,20 +119,44 @@ async def models(service: CurrentService) -> dict[str, Any]:
     return {"models": [_info(serving[name].model, service) for name in sorted(serving)]}
 
 
-async def _answer(request: ScoringRequest, exchange: CurrentExchange) -> Response:
-    result = await exchange.service.scorer.answer(request, exchange)
+def _reply(result: Result, exchange: CurrentExchange) -> Response:
     return OrjsonResponse(
         result.reply(exchange.request_id), 200, report_stages(result, exchange.scope["app"])
     )
 
 
-def _check_time(timestamp: int, position: int) -> None:
+async def _record(
+    body: schemas.RankRequest, timestamp: int, result: Result, exchange: CurrentExchange
+) -> Result:
+    service, model = exchange.service, result.model
+    share = None if body.model else service.scorer.split.shares.get(model.name)
+    scores = list(map(float, map(str, result.answer.scores)))  # with the digits that the reply has
+    shown = result.answer.items, None, scores, _spelled(body.context)
+    page = Impression(body.user_id, timestamp, *shown, exchange.request_id, model.name, model.version, share)
     try:
-        if timestamp not in MILLISECONDS:
-            raise ValueError("this is outside the years 1 to 9999. Send seconds or milliseconds")
+        await service.recorder.add_impressions([page])
+    except StoreUnavailable:
+        if service.settings.when_store_down == "fail":
+            raise
+        return result._replace(degraded=True)
+    return result
+
+
+def _spelled(context: Attributes | None) -> dict[str, str] | None:
+    """As text, which is how a dump holds it and a model reads it."""
+    return {
+        name: text for name, value in (context or {}).items() if name and (text := spelling(value))
+    } or None
+
+
+def _stored_time(timestamp: int | None, field: str) -> int:
+    if timestamp is None:
+        return time.time_ns() // 1_000_000
+    try:
         check_timestamp(timestamp)
-    except ValueError as error:
-        raise Refusal("invalid", f"events[{position}].timestamp: {error}") from None
+    except UserError as error:
+        raise Refusal("invalid", f"{field}: {error}") from None
+    return timestamp
 
 
 def _shown(event: Event) -> schemas.HistoryEvent:

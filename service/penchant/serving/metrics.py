@@ -63,6 +63,11 @@ DEGRADED = _counter("penchant_degraded_total", "Replies made while the store was
 SCORES = _histogram("penchant_score", "One score drawn at random from each reply", PROBABILITIES, "model")
 EVENTS = _counter("penchant_events_total", "Events accepted")
 UNREAD_EVENTS = _counter("penchant_unread_events_total", "Events whose behaviour no serving model reads")
+SHOWN_ITEMS = _counter("penchant_shown_items_total", "Items in new impressions", "model")
+CLICKS = _counter("penchant_clicks_total", "Items shown that an event followed", "model")
+PREDICTED_CLICKS = _counter(
+    "penchant_predicted_clicks_total", "The click rates of items shown, summed", "model"
+)
 MODEL_SWAPS = _counter("penchant_model_swaps_total", "Changes of the version served", "model")
 MODEL_REJECTIONS = _counter("penchant_model_rejections_total", "Versions that failed their checks", "model")
 SHADOW_REQUESTS = _counter(
@@ -93,6 +98,8 @@ class ModelSeries(NamedTuple):
 @cache
 def of_model(name: str) -> ModelSeries:
     """Looked up once: `labels` costs more than the observation itself."""
+    for quality in (SHOWN_ITEMS, CLICKS, PREDICTED_CLICKS):
+        quality.labels(name)  # from zero, so that a model with no click has a rate
     return ModelSeries(
         stages=tuple(STAGE_SECONDS.labels(name, stage) for stage in STAGES),
         candidates=CANDIDATES.labels(name),

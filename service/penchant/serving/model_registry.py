@@ -13,12 +13,14 @@ from penchant.history import Item
 from penchant.model import Model
 from penchant.query import Query
 from penchant.serving import metrics
+from penchant.serving.live_counters import LiveCounters
 from penchant.serving.settings import Settings
 from penchant.stores import Cursor, Store
 
 log = logging.getLogger(__name__)
 
 WARM_UP_CANDIDATES = 256
+RECOUNT_PATIENCE = 10.0  # seconds. A larger store is counted while the model serves without its counters
 
 Fingerprint = list[tuple[str, int, int, int]]
 
@@ -31,13 +33,14 @@ class Loaded:
 
 
 class ModelRegistry:
-    def __init__(self, settings: Settings, store: Store) -> None:
+    def __init__(self, settings: Settings, store: Store, counters: LiveCounters) -> None:
         self.serving: dict[str, Loaded] = {}
         self.pinned: set[str] = set()
         self.rejected: dict[str, dict[int, Fingerprint | None]] = {}  # of the versions wanted now
         self.context_names: set[str] = set()  # of every model ever served, so a rollback breaks no caller
         self._settings = settings
         self._store = store
+        self._counters = counters
         self._pins = settings.pinned_versions()
         self._withdrawn: set[str] = set()  # for the next version, should the store lose them
         self._successors: dict[str, Loaded] = {}  # sound, but yet to catch up with the catalogue
@@ -71,6 +74,8 @@ class ModelRegistry:
         await asyncio.get_running_loop().run_in_executor(self._loader, self._find_successors)
         for name, successor in list(self._successors.items()):
             await self._catch_up(successor)
+            self._counters.serve(successor.model)
+            await self._counters.follow(RECOUNT_PATIENCE)
             self._install(name, self._successors.pop(name))
             metrics.of_model(name).swaps.inc()
 
@@ -94,6 +99,7 @@ class ModelRegistry:
 
     def _install(self, name: str, loaded: Loaded) -> None:
         model = loaded.model
+        self._counters.serve(model)
         self.serving[name] = loaded
         self.context_names |= model.context_names
         metrics.of_model(name)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from penchant.filters import Condition
-from penchant.history import Attributes
+from penchant.history import Activity, Attributes
 from penchant.serving import metrics
 
 
@@ -24,6 +24,9 @@ class ScoringRequest:
     exclude_seen: bool = False
     filter: Sequence[Condition] = ()
     similar_to: Sequence[str] | None = None
+    activity: Activity | None = None  # of `history`, if that has behaviours or times
+    timestamp: int | None = None
+    split_key: str | None = None  # decides the A/B arm in the user's place
 
 
 class Caller:

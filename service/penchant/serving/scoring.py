@@ -1,17 +1,19 @@
 """The one scoring path, for every route and for `penchant score`: choose, admit, read, compute, count."""
 
 import random
+from collections.abc import Sequence
 from dataclasses import replace
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from penchant.errors import DeviceFault, StoreUnavailable
-from penchant.history import Attributes
+from penchant.history import Activity, Attributes, HistoryRule
 from penchant.model import Model
 from penchant.query import Answer, Query
 from penchant.serving import metrics
 from penchant.serving.admission import Admission
 from penchant.serving.model_registry import Loaded, ModelRegistry
+from penchant.serving.recorder import Recorder
 from penchant.serving.refusals import Refusal, check_count
 from penchant.serving.request import Caller, ScoringRequest
 from penchant.serving.settings import Settings
@@ -20,6 +22,13 @@ from penchant.serving.traffic_split import TrafficSplit
 from penchant.stores import Store
 
 MOST_ATTENTION_WEIGHTS = 1_000_000  # about 12 MB of JSON
+
+
+class Past(NamedTuple):
+    """A user's events, oldest first, before a model's rule has chosen among them."""
+
+    items: Sequence[str] = ()
+    activity: Activity | None = None
 
 
 class Result(NamedTuple):
@@ -52,7 +61,7 @@ class Result(NamedTuple):
 
 
 class ScoringPipeline:
-    def __init__(self, settings: Settings, store: Store, registry: ModelRegistry) -> None:
+    def __init__(self, settings: Settings, store: Store, registry: ModelRegistry, recorder: Recorder) -> None:
         self.split = TrafficSplit(settings, registry.serving)
         self.admission = Admission(settings.worker_threads(), settings.queue_timeout)
         self.device_lost = False
@@ -60,6 +69,7 @@ class ScoringPipeline:
         self._settings = settings
         self._store = store
         self._registry = registry
+        self._recorder = recorder
         self._shadow = Shadow(self.admission, settings.max_rank_work)
 
     def find(self, name: str, caller: Caller) -> Loaded:
@@ -72,7 +82,9 @@ class ScoringPipeline:
         return loaded
 
     async def answer(self, request: ScoringRequest, caller: Caller) -> Result:
-        name = self.split.model_for(request.user_id) if request.model is None else request.model
+        name = request.model
+        if name is None:
+            name = self.split.model_for(request.split_key or request.user_id)
         if name is None:
             raise Refusal("invalid", f"model: name one of {self._names()}, or set --default-model")
         loaded = self.find(name, caller)
@@ -85,7 +97,13 @@ class ScoringPipeline:
         steps = model.rule.length if request.history is None else min(len(request.history), model.rule.length)
         count = None if query.candidates is None else len(query.candidates)
         self.admission.check_room(model, steps, count, admitted - caller.arrived)
-        degraded = await self._add_history(query, request, loaded)
+        shadow = self._registry.serving[self._settings.shadow].model if self._settings.shadow else model
+        past, degraded = await self._read_past(request, loaded, shadow.rule)
+        query.history, query.activity = model.rule.select(*past)
+        if request.exclude_seen:
+            query.exclude = [*query.exclude, *past.items]
+        if model.signals or shadow.signals:
+            self._recorder.count()
         read = perf_counter()
         try:
             answer = await self.admission.run(model, query, caller.gone)
@@ -99,8 +117,8 @@ class ScoringPipeline:
         if query.similar_to is not None:  # its scores are no probabilities, to count or to compare
             return result
         _count(result)
-        if self._settings.shadow and self._settings.shadow != name and len(answer.scores) and not degraded:
-            caller.afterwards = lambda: self._offer_to_shadow(result, request.context)
+        if shadow.name != name and len(answer.scores) and not degraded:
+            caller.afterwards = lambda: self._offer_to_shadow(shadow, result, past, request.context)
         return result
 
     def _names(self) -> str:
@@ -111,6 +129,9 @@ class ScoringPipeline:
         query = Query(
             request.user_id, request.candidates, k=request.k, exclude=request.exclude, explain=request.explain
         )
+        query.timestamp = request.timestamp
+        if self._recorder.deletions.time_of(request.user_id) is not None:
+            query.user_id = ""  # nobody's, so that the vector that was trained for them goes unused
         replies = len(request.candidates or ())
         if request.context:
             if unknown := request.context.keys() - self._registry.context_names:
@@ -129,33 +150,32 @@ class ScoringPipeline:
             )
         return query
 
-    async def _add_history(self, query: Query, request: ScoringRequest, loaded: Loaded) -> bool:
-        """True if the history is missing or partial, because the store is down or has lost its data."""
-        rule = loaded.model.rule
+    async def _read_past(
+        self, request: ScoringRequest, loaded: Loaded, other: HistoryRule
+    ) -> tuple[Past, bool]:
+        """Enough for the other rule too, and whether it is partial, because the store is down or emptied."""
+        if request.history is not None:
+            return Past(request.history, request.activity), False
+        user_id, rule, store = request.user_id, loaded.model.rule, self._store
         try:
-            if request.history is not None:
-                query.history = seen = request.history
-            elif loaded.cursor is None:
-                raise StoreUnavailable(f"the store at {self._store.description} has not answered yet")
-            elif request.exclude_seen:
-                async with self.admission.reads.queue(self._store.shard(query.user_id)):
-                    events = await self._store.events(query.user_id)
-                seen = [event.item_id for event in events]
-                query.history = [event.item_id for event in events if rule.keeps(event.behavior)]
-            else:
-                async with self.admission.reads.queue(self._store.shard(query.user_id)):
-                    query.history = await self._store.history(query.user_id, rule)
+            if loaded.cursor is None:
+                raise StoreUnavailable(f"the store at {store.description} has not answered yet")
+            async with self.admission.reads.queue(store.shard(user_id)):
+                if not (rule.window or other.window or request.exclude_seen):
+                    return Past(await store.history(user_id, rule)), self.store_emptied
+                events = store.options.look_back
+                if not request.exclude_seen and rule.behaviors is None and other.behaviors is None:
+                    events = min(events, max(rule.window, rule.length, other.window, other.length))
+                past = await store.activity(user_id, events, max(rule.impressions, other.impressions))
+                return Past(*past), self.store_emptied
         except StoreUnavailable:
             if self._settings.when_store_down == "fail":
                 raise
-            return True
-        if request.exclude_seen:
-            query.exclude = [*query.exclude, *seen]
-        return self.store_emptied and request.history is None
+            return Past(), True
 
-    def _offer_to_shadow(self, live: Result, context: Attributes | None) -> None:
-        shadow = self._registry.serving[self._settings.shadow].model
+    def _offer_to_shadow(self, shadow: Model, live: Result, past: Past, context: Attributes | None) -> None:
         query = replace(live.query, context=_own_context(shadow, context or {}))
+        query.history, query.activity = shadow.rule.select(*past)
         self._shadow.offer(shadow, live.model.name, query, live.answer)
 
 

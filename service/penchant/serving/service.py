@@ -3,15 +3,18 @@
 import asyncio
 import logging
 import math
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import suppress
+from functools import wraps
 
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from penchant.errors import StoreUnavailable, UserError
 from penchant.serving import metrics
-from penchant.serving.model_registry import ModelRegistry
+from penchant.serving.live_counters import LiveCounters
+from penchant.serving.model_registry import RECOUNT_PATIENCE, ModelRegistry
+from penchant.serving.recorder import Recorder
 from penchant.serving.scoring import ScoringPipeline
 from penchant.serving.settings import Settings
 from penchant.stores import open_store
@@ -20,14 +23,19 @@ log = logging.getLogger(__name__)
 
 EXPIRY_INTERVAL = 60.0
 EVICTION_INTERVAL = 60.0
+FORGETTING_INTERVAL = 3600.0
+SENDING_INTERVAL = 0.1  # a worker that is killed takes this much of its changes to the counters with it
+FOLLOWING_INTERVAL = 0.5
 
 
 class Service(Collector):
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.store = open_store(settings.store, settings.store_options())
-        self.registry = ModelRegistry(settings, self.store)
-        self.scorer = ScoringPipeline(settings, self.store, self.registry)
+        self.counters = LiveCounters(self.store)
+        self.registry = ModelRegistry(settings, self.store, self.counters)
+        self.recorder = Recorder(self.store, self.registry, self.counters)
+        self.scorer = ScoringPipeline(settings, self.store, self.registry, self.recorder)
         self.store_up: bool | None = None  # None until it has been asked
         self.draining = False
         self._refused = False  # the last poll failed for the store's settings, not for its absence
@@ -36,7 +44,7 @@ class Service(Collector):
     def caught_up(self) -> bool:
         return all(loaded.cursor is not None for loaded in self.registry.serving.values())
 
-    async def open(self) -> None:
+    async def open(self, recount_patience: float | None = RECOUNT_PATIENCE) -> None:
         log.info("using the store %s, namespace %s", self.store.description, self.settings.namespace)
         with suppress(StoreUnavailable):  # the poll reports that
             await self._refuse_eviction()
@@ -44,6 +52,7 @@ class Service(Collector):
         try:
             if self.store_up:
                 await self._watch_for_loss()
+                await self.counters.follow(recount_patience)
             if self.store_up and not await self.store.sample_users(1):
                 log.warning("the store is empty, so no user has a history. `penchant ingest` loads a log")
         except StoreUnavailable as error:
@@ -58,12 +67,17 @@ class Service(Collector):
             asyncio.create_task(_repeat(self._watch_for_loss, self.settings.poll_interval)),
             asyncio.create_task(_repeat(self._refuse_eviction, EVICTION_INTERVAL)),
             asyncio.create_task(_repeat(self.store.expire, expiry_interval, at_once=True)),
+            asyncio.create_task(_repeat(_to_the_end(self.recorder.flush), SENDING_INTERVAL)),
+            asyncio.create_task(_repeat(_to_the_end(self.counters.follow), FOLLOWING_INTERVAL)),
+            asyncio.create_task(_repeat(self.counters.forget_idle, FORGETTING_INTERVAL)),
         ]
 
     async def close(self) -> None:
         for chore in self._chores:
             chore.cancel()
         await asyncio.wait(self._chores)
+        self.recorder.count()
+        await self.counters.close()
         await self.store.close()
 
     async def _follow_catalogue(self) -> None:
@@ -71,6 +85,7 @@ class Service(Collector):
         try:
             if not self.caught_up:  # Redis may have been down at the start
                 await self._refuse_eviction()
+            await self.recorder.deletions.follow()
             await self.registry.follow_catalogue()
         except (StoreUnavailable, UserError) as error:
             if self.scorer.admission.reads.loop_is_behind:
@@ -129,6 +144,20 @@ class Service(Collector):
         yield rejected
         wait = max(lane.wait for lane in self.scorer.admission.lanes.values())
         yield GaugeMetricFamily("penchant_queue_wait_seconds", "What a request can expect to wait now", wait)
+
+
+def _to_the_end(chore: Callable[[], Coroutine[None, None, None]]) -> Callable[[], Awaitable[None]]:
+    """A write that is cut off may or may not have been made, so a shutdown waits for this chore."""
+
+    @wraps(chore)
+    async def shielded() -> None:
+        task = asyncio.create_task(chore())
+        try:
+            await asyncio.shield(task)
+        finally:
+            await asyncio.gather(task, return_exceptions=True)
+
+    return shielded
 
 
 async def _repeat(chore: Callable[[], Awaitable[None]], seconds: float, *, at_once: bool = False) -> None:

@@ -51,9 +51,13 @@ class Settings:
     expire_idle_days: float | None = _setting(
         None, "Drop a user after this long with no new event.", 1e-6, 1e6
     )
+    keep_impressions_days: float | None = _setting(None, "Drop impressions that are older.", 1e-6, 1e6)
+    attribution_minutes: float = _setting(
+        DEFAULT_OPTIONS.attribution_minutes, "How long after an impression an event is its click.", 0
+    )
 
     max_candidates: int = _setting(10_000, "The most candidates in a request, and items in a ranking.", 1)
-    max_events: int = _setting(10_000, "The most events, or items, in a request.", 1)
+    max_events: int = _setting(10_000, "The most events, items or items shown in a request.", 1)
     max_body_bytes: int = _setting(4 * 1024 * 1024, "The largest request body.", 1)
     max_rank_work: int = _setting(20_000_000_000, "The most multiply-adds for ranking a whole catalogue.", 1)
     shortlist: int = _setting(1000, "Items of a large catalogue that are scored in full. 0 is all.", 0)
@@ -112,7 +116,10 @@ class Settings:
 
     def store_options(self) -> StoreOptions:
         idle = self.expire_idle_days and self.expire_idle_days * 86400
-        return StoreOptions(self.namespace, self.store_timeout, self.look_back, self.keep_events, idle)
+        retention = self.keep_events, idle, self.keep_impressions_days
+        return StoreOptions(
+            self.namespace, self.store_timeout, self.look_back, *retention, self.attribution_minutes
+        )
 
     def worker_threads(self) -> int:
         return self.threads or max(1, available_cpus() // self.workers)

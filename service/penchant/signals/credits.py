@@ -10,10 +10,8 @@ import numpy as np
 from numba import types
 
 from penchant.compiling import compile_kernel
-from penchant.signals import DAY
+from penchant.signals import MOST_REPEATS, REPEAT_SPAN
 
-# A row counts unless the pair has this many of its kind in the span before it. That caps a bot's share.
-MOST_REPEATS, REPEAT_SPAN = 3, 7 * DAY
 NO_IMPRESSION = -1
 
 

@@ -18,6 +18,7 @@ from redis.asyncio.sentinel import (
     SentinelManagedSSLConnection,
 )
 from redis.backoff import NoBackoff
+from redis.client import NEVER_DECODE
 from redis.exceptions import ResponseError, SlotNotCoveredError
 
 from penchant.stores.redis.tls import accepting_names
@@ -38,6 +39,14 @@ SETTINGS: dict[str, Any] = {
     "protocol": 2,
     "driver_info": None,
 }
+
+
+class BinaryCommand(tuple):
+    """A command whose reply stays bytes."""
+
+
+def _decoding(words: Command) -> dict[str, bool]:
+    return {NEVER_DECODE: True} if type(words) is BinaryCommand else {}
 
 
 def open_topology(url: RedisUrl, timeout: float) -> "Topology":
@@ -102,7 +111,7 @@ class PooledTopology(Topology):
             await connection.send_packed_command(b"".join(map(pack_command, commands)), check_health=False)
             for words in commands:
                 try:
-                    replies.append(await self._redis.parse_response(connection, words[0]))
+                    replies.append(await self._redis.parse_response(connection, words[0], **_decoding(words)))
                 except ResponseError as error:
                     replies.append(error)
         except BaseException:
@@ -213,12 +222,12 @@ class ClusterTopology(Topology):
         target = {"target_nodes": primary} if primary else {}
         if len(commands) == 1:  # a pipeline starts further tasks
             try:
-                return [await self._redis.execute_command(*commands[0], **target)]
+                return [await self._redis.execute_command(*commands[0], **target, **_decoding(commands[0]))]
             except ResponseError as error:
                 return [error]
         pipeline = self._redis.pipeline()
         for words in commands:
-            pipeline.execute_command(*words, **target)
+            pipeline.execute_command(*words, **target, **_decoding(words))
         return await pipeline.execute(raise_on_error=False)
 
     async def drop_idle_connections(self) -> None:

@@ -40,7 +40,7 @@ class SqliteFile:
         self._files = [path, Path(f"{path.resolve()}-wal")]
         self._opened_inodes = self._inodes()
         self._replaced = False
-        self._waiting: deque[tuple[Change, Future[None]]] = deque()
+        self._waiting: deque[tuple[Change, Future[Any]]] = deque()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="penchant-sqlite")
 
     def read(self, query: str, parameters: Sequence[object] = ()) -> list[Any]:
@@ -71,12 +71,12 @@ class SqliteFile:
         if self._replaced or self._inodes() != self._opened_inodes:
             await asyncio.wrap_future(self._thread.submit(self._require_in_place))
 
-    async def write(self, change: Change) -> None:
-        """Returns when `change` is on disk."""
-        done: Future[None] = Future()
+    async def write(self, change: Change) -> Any:
+        """Returns what `change` did, when that is on disk."""
+        done: Future[Any] = Future()
         self._waiting.append((change, done))
         self._thread.submit(self._commit_waiting)
-        await asyncio.wrap_future(done)
+        return await asyncio.wrap_future(done)
 
     async def close(self) -> None:
         with suppress(StoreUnavailable):
@@ -90,15 +90,14 @@ class SqliteFile:
         group = [self._waiting.popleft() for _ in range(len(self._waiting))]
         self._commit([(change, done) for change, done in group if done.set_running_or_notify_cancel()])
 
-    def _commit(self, group: list[tuple[Change, Future[None]]]) -> None:
+    def _commit(self, group: list[tuple[Change, Future[Any]]]) -> None:
         if not group:
             return
         try:
             self._require_in_place()
             with self._writer:
                 self._writer.execute("BEGIN IMMEDIATE")
-                for change, _ in group:
-                    change(self._writer)
+                results = [change(self._writer) for change, _ in group]
             self._require_in_place()
         except sqlite3.DatabaseError as error:
             message = f"cannot write to the store {self._path}: {_explain(error)}"
@@ -111,8 +110,8 @@ class SqliteFile:
                 for member in group:
                     self._commit([member])
         else:
-            for _, done in group:
-                done.set_result(None)
+            for (_, done), result in zip(group, results, strict=True):
+                done.set_result(result)
 
     def _require_in_place(self) -> None:
         """SQLite goes on writing to a deleted file without an error, and those writes are lost."""

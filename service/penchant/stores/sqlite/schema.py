@@ -41,6 +41,29 @@ MIGRATIONS = [
     ALTER TABLE new_items RENAME TO items;
     CREATE INDEX changed_items ON items (namespace, revision)
     """,
+    # `impressions` holds whole pages, and `shown` their items in the order in which requests read them.
+    """
+    CREATE TABLE impressions (namespace TEXT, user_id TEXT, timestamp INTEGER, page TEXT NOT NULL);
+    CREATE INDEX impressions_of_user ON impressions (namespace, user_id, timestamp);
+    CREATE INDEX impressions_by_time ON impressions (namespace, timestamp);
+    CREATE TABLE shown (
+        namespace TEXT, user_id TEXT, timestamp INTEGER, item_id TEXT,
+        PRIMARY KEY (namespace, user_id, timestamp, item_id)
+    ) WITHOUT ROWID;
+    CREATE TABLE counters (
+        namespace TEXT, revision INTEGER, item_id TEXT NOT NULL, record BLOB NOT NULL,
+        PRIMARY KEY (namespace, revision)
+    ) WITHOUT ROWID;
+    CREATE UNIQUE INDEX counters_of_item ON counters (namespace, item_id);
+    CREATE TABLE deletions (
+        namespace TEXT, place INTEGER, deletion TEXT NOT NULL,
+        PRIMARY KEY (namespace, place)
+    ) WITHOUT ROWID;
+    CREATE TABLE marks (
+        namespace TEXT, name TEXT, value TEXT NOT NULL, lapses_at REAL,
+        PRIMARY KEY (namespace, name)
+    ) WITHOUT ROWID
+    """,
 ]
 
 

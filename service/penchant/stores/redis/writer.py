@@ -1,0 +1,125 @@
+"""Write a user's rows to Redis, and read in the same exchange the earlier ones that bear on their credit.
+
+The commands go in one packet to one server, which runs them back to back. A script or a transaction would make
+that certain, but Cluster refuses both for as long as the user's slot is moving.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from penchant.stores.base import StoreOptions
+from penchant.stores.redis.client import RedisClient
+from penchant.stores.redis.members import UserKeys, user_keys
+from penchant.stores.redis.topology import Command
+from penchant.stores.writes import MOST_EARLIER_ROWS, ROWS_PER_WRITE, Row, UserWrite, Written, page_text
+
+COMMANDS_PER_EXCHANGE = 1000
+
+Plan = dict[str, Command]  # in order, each under the name by which its reply is read
+
+
+class RedisWriter:
+    def __init__(self, client: RedisClient, prefix: str, options: StoreOptions) -> None:
+        self._client, self._prefix, self._options = client, prefix, options
+        self.idle_ms = math.ceil((options.expire_idle_seconds or 0) * 1000)
+
+    async def write(self, writes: Iterable[UserWrite]) -> list[Written]:
+        written: list[Written] = []
+        batch, size = [], 0
+        for write in writes:
+            batch.append((write, plan := self._plan(write)))
+            size += len(plan) + len(write.events) // 20 + len(write.impressions)
+            if size >= COMMANDS_PER_EXCHANGE:
+                written += await self._exchange(batch)
+                batch, size = [], 0
+        return written + await self._exchange(batch)
+
+    def _plan(self, write: UserWrite) -> Plan:
+        keys, reach = user_keys(self._prefix, write.user_id), self._options.reach
+        near = (write.last + reach, write.first - reach, "LIMIT", 0, MOST_EARLIER_ROWS)
+        plan: Plan = {
+            "near events": ("ZREVRANGEBYSCORE", keys.events, *near),
+            "near shown": ("ZREVRANGEBYSCORE", keys.shown, *near),
+        }
+        if write.impressions or not write.events:
+            plan["counted"] = ("ZSCORE", keys.counted, "")
+        # Newest first, because Redis looks for a member's place from the oldest end of a small set.
+        if pages := write.impressions[::-1]:
+            shown = [(page.timestamp, f"{item}\0{page.timestamp}") for page in pages for item in page.items]
+            plan["start counting"] = ("ZADD", keys.counted, "NX", write.first - 1, "")
+            plan["pages"] = _zadd(keys.pages, [(page.timestamp, page_text(page)) for page in pages])
+            plan["shown"] = _zadd(keys.shown, shown)
+        if events := write.events[::-1]:
+            members = [(time, f"{item}\0{behavior}\0{time}") for _, time, item, behavior in events]
+            plan["events"] = _zadd(keys.events, members)
+            plan["count"] = ("ZADD", keys.counted, "XX", "GT", events[0][1], "")
+            plan |= self._retention(keys.events)
+        return plan
+
+    def _retention(self, key: str) -> Plan:
+        """What follows each write of events. PERSIST lifts an expiry that earlier settings left."""
+        plan: Plan = {"expiry": ("PEXPIRE", key, self.idle_ms) if self.idle_ms else ("PERSIST", key)}
+        if keep := self._options.keep_events:
+            plan |= {"trimmed": ("ZREMRANGEBYRANK", key, 0, -keep - 1), "oldest": ("ZRANGE", key, 0, 0)}
+        return plan
+
+    async def _exchange(self, batch: Sequence[tuple[UserWrite, Plan]]) -> list[Written]:
+        replies = iter(await self._client.pipeline([words for _, plan in batch for words in plan.values()]))
+        written = []
+        for write, plan in batch:
+            reply = {name: next(replies) for name in plan}
+            streamed = await self._claim_streamed(write, reply) if "counted" in reply else []
+            if streamed or reply.get("events") or reply.get("shown"):
+                written.append(_outcome(write, reply, streamed))
+        return [each for each in written if each.added]
+
+    async def _claim_streamed(self, write: UserWrite, reply: dict[str, Any]) -> list[Row]:
+        """Events past the counted one came from another program. Its clicks must count, as the impressions did."""
+        counted, newest = reply["counted"], _rows(reply["near events"][:1], True)
+        if not newest or newest[0][1] <= (write.first - 1 if counted is None else counted):
+            return []
+        key = user_keys(self._prefix, write.user_id).counted
+        moved = await self._client.call("ZADD", key, "XX", "GT", "CH", newest[0][1], "")
+        if counted is None or not (moved or write.events):
+            return []
+        return [row for row in _rows(reply["near events"], True) if row[1] > counted]
+
+    async def move(self, source: UserKeys, target: UserKeys) -> None:
+        """A member leaves only once it has arrived, and one that is written meanwhile is moved too."""
+        for name in ("pages", "shown", "events"):
+            old, new = getattr(source, name), getattr(target, name)
+            while scored := await self._client.call("ZRANGE", old, 0, ROWS_PER_WRITE - 1, "WITHSCORES"):
+                commands = [_zadd(new, zip(scored[1::2], scored[::2], strict=True))]
+                if name == "events":
+                    commands += [("ZADD", target.counted, "XX", "GT", scored[-1], "")]
+                    commands += self._retention(new).values()
+                await self._client.pipeline(commands)
+                await self._client.call("ZREM", old, *scored[::2])
+        await self._client.call("UNLINK", source.counted)
+
+
+def _outcome(write: UserWrite, reply: dict[str, Any], streamed: list[Row]) -> Written:
+    items = write.items().union(row[0] for row in streamed)
+    near = {
+        is_event: [member for member in reply[name] if member.partition("\0")[0] in items]
+        for is_event, name in ((True, "near events"), (False, "near shown"))
+    }
+    earlier = list({*_rows(near[True], True), *_rows(near[False], False)}.difference(streamed))
+    oldest = _rows(reply["oldest"], True) if reply.get("trimmed") else []
+    written = write.outcome(earlier, oldest[0][1] if oldest else None)
+    return written._replace(added=[*{*written.added, *streamed}], streamed=True) if streamed else written
+
+
+def _rows(members: list[str], is_event: bool) -> list[Row]:
+    """Without those that another program has misspelt, which must not fail a write."""
+    rows = []
+    for member in members:
+        with suppress(ValueError):
+            rows.append((member.partition("\0")[0], int(member.rpartition("\0")[2]), is_event))
+    return rows
+
+
+def _zadd(key: str, scored: Iterable[tuple[Any, str]]) -> Command:
+    return ("ZADD", key, *(word for pair in scored for word in pair))
