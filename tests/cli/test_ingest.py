@@ -6,7 +6,7 @@ from datetime import date, timedelta
 
 import pytest
 
-from penchant.cli import main, transfer
+from penchant.cli import ingesting, main
 from penchant.datafiles import connect, read_items
 from penchant.datafiles.catalogue_dump import write_catalogue
 from penchant.history import Event, Item
@@ -55,7 +55,7 @@ def test_only_clicks_are_stored_and_a_second_run_changes_nothing(penchant, store
     )
     expected = [Event("007", NOON * SECOND, "hat", "buy"), Event("é", (NOON - 1) * SECOND, "☂")]
     for _ in range(2):
-        code, out, err = penchant("ingest", log, "--column", "user_id=Customer")
+        code, out, err = penchant("ingest", log, "--column", "user_id=Customer", "--no-impressions")
         assert (code, out) == (0, f"ingested 2 events into {store.store.description}\n")
         assert "1 with no user" in err and "1 row with label 0" in err and "3/3" in err
         assert "1 of those read is a repeat" in err and "ignored columns: device" in err
@@ -65,7 +65,7 @@ def test_only_clicks_are_stored_and_a_second_run_changes_nothing(penchant, store
 
 
 def test_users_that_span_batches_are_whole_and_trimmed(penchant, store, tmp_path, monkeypatch):
-    monkeypatch.setattr(transfer, "EVENTS_PER_BATCH", 1300)
+    monkeypatch.setattr(ingesting, "ROWS_PER_BATCH", 1300)
     events = [Event(f"u{n % 3}", (NOON + n * 7 % 4500) * SECOND, f"i{n}") for n in range(4500)]
     rows = (f"{user},{item},{time}" for user, time, item, _ in events)
     log = write(tmp_path / "log.csv", "user_id,item_id,timestamp", *rows)
@@ -125,7 +125,7 @@ def test_a_fault_in_either_file_stores_nothing(penchant, store, tmp_path, last_e
 
 def test_a_log_with_no_clicks_stores_nothing(penchant, store, tmp_path):
     log = write(tmp_path / "log.csv", "user_id,item_id,timestamp,label", f"u,a,{NOON},0")
-    code, out, err = penchant("ingest", log)
+    code, out, err = penchant("ingest", log, "--no-impressions")
     assert (code, out) == (2, "") and "every label is 0" in err
 
 

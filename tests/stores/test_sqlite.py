@@ -83,7 +83,7 @@ def test_waiting_writes_block_neither_the_loop_nor_reads_and_fail_alone(path):
         assert await store.events("u") == []
         assert not writes.done()
         other.rollback()
-        assert [type(result) for result in await writes] == [type(None), OverflowError, type(None)]
+        assert [type(result) for result in await writes] == [list, OverflowError, list]
 
     with BlockingStore(f"sqlite:///{path}") as store, closing(sqlite3.connect(path)) as other:
         store.run(scenario(store.store, other))

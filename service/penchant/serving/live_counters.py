@@ -104,9 +104,9 @@ class LiveCounters:
     async def _recount_once(self) -> None:
         """For a store that an earlier release wrote, or whose load was cut short. One worker does it."""
         try:
-            if await self._store.set_mark(COUNTED, LOADING, LOADING_SECONDS, replace=False) is None:
-                if items := await recount(self._store):
-                    log.info("counted the stored events and impressions of %d items", items)
+            taken = await self._store.set_mark(COUNTED, LOADING, LOADING_SECONDS, replace=False)
+            if not taken and (items := await recount(self._store)):
+                log.info("counted the stored events and impressions of %d items", items)
         except StoreUnavailable as error:
             log.warning("the items' counters could not be rebuilt: %s", error)
             await asyncio.sleep(LOADING_SECONDS)

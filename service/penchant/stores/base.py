@@ -113,7 +113,7 @@ class StoredCounters(ABC):
 
     @abstractmethod
     async def add(self, ids: Sequence[str], records: "np.ndarray", writer: str, number: int) -> None:
-        """Merge changes into distinct ids' records. Safe to repeat: a writer's numbers rise with the clock."""
+        """Merge changes into these ids' records. `number` rises with the clock, and makes a repeat safe."""
 
     @abstractmethod
     async def changed(self, revision: int) -> CounterPage:

@@ -11,7 +11,7 @@ from penchant.stores.redis.topology import BinaryCommand
 
 WRITER_MEMORY = 24 * 3600 * 10**6  # microseconds for which a writer's last number is kept
 
-# `signals.counters.merged`, for writers that share a record. ARGV: the writer, its number, then ids and changes.
+# As `signals.counters.merged`. ARGV: the writer, its number, then ids and changes.
 ADD = f"""
 if redis.call('ZADD', KEYS[3], 'GT', 'CH', ARGV[2], ARGV[1]) == 0 then return end
 local layout, half_lives = '<{"d" * FIELDS}', {{{", ".join(map(str, HALF_LIVES.values()))}}}

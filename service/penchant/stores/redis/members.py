@@ -3,10 +3,10 @@
     user      ITEM NUL BEHAVIOR NUL TIMESTAMP, for each event. Other programs write this too
     pages     the JSON of each impression
     shown     ITEM NUL TIMESTAMP, for each item of those
-    counted   one member, scored with the newest event that is in the counters. Only for users with impressions
+    counted   one member, scored as the newest event that the counters hold. Only beside impressions
 
-Redis orders equal scores by their members' bytes, and NUL sorts before any byte of an id, so the events are in
-history order.
+Redis orders equal scores by their members' bytes, and NUL sorts before any byte of an id, so the events
+are in history order.
 """
 
 import itertools

@@ -1,7 +1,7 @@
 """Write a user's rows to Redis, and read in the same exchange the earlier ones that bear on their credit.
 
-The commands go in one packet to one server, which runs them back to back. A script or a transaction would make
-that certain, but Cluster refuses both for as long as the user's slot is moving.
+The commands go in one packet to one server, which runs them back to back. A script or a transaction would
+make that certain, but Cluster refuses both for as long as the user's slot is moving.
 """
 
 import math
@@ -76,7 +76,7 @@ class RedisWriter:
         return [each for each in written if each.added]
 
     async def _claim_streamed(self, write: UserWrite, reply: dict[str, Any]) -> list[Row]:
-        """Events past the counted one came from another program. Its clicks must count, as the impressions did."""
+        """Events past the counted one came from another program. Left out, they would lower the rates."""
         counted, newest = reply["counted"], _rows(reply["near events"][:1], True)
         if not newest or newest[0][1] <= (write.first - 1 if counted is None else counted):
             return []

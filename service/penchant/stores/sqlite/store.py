@@ -56,7 +56,8 @@ ACTIVITY = f"""
         (SELECT json_group_array(item_id), json_group_array(behavior), json_group_array(timestamp)
             FROM ({NEWEST})),
         (SELECT json_group_array(item_id), json_group_array(timestamp) FROM (
-            SELECT item_id, timestamp FROM shown WHERE {USER} ORDER BY timestamp DESC, item_id DESC LIMIT ?4))"""
+            SELECT item_id, timestamp FROM shown WHERE {USER}
+            ORDER BY timestamp DESC, item_id DESC LIMIT ?4))"""
 NEAR = f"{USER} AND timestamp BETWEEN ?3 AND ?4 ORDER BY timestamp DESC LIMIT {MOST_EARLIER_ROWS}"
 EARLIER = f"""
     SELECT json_group_array(json_array(item_id, timestamp, is_event)) FROM (
@@ -72,7 +73,8 @@ OLD_PAGES = f"""
     SELECT user_id FROM impressions WHERE namespace = ? AND timestamp < ? LIMIT {IDLE_USERS_PER_BATCH}"""
 USERS_AFTER = f"""
     SELECT user_id FROM users WHERE namespace = ?1 AND user_id > ?2 UNION
-    SELECT user_id FROM impressions WHERE namespace = ?1 AND user_id > ?2 ORDER BY 1 LIMIT {USERS_PER_BATCH}"""
+    SELECT user_id FROM impressions WHERE namespace = ?1 AND user_id > ?2
+    ORDER BY 1 LIMIT {USERS_PER_BATCH}"""
 MARK = "SELECT value FROM marks WHERE namespace = ? AND name = ? AND coalesce(lapses_at > ?, 1)"
 LAST_AHEAD = f"SELECT max(timestamp) FROM events WHERE {USER} AND timestamp BETWEEN ?3 AND ?4"
 TRIM = f"""
@@ -188,7 +190,8 @@ class SqliteStore(Store):
             db.executemany(f"DELETE FROM {table} WHERE {USER}", [(self._namespace, user) for user in users])
 
     async def add_deletions(self, deletions: Sequence[str]) -> None:
-        query = "INSERT INTO deletions SELECT ?1, coalesce(max(place) + 1, 0), ?2 FROM deletions WHERE namespace = ?1"
+        query = """INSERT INTO deletions
+            SELECT ?1, coalesce(max(place) + 1, 0), ?2 FROM deletions WHERE namespace = ?1"""
         await self._file.write(lambda db: db.executemany(query, [(self._namespace, d) for d in deletions]))
 
     async def deletions(self, start: int) -> list[str]:
