@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from penchant.simulation import Shop
+from penchant.simulation import SPAN, START, Shop
 from support.programs import find_program
 from support.servers import Server, environment
 
@@ -24,13 +24,14 @@ def blocks(language):
 def write_exports(folder):
     shop = Shop(users=100, items=60)
     views, products = (block.splitlines()[:1] for block in blocks("text"))
-    for user, item, time in zip(*shop.events(2000).values(), strict=True):
-        views.append(
+    later = views.copy()
+    for user, item, time in zip(*shop.events(2400).values(), strict=True):
+        (views if time < START + 0.85 * SPAN else later).append(
             f"{1000 + user};A-{item:04};{datetime.fromtimestamp(time // 1000, UTC):%d/%m/%Y %T};view"
         )
     for item, category, title in zip(*shop.catalogue().values(), strict=True):
         products.append(f"A-{item:04};{category};{title};{item * 1.5}")
-    for name, lines in (("views.csv", views), ("products.csv", products)):
+    for name, lines in (("views.csv", views), ("later.csv", later), ("products.csv", products)):
         (folder / name).write_text("\r\n".join(lines), encoding="utf-8-sig")
 
 
@@ -51,10 +52,9 @@ def test_a_shops_export_ends_in_a_ranking(tmp_path):
         assert done.returncode == 0, done.stderr
         return done
 
-    assert (
-        "Features: category (item, categorical, 12 values), price (item, numeric)"
-        in shell("\n".join(prepare)).stderr
-    )
+    prepared = shell("\n".join(prepare))
+    assert "Features: category (item, categorical, 12 values), price (item, numeric)" in prepared.stderr
+    assert "the baselines. Against the best" in prepared.stdout and "overlap" not in prepared.stderr
     command = ("sh", "-c", f'exec {serve.strip()} "$@"', "sh")
     with Server(None, tmp_path, command=command, env=variables) as server:
         replies = shell(ask.replace("127.0.0.1:8000", f"127.0.0.1:{server.port}")).stdout

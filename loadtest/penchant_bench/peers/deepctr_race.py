@@ -30,11 +30,11 @@ from penchant.reporting.report import Row, Table
 from penchant.vocabulary import PADDING
 from penchant_train.data.dataset import Dataset, Sources
 from penchant_train.data.negatives import Negatives
-from penchant_train.evaluation.evaluate import mark_clicks
-from penchant_train.evaluation.holdout import load_holdout
+from penchant_train.evaluation.cases import GIVEN, Case, draw_cases
+from penchant_train.evaluation.holdout import Holdout, load_holdout
+from penchant_train.evaluation.measuring import measure_clicks
 from penchant_train.evaluation.metrics import ClickMetrics
-from penchant_train.evaluation.recommenders import Served
-from penchant_train.evaluation.trials import GIVEN, Trial, draw_trials
+from penchant_train.evaluation.replay import ServedModel
 from penchant_train.export.publishing import export
 from penchant_train.models.recipe import recipe_for_log
 from penchant_train.training.trainer import fit
@@ -90,17 +90,16 @@ class DeepCtrPeer:
             self._model.fit(inputs, labels, BATCH, verbose=0)
         return process_time() - started
 
-    def auc(self, trials: list[Trial]) -> float:
-        rows, history = self._past.items.vocabulary.rows, np.full((len(trials), STEPS), PADDING)
-        questions = [trial.questions[0] for trial in trials]
-        for steps, question in zip(history, questions, strict=True):
-            recent = rows(question.moment.history(STEPS))
+    def auc(self, cases: list[Case]) -> float:
+        rows, history = self._past.items.vocabulary.rows, np.full((len(cases), STEPS), PADDING)
+        for steps, case in zip(history, cases, strict=True):
+            recent = rows(case.seen[-STEPS:])
             steps[: len(recent)] = recent
-        positives = rows([question.item_id for question in questions])
-        negatives = rows([question.negatives[GIVEN] for question in questions])
+        positives = rows([case.positive for case in cases])
+        negatives = rows([case.negatives[GIVEN] for case in cases])
         scores = self._model.predict(self._inputs(positives, negatives, history, history), 4096).ravel()
-        user, clicked = np.tile(np.arange(len(trials)), 2), np.repeat([True, False], len(trials))
-        return ClickMetrics(user, clicked, scores, True)(np.ones(len(trials)))["AUC"]
+        user, clicked = np.tile(np.arange(len(cases)), 2), np.repeat([True, False], len(cases))
+        return ClickMetrics(user, clicked, scores, True)(np.ones(len(cases)))["AUC"]
 
     def _inputs(
         self, positives: np.ndarray, negatives: np.ndarray, history: np.ndarray, not_clicked: np.ndarray
@@ -117,29 +116,31 @@ class DeepCtrPeer:
 
 
 def train_peer(
-    past: Dataset, trials: list[Trial], most_epochs: int, seed: int, alpha: float
+    past: Dataset, cases: list[Case], most_epochs: int, seed: int, alpha: float
 ) -> Iterator[TrainingResult]:
     """One training, until it stops improving. Its seconds add up."""
     peer, seconds, best = DeepCtrPeer(past, seed, alpha), 0.0, TrainingResult(0, 0, 0)
     for epoch in range(1, most_epochs + 1):
         seconds += peer.epoch()
-        result = TrainingResult(epoch, peer.auc(trials), seconds)
+        result = TrainingResult(epoch, peer.auc(cases), seconds)
         yield result
         best = result if result.auc > best.auc else best
         if epoch - best.epochs >= PATIENCE:
             return
 
 
-def train_penchant(past: Dataset, trials: list[Trial], seed: int) -> Iterator[TrainingResult]:
+def train_penchant(holdout: Holdout, cases: list[Case], seed: int) -> Iterator[TrainingResult]:
     """Each a training from scratch, because the learning rate's schedule spans the epochs."""
     for epochs in count(1):
-        recipe = recipe_for_log("dien", past, popularity_prior=False, epochs=epochs, seed=seed)
+        recipe = recipe_for_log("dien", holdout.past, popularity_prior=False, epochs=epochs, seed=seed)
         started = process_time()
-        scorer = fit(past, recipe)
+        scorer = fit(holdout.past, recipe)
         seconds = process_time() - started
         with tempfile.TemporaryDirectory(prefix="penchant-") as models:
-            served = Served(Model.load(export(scorer, Path(models)), device="cpu", threads=1))
-            auc = mark_clicks(served, trials)[GIVEN](np.ones(len(trials)))["AUC"]
+            served = Model.load(export(scorer, Path(models)), device="cpu", threads=1)
+            auc = measure_clicks(ServedModel(served, holdout.log), holdout, cases)[GIVEN](
+                np.ones(len(cases))
+            )["AUC"]
         yield TrainingResult(epochs, auc, seconds)
 
 
@@ -172,16 +173,16 @@ def race(
     holdout = load_holdout(Sources(events, items), pairs=pairs)
     if holdout.past.has_impressions:
         raise UserError(f"the race samples its own negatives. Remove the rows with label 0 from {events}")
-    past, trials = holdout.past, draw_trials(holdout).asked
+    past, cases = holdout.past, draw_cases(holdout).asked
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     theirs: list[TrainingResult] = []
     ours: list[TrainingResult] = []
     with threadpool_limits(1):
-        for result in train_peer(past, trials, peer_epochs, seed, peer_alpha):
+        for result in train_peer(past, cases, peer_epochs, seed, peer_alpha):
             print(f"DeepCTR-Torch: {result}", file=sys.stderr)
             theirs.append(result)
-        for result in train_penchant(past, trials, seed):
+        for result in train_penchant(holdout, cases, seed):
             print(f"Penchant: {result}", file=sys.stderr)
             ours.append(result)
             if result.auc > max(each.auc for each in theirs) or result.epochs == epochs:
@@ -191,9 +192,7 @@ def race(
         for name, results in (("DeepCTR-Torch", theirs), ("Penchant", ours))
         for result in results
     ]
-    print(
-        Table(f"DIEN on {len(trials):,} pairs, on one thread", rows, verdict(theirs, ours), digits=4).text()
-    )
+    print(Table(f"DIEN on {len(cases):,} pairs, on one thread", rows, verdict(theirs, ours), digits=4).text())
 
 
 if __name__ == "__main__":

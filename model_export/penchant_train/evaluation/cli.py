@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from penchant.cli import options
+from penchant.errors import UserError
 
 if TYPE_CHECKING:
     from penchant.datafiles import Layout
@@ -19,9 +20,7 @@ Events = Annotated[
 ]
 Test = Annotated[
     Path | None,
-    typer.Option(
-        metavar="FILE", help="The future. Default: each user's last event, or the newest impressions."
-    ),
+    typer.Option(metavar="FILE", help="The future, as events or impressions."),
 ]
 Pairs = Annotated[
     Path | None, typer.Option(metavar="FILE", help="The future as user_id, positive, negative.")
@@ -38,7 +37,7 @@ RankedUsers = Annotated[
     typer.Option(
         min=1,
         metavar="N",
-        help="Rank every item for this many of them. Default: --users, else by the catalogue.",
+        help="Rank every item for this many of them. Default: --users, else by the log's size.",
     ),
 ]
 Features = Annotated[list[str] | None, typer.Option(metavar="COLUMN[:KIND]", help="As in `train`.")]
@@ -46,6 +45,17 @@ Features = Annotated[list[str] | None, typer.Option(metavar="COLUMN[:KIND]", hel
 
 def say(line: str) -> None:
     print(line, file=sys.stderr)
+
+
+def _milliseconds(time: str) -> int:
+    from pydantic import TypeAdapter, ValidationError
+
+    from penchant.http.values import Timestamp
+
+    try:
+        return TypeAdapter(Timestamp).validate_python(time)
+    except ValidationError as error:
+        raise UserError(f"--test-from: {error.errors()[0]['ctx']['error']}") from None
 
 
 class StudyPart(StrEnum):
@@ -60,6 +70,11 @@ def evaluate(
     layout: "Layout",
     model: Annotated[Path, typer.Argument(help="MODELS/name, or MODELS/name/version.")],
     events: Events,
+    second: Annotated[Path | None, typer.Argument(metavar="[MODEL]", help="One to compare it with.")] = None,
+    test_from: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="Where the future begins. Default: after what was trained on."),
+    ] = None,
     test: Test = None,
     pairs: Pairs = None,
     items: Items = None,
@@ -70,14 +85,15 @@ def evaluate(
     device: Annotated[Literal["auto", "cpu", "cuda"], typer.Option(help="As in `serve`.")] = "auto",
     json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:
-    """Measure a model on held-out events, beside popularity and collaborative filtering."""
+    """Measure a model on later events than it trained on, beside simple baselines."""
     from penchant.model import Model
     from penchant_train.data.dataset import Sources
-    from penchant_train.evaluation import results
+    from penchant_train.evaluation.evaluate import evaluate
 
+    start = None if test_from is None else _milliseconds(test_from)
     sources = Sources(events, items, layout=layout)
-    served = Model.load(model, engine=engine, device=device)
-    found = results.evaluate(served, sources, test, pairs, users, ranked_users, seed, say)
+    models = [Model.load(path, engine=engine, device=device) for path in filter(None, (model, second))]
+    found = evaluate(models, sources, test, pairs, start, users, ranked_users, seed, say)
     print(found.json() if json else found.text())
 
 
@@ -112,7 +128,7 @@ def study(
     from penchant_train.data.dataset import Sources
     from penchant_train.evaluation.holdout import load_holdout
     from penchant_train.models.recipe import read_choices, recipe_for
-    from penchant_train.study.run_study import conduct
+    from penchant_train.study.run_study import run_study
     from penchant_train.training.pipeline import torch_device
 
     choices = (read_choices(config) if config else {}) | ({} if epochs is None else {"epochs": epochs})
@@ -127,5 +143,5 @@ def study(
         item_features=item_feature or (),
     )
     holdout = load_holdout(sources, test, pairs, say)
-    report = conduct(holdout, out, only or (), seeds, where, choices, users, ranked_users, say)
+    report = run_study(holdout, out, only or (), seeds, where, choices, users, ranked_users, say)
     print("\n\n".join(f"# {section.title}\n\n{section.text()}" for section in report.sections))

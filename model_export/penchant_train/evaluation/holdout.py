@@ -1,27 +1,40 @@
-"""A log in two parts: the past, which recommenders may know, and the future, which they must predict."""
+"""A log in two parts: the past, which recommenders may learn from, and the future, which they predict."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from penchant import datafiles
 from penchant.errors import UserError
-from penchant.vocabulary import RESERVED, Vocabulary
+from penchant.steps import tie_ranks
+from penchant.vocabulary import RESERVED, UNKNOWN, Vocabulary
 from penchant_train.data.dataset import Dataset, Sources, load_dataset
 from penchant_train.data.entities import Column, Entities
 
 NEWEST_SHARE = 0.2  # of an impression log
+ROW_FIELDS = [each.name for each in fields(Dataset) if each.type is np.ndarray]
 
 Pairs = dict[str, tuple[str, str]]  # user -> the item that they picked next, and one that they did not
 
 
 @dataclass
 class Holdout:
-    past: Dataset
-    future: Dataset | Pairs
+    log: Dataset  # both parts
+    held: np.ndarray  # [N] bool: the future
     description: str
+    own_past: Dataset | None = None  # if it was read by itself
+    negatives: dict[str, str] = field(default_factory=dict)  # by user, if the future was given as pairs
+
+    @cached_property
+    def past(self) -> Dataset:
+        return self.own_past or _part(self.log, ~self.held)
+
+    @cached_property
+    def on_impressions(self) -> bool:
+        return bool(self.log.shown[self.held].any())
 
 
 def load_holdout(
@@ -30,16 +43,21 @@ def load_holdout(
     pairs: Path | None = None,
     say: Callable[[str], None] = lambda line: None,
 ) -> Holdout:
+    """Without `test` or `pairs`, the log's own end is held out."""
     if test and pairs:
         raise UserError("--test and --pairs each name the future. Give one of them")
     log = load_dataset(sources, say)
     if pairs:
-        return Holdout(log, read_pairs(pairs, sources.layout), f"the pairs in {pairs.name}")
+        given = read_pairs(pairs, sources.layout)
+        negatives = {user_id: negative for user_id, (_, negative) in given.items()}
+        return Holdout(*_joined(log, _as_events(given, log)), f"the pairs in {pairs.name}", log, negatives)
     if test:
-        later = Sources(test, layout=sources.layout, behaviors=sources.behaviors, context=sources.context)
-        return Holdout(
-            log, load_dataset(replace(later, check_behaviors=False), say), f"the events in {test.name}"
-        )
+        later = replace(sources, events=test, items=None, users=None, check_behaviors=False)
+        if sources.items:
+            later = replace(later, item_features=())
+        if sources.users:
+            later = replace(later, user_features=())
+        return Holdout(*_joined(log, load_dataset(later, say)), f"the events in {test.name}", log)
     if log.has_impressions:
         held = log.timestamp > np.quantile(log.timestamp, 1 - NEWEST_SHARE)
         description = f"the newest {NEWEST_SHARE:.0%} of the impressions"
@@ -54,7 +72,7 @@ def load_holdout(
             f"holding out {description} of {datafiles.named(sources.events)} leaves no click to predict, "
             "or none before it. Use a longer log, or name the future with --test"
         )
-    return Holdout(_part(log, ~held), _part(log, held), description)
+    return Holdout(log, held, description)
 
 
 def read_pairs(path: Path, layout: datafiles.Layout) -> Pairs:
@@ -66,6 +84,69 @@ def read_pairs(path: Path, layout: datafiles.Layout) -> Pairs:
     if table.skipped or table.merged or not rows or not all(map(all, rows)):
         raise UserError(f"{path} needs one row for each user, with no blank cell ({table.summary()})")
     return {user_id: (positive, negative) for user_id, positive, negative in rows}
+
+
+def _as_events(pairs: Pairs, past: Dataset) -> Dataset:
+    """Each positive, just after the past ends."""
+    positives, count = Column.of([positive for positive, _ in pairs.values()]), len(pairs)
+    rows = {name: np.zeros(count, getattr(past, name).dtype) for name in ROW_FIELDS} | {
+        "user": np.arange(count) + RESERVED,
+        "item": positives.codes + RESERVED,
+        "timestamp": np.full(count, past.timestamp.max() + 1),
+        "acted": np.ones(count, bool),
+        "clicked": np.ones(count, bool),
+    }
+    return replace(
+        past,
+        items=Entities(Vocabulary(positives.values)),
+        users=Entities(Vocabulary(list(pairs))),
+        contexts={},
+        behavior=Column.of([past.target or ""] * count),
+        **rows,
+    )
+
+
+def _joined(past: Dataset, future: Dataset) -> tuple[Dataset, np.ndarray]:
+    """One log of both, and which of its rows are the future's. An event that both hold counts once."""
+    items, item_rows = _merged(past.items, future.items)
+    users, user_rows = _merged(past.users, future.users)
+    later = {name: getattr(future, name) for name in ROW_FIELDS}
+    later |= {"item": item_rows[future.item], "user": user_rows[future.user]}
+    rows = {name: np.r_[getattr(past, name), later[name]] for name in ROW_FIELDS}
+    behavior = _appended(past.behavior, future.behavior)
+    ties = np.r_[[0] * RESERVED, tie_ranks(items.vocabulary.ids)][rows["item"]]
+    event = behavior.codes, rows["item"], ties, rows["timestamp"], rows["user"]
+    order = np.lexsort((~rows["acted"], *event))
+    rows = {name: column[order] for name, column in rows.items()}
+    rows["again"] = rows["acted"] & np.all([np.diff(key[order], prepend=-1) == 0 for key in event], axis=0)
+    log = replace(
+        past,
+        items=items,
+        users=users,
+        contexts=_taken(_all_appended(past.contexts, future.contexts, len(future.item)), order),
+        behavior=Column(behavior.values, behavior.codes[order]),
+        **rows,
+    )
+    return log, order >= len(past.item)
+
+
+def _merged(known: Entities, others: Entities) -> tuple[Entities, np.ndarray]:
+    """`known` and then those that it lacks, and the row there for each row of `others`."""
+    ids = others.vocabulary.ids
+    new = np.flatnonzero(known.vocabulary.rows(ids) == UNKNOWN)
+    vocabulary = Vocabulary([*known.vocabulary.ids, *(ids[at] for at in new.tolist())])
+    attributes = _all_appended(known.attributes, _taken(others.attributes, new + RESERVED), len(new))
+    return Entities(vocabulary, attributes), np.r_[[0] * RESERVED, vocabulary.rows(ids)].astype(np.int32)
+
+
+def _all_appended(first: Mapping[str, Column], second: Mapping[str, Column], count: int) -> dict[str, Column]:
+    blank = Column([""], np.zeros(count, np.int32))
+    return {name: _appended(column, second.get(name, blank)) for name, column in first.items()}
+
+
+def _appended(first: Column, second: Column) -> Column:
+    values = Column.of([*first.values, *second.values])
+    return Column(values.values, values.codes[np.r_[first.codes, second.codes + len(first.values)]])
 
 
 def _part(log: Dataset, rows: np.ndarray) -> Dataset:
@@ -81,10 +162,7 @@ def _part(log: Dataset, rows: np.ndarray) -> Dataset:
         contexts=_taken(log.contexts, rows),
         behavior=Column(log.behavior.values, log.behavior.codes[rows]),
         item=np.argsort(order).astype(log.item.dtype)[log.item[rows]],
-        **{
-            name: getattr(log, name)[rows]
-            for name in ("user", "timestamp", "shown", "acted", "clicked", "again", "position")
-        },
+        **{name: getattr(log, name)[rows] for name in ROW_FIELDS if name != "item"},
     )
 
 

@@ -1,28 +1,22 @@
-"""`penchant evaluate`: a model's marks beside the baselines', and what could make them mislead."""
+"""Models' figures beside the baselines', with intervals, as tables, JSON and plain sentences."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 import orjson
 
-from penchant.history import Item
-from penchant.model import Model
 from penchant.reporting.report import Row, Table
-from penchant.vocabulary import RESERVED, UNKNOWN
-from penchant_train.data.dataset import Dataset, Sources
-from penchant_train.evaluation.evaluate import mark_clicks, mark_lists
-from penchant_train.evaluation.holdout import Holdout, load_holdout
-from penchant_train.evaluation.metrics import Metrics, intervals
-from penchant_train.evaluation.recommenders import BASELINES, Recommender, Served
-from penchant_train.evaluation.trials import Trial, Trials, draw_trials
+from penchant_train.evaluation.cases import Case
+from penchant_train.evaluation.metrics import NDCG, PAGE_AUC, PREDICTED, Metrics, interval, resampled
 
 FORMAT = 1
-MODEL = "model"
+MODELS = ("model", "second model")
 LENGTHS = {"0": 0, "1-4": 1, "5-9": 5, "10-19": 10, "20-49": 20, "50-99": 50, "100+": 100}  # each one's least
+WITH_INTERVALS = ("AUC", PAGE_AUC, NDCG, "MAP")
+IN_TABLES = (*WITH_INTERVALS, "log loss", PREDICTED, "Precision@1", "Precision@10", "Recall@10", "HR@10")
 
 
 @dataclass
@@ -31,159 +25,132 @@ class Estimate:
     low: float
     high: float
 
-    def __str__(self) -> str:
-        return "-" if math.isnan(self.value) else f"{self.value:.4f} ({self.low:.4f}-{self.high:.4f})"
+    def text(self, with_interval: bool = True) -> str:
+        bounds = f" ({self.low:.4f}-{self.high:.4f})" if with_interval else ""
+        return "-" if math.isnan(self.value) else f"{self.value:.4f}{bounds}"
+
+    def as_gap(self) -> str:
+        return f"{self.value:+.4f} ({self.low:+.4f} to {self.high:+.4f})"
+
+    @property
+    def relation(self) -> str:
+        """Of a gap between two recommenders."""
+        return "beats" if self.low > 0 else "loses to" if self.high < 0 else "cannot be told from"
 
 
 @dataclass
 class Comparison:
     """Every recommender on one task. The dictionaries go by recommender, and then by metric."""
 
+    title: str
     users: int
+    headline: str  # the metric that decides
     overall: dict[str, dict[str, Estimate]]
+    gaps: dict[str, dict[str, Estimate]]  # by model: its headline less each other recommender's
     by_history_length: dict[str, dict[str, Any]]
 
     @classmethod
-    def of(cls, marks: Mapping[str, Metrics], trials: Sequence[Trial], seed: int) -> "Comparison":
-        overall = {}
-        for name, metrics in marks.items():
-            values, bounds = metrics(np.ones(len(trials))), intervals(metrics, len(trials), seed)
-            overall[name] = {metric: Estimate(value, *bounds[metric]) for metric, value in values.items()}
-        group = np.digitize([trial.start.known for trial in trials], list(LENGTHS.values())) - 1
-        groups = {
-            label: {"users": int(inside.sum())}
-            | {name: metrics(inside * 1.0) for name, metrics in marks.items()}
-            for at, label in enumerate(LENGTHS)
-            if (inside := group == at).any()
-        }
-        return cls(len(trials), overall, groups)
+    def of(cls, title: str, metrics: Mapping[str, Metrics], cases: Sequence[Case], seed: int) -> "Comparison":
+        values = {name: measure(np.ones(len(cases))) for name, measure in metrics.items()}
+        # One seed resamples the same users for all, so a gap's interval compares them user by user.
+        draws = {name: resampled(measure, len(cases), seed) for name, measure in metrics.items()}
+        headline = next(metric for metric in (PAGE_AUC, "AUC", NDCG) if metric in values[MODELS[0]])
 
-    def tables(self, title: str, headline: str) -> list[Table]:
+        def estimate(name: str, metric: str) -> Estimate:
+            return Estimate(values[name][metric], *interval([draw[metric] for draw in draws[name]]))
+
+        def gap(name: str, other: str) -> Estimate:
+            gaps = [a[headline] - b[headline] for a, b in zip(draws[name], draws[other], strict=True)]
+            return Estimate(values[name][headline] - values[other][headline], *interval(gaps))
+
+        group = np.digitize([len(case.seen) for case in cases], list(LENGTHS.values())) - 1
+        return cls(
+            title,
+            len(cases),
+            headline,
+            {name: {metric: estimate(name, metric) for metric in values[name]} for name in metrics},
+            {
+                name: {other: gap(name, other) for other in metrics if other != name}
+                for name in MODELS
+                if name in metrics
+            },
+            {
+                label: {"users": int(inside.sum())}
+                | {name: measure(inside * 1.0) for name, measure in metrics.items()}
+                for at, label in enumerate(LENGTHS)
+                if (inside := group == at).any()
+            },
+        )
+
+    def best_baseline(self) -> str:
+        baselines = [name for name in self.overall if name not in MODELS]
+        return max(baselines, key=lambda name: self.overall[name][self.headline].value)
+
+    def clause(self, name: str, other: str) -> str:
+        gap, article = self.gaps[name][other], "the first " * (other in MODELS)
+        return f"{gap.relation} {article}{other} on {self.title}, by {self.headline} {gap.as_gap()}"
+
+    def tables(self) -> list[Table]:
         overall: list[Row] = [
-            {"": metric} | {name: str(found.get(metric, "-")) for name, found in self.overall.items()}
-            for metric in self.overall[MODEL]
+            {"": name} | {key: found[key].text(key in WITH_INTERVALS) for key in IN_TABLES if key in found}
+            for name, found in self.overall.items()
         ]
         by_length: list[Row] = [
             {"events": label, "users": group["users"]}
-            | {name: f"{group[name][headline]:.4f}".replace("nan", "-") for name in self.overall}
+            | {name: f"{group[name][self.headline]:.4f}".replace("nan", "-") for name in self.overall}
             for label, group in self.by_history_length.items()
         ]
         return [
-            Table(f"{title}: {self.users:,} users, with 95% intervals", overall),
-            Table(f"{headline} by history length", by_length),
+            Table(f"On {self.title}: {self.users:,} users, with 95% intervals", overall),
+            Table(f"{self.headline} by history length", by_length),
         ]
 
 
 @dataclass
-class Findings:
+class Evaluation:
     model: str
     version: int
-    held_out: str
-    users: int  # who have a held-out event
-    warnings: list[str]
-    click: dict[str, Comparison]  # on impressions, or against each kind of negative
-    top_n: Comparison | None  # None if nobody went on to a new item
+    held_out: str | None  # None if no event is later than the training
+    second: dict[str, Any] | None = None  # the second model's name and version
+    users: int = 0  # who have a held-out event
+    warnings: list[str] = field(default_factory=list)
+    click: dict[str, Comparison] = field(default_factory=dict)  # on impressions, or by kind of negative
+    top_n: Comparison | None = None  # None if nobody went on to a new item
+    top_n_with_repeats: Comparison | None = None  # None if nobody went back to an old one
+    validation: dict[str, dict[str, float]] = field(default_factory=dict)  # by model, if nothing is held out
+    verdict: str = ""
 
     def json(self) -> str:
         return orjson.dumps({"format": FORMAT, **asdict(self)}, option=orjson.OPT_INDENT_2).decode()
 
     def text(self) -> str:
-        tables = [
-            table for way, found in self.click.items() for table in found.tables(f"Click, {way}", "AUC")
-        ]
-        tables += self.top_n.tables("Top-N, all unseen items", "MAP") if self.top_n else []
-        heading = f"{self.model} version {self.version}, on {self.held_out} ({self.users:,} users)"
-        return "\n\n".join([heading, *(table.text() for table in tables)])
+        heading = f"{self.model} version {self.version}"
+        if self.second:
+            heading += f", and as the second model {self.second['model']} version {self.second['version']}"
+        if self.held_out:
+            heading += f", on {self.held_out} ({self.users:,} users)"
+        comparisons = filter(None, [*self.click.values(), self.top_n, self.top_n_with_repeats])
+        tables = [table for comparison in comparisons for table in comparison.tables()]
+        names = dict.fromkeys(name for found in self.validation.values() for name in found)
+        if rows := [
+            {"": name} | {model: found.get(name) for model, found in self.validation.items()}
+            for name in names
+            if name.endswith(("auc", "log_loss"))
+        ]:
+            tables.append(Table("Validation figures, from training", rows, digits=4))
+        return "\n\n".join([heading, *(table.text() for table in tables), self.verdict])
 
 
-def evaluate(
-    model: Model,
-    sources: Sources,
-    test: Path | None = None,
-    pairs: Path | None = None,
-    users: int | None = None,
-    ranked_users: int | None = None,
-    seed: int = 0,
-    say: Callable[[str], None] = lambda line: None,
-) -> Findings:
-    holdout = load_holdout(_as_trained(sources, model), test, pairs, say)
-    if sources.items:
-        _add_new_items(model, holdout.past)
-    trials = draw_trials(holdout, users, ranked_users, seed)
-    warnings = list(_warnings(model, holdout, trials, separate=test is not None))
-    for warning in warnings:
-        say(f"warning: {warning}")
-
-    recommenders: dict[str, Recommender] = {MODEL: Served(model)}
-    recommenders |= {name: baseline(holdout.past) for name, baseline in BASELINES.items()}
-    say(f"Scoring for {len(trials.asked):,} users.")
-    clicks = {name: mark_clicks(recommender, trials.asked) for name, recommender in recommenders.items()}
-    click = {
-        way: Comparison.of({name: marks[way] for name, marks in clicks.items()}, trials.asked, seed)
-        for way in clicks[MODEL]
-    }
-    top_n = None
-    if trials.ranked:
-        say(f"Ranking {len(model.catalogue):,} items for {len(trials.ranked):,} users.")
-        lists = {name: mark_lists(recommender, trials.ranked) for name, recommender in recommenders.items()}
-        top_n = Comparison.of(lists, trials.ranked, seed)
-    return Findings(model.name, model.version, holdout.description, trials.population, warnings, click, top_n)
-
-
-def _as_trained(sources: Sources, model: Model) -> Sources:
-    item_features = [feature.name for feature in model.manifest.item_features] if sources.items else []
-    return replace(
-        sources,
-        behaviors=model.rule.behaviors,
-        check_behaviors=False,
-        context=sorted(model.context_names),
-        item_features=item_features,
-    )
-
-
-def _add_new_items(model: Model, past: Dataset) -> None:
-    """As `penchant ingest --items` would."""
-    ids = past.items.vocabulary.ids
-    new = np.flatnonzero(model.catalogue.vocabulary.rows(ids) == UNKNOWN).tolist()
-    model.update_items(Item(ids[at], past.items.attributes_at(at + RESERVED)) for at in new)
-
-
-def _warnings(model: Model, holdout: Holdout, trials: Trials, separate: bool) -> Iterator[str]:
-    card, future = model.manifest, holdout.future
-    if isinstance(future, Dataset) and card.trained_on:
-        first, last = card.trained_on
-        if inside := np.count_nonzero((future.timestamp >= first) & (future.timestamp <= last)):
-            remedy = (
-                "That is expected if the log was split user by user, and the model never saw the test file"
-                if separate
-                else "Give later events with --test, or use `penchant study`, which trains without them"
-            )
-            yield (
-                f"{inside:,} of the {len(future.timestamp):,} held-out events overlap the period that the "
-                f"model was trained on ({_day(first)} to {_day(last)}), so its figures may be too good. "
-                f"{remedy}."
-            )
-    on_impressions = isinstance(future, Dataset) and future.has_impressions
-    if card.popularity_prior and not on_impressions:
-        yield (
-            "the model has a popularity prior, so negatives drawn by popularity are unfair to it: they mark "
-            "it down for favouring best-sellers. Read the uniform negatives and the top-N figures, or train "
-            "with --no-popularity-prior to measure personal fit alone."
-        )
-    if on_impressions and card.labels == "sampled":
-        yield (
-            "the model was not trained on impressions, so its scores are not click rates, and its log loss "
-            "and calibration error mean little here."
-        )
-    if not any(trial.start.known for trial in trials.asked):
-        yield "no evaluated user has an earlier event. Check that the files share their user ids."
-    wanted = [item_id for trial in trials.ranked for item_id in trial.wanted]
-    if unknown := np.count_nonzero(model.catalogue.vocabulary.rows(wanted) == UNKNOWN):
-        yield (
-            f"the model does not know the item of {unknown:,} of {len(wanted):,} held-out clicks, which "
-            "count as misses in top-N. --items adds new items to its catalogue."
-        )
-
-
-def _day(milliseconds: int) -> str:
-    return str(np.datetime64(milliseconds, "ms").astype("datetime64[D]"))
+def verdict(tasks: Sequence[Comparison]) -> str:
+    """Each model against the best baseline at each task, and then the second against the first."""
+    sentences = []
+    for name in tasks[0].gaps:
+        rivals = [(task, task.best_baseline()) for task in tasks]
+        wins = sum(task.gaps[name][rival].low > 0 for task, rival in rivals)
+        outcome = "beats the" if wins == len(tasks) else "does not beat all the"
+        details = "; and it ".join(task.clause(name, rival) for task, rival in rivals)
+        sentences.append(f"The {name} {outcome} baselines. Against the best of them, it {details}.")
+    first, second = MODELS
+    if second in tasks[0].gaps:
+        sentences.append(f"The {second} {'; and it '.join(task.clause(second, first) for task in tasks)}.")
+    return "\n".join(sentences)

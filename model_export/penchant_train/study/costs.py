@@ -44,10 +44,10 @@ def _requests(runs: Runs, steps: int) -> list[Query]:
     items, random = runs.holdout.past.items.vocabulary.ids, np.random.default_rng(0)
     return [
         Query(
-            trial.start.user_id,
+            case.visit.user_id,
             [items[at] for at in random.integers(len(items), size=CANDIDATES)],
-            trial.start.history(steps),
-            trial.start.context,
+            case.seen[-steps:],
+            case.visit.context,
         )
-        for trial in runs.trials.asked[:REQUESTS]
+        for case in runs.cases.asked[:REQUESTS]
     ]

@@ -5,7 +5,7 @@ import torch
 from sklearn.decomposition import PCA
 
 from penchant.reporting.report import Plot, Row, Section, Table
-from penchant_train.evaluation.trials import Moment
+from penchant_train.evaluation.replay import Visit
 from penchant_train.models.evolution import Evolution
 from penchant_train.models.scorer import Scorer
 from penchant_train.study.runs import Runs
@@ -18,16 +18,14 @@ STRANGERS = 500  # items among which the unrelated one is sought
 def section(runs: Runs) -> Section:
     scorer = runs.scorer(runs.recipes("dien", evolution="augru")[0])
     steps = min(MOST_STEPS, scorer.recipe.history_length)
-    trial = max(runs.trials.ranked, key=lambda trial: min(trial.start.known, steps), default=None)
-    if trial is None or trial.start.known == 0:
+    case = max(runs.cases.wanting_new, key=lambda case: min(len(case.seen), steps), default=None)
+    if case is None:
         return Section(
             TITLE, [], "No user has both a history and a new item after it, so there is no picture."
         )
-    moment, history = trial.start, trial.start.history(steps)
-    later = moment.clicks[moment.known :]
-    related = next((item_id for item_id in later if item_id in trial.wanted), min(trial.wanted))
-    unrelated = _unrelated(scorer, moment, history)
-    attention, states = evolving_states(scorer, moment, history, [unrelated, related])
+    visit, history, related = case.visit, case.seen[-steps:], case.new[0]
+    unrelated = _unrelated(scorer, visit, history)
+    attention, states = evolving_states(scorer, visit, history, [unrelated, related])
     points = PCA(2).fit_transform(states.reshape(-1, states.shape[2])).reshape(3, -1, 2)
     names = ("no attention", "unrelated candidate", "related candidate")
     paths = {name: [(x, y) for x, y in path] for name, path in zip(names, points.tolist(), strict=True)}
@@ -49,7 +47,7 @@ def section(runs: Runs) -> Section:
             ),
             Table("Attention over the history", rows, note, names=2),
         ],
-        f"User {moment.user_id} is the first in the sample with a history this long. The related candidate "
+        f"User {visit.user_id} is the first in the sample with a history this long. The related candidate "
         f"is the item that they went on to pick: {_described(scorer, related)}. The unrelated one is "
         f"{_described(scorer, unrelated)}, the worst fit in a sample of the catalogue. Without attention, "
         "every step has the same weight. The three paths start together, at the zero state, and each "
@@ -59,10 +57,10 @@ def section(runs: Runs) -> Section:
 
 @torch.no_grad()
 def evolving_states(
-    scorer: Scorer, moment: Moment, history: list[str], candidates: list[str]
+    scorer: Scorer, visit: Visit, history: list[str], candidates: list[str]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Even attention, then each of C candidates' [T, 1 + C], and the states under each [1 + C, 1 + T, H]."""
-    values = scorer.trace(moment.user_id, candidates, history, moment.context)
+    values = scorer.trace(visit.user_id, candidates, history, visit.context)
     even = torch.full((1, len(history), 1), 1 / len(history))
     attention = torch.cat([even, values["attention"]], 2)
     evolution = scorer.network.stages["evolve"]
@@ -71,10 +69,10 @@ def evolving_states(
     return attention[0].double().numpy(), torch.stack([torch.zeros_like(states[0]), *states], 2)[0].numpy()
 
 
-def _unrelated(scorer: Scorer, moment: Moment, history: list[str]) -> str:
+def _unrelated(scorer: Scorer, visit: Visit, history: list[str]) -> str:
     ids = scorer.items.vocabulary.ids
     sample = [ids[at] for at in np.random.default_rng(0).permutation(len(ids))[:STRANGERS]]
-    return sample[int(scorer.trace(moment.user_id, sample, history, moment.context)["logits"].argmin())]
+    return sample[int(scorer.trace(visit.user_id, sample, history, visit.context)["logits"].argmin())]
 
 
 def _described(scorer: Scorer, item_id: str) -> str:

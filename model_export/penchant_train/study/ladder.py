@@ -35,8 +35,8 @@ def recipes_of(runs: Runs, rung: str) -> list[Recipe]:
 
 def section(runs: Runs) -> Section:
     recipes = {rung: recipes_of(runs, rung) for rung in RUNGS}
-    marks = {rung: list(map(runs.clicks, each)) for rung, each in recipes.items()}
-    standings, spent = Standings("AUC", marks), costs.measure(runs, recipes)
+    measurements = {rung: list(map(runs.clicks, each)) for rung, each in recipes.items()}
+    standings, spent = Standings("AUC", measurements), costs.measure(runs, recipes)
     gains = {rung: standings.gap(rung, PLAIN) for rung in RUNGS if rung != PLAIN}
     parts: list[Table | Plot] = [
         Table(f"Click, {runs.protocol}", [standings.row(rung) for rung in RUNGS], standings.note, digits=4),
@@ -55,7 +55,7 @@ def section(runs: Runs) -> Section:
     if runs.seeds > 1:
         by_seed: list[Row] = [
             {"model": rung} | {f"seed {seed}": one.figures["AUC"] for seed, one in enumerate(each)}
-            for rung, each in marks.items()
+            for rung, each in measurements.items()
         ]
         parts.append(Table("AUC by seed", by_seed, digits=4))
     return Section(

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from penchant.reporting.report import Plot, Row, Section, Table
+from penchant_train.evaluation.baselines import CLASSIC
 from penchant_train.evaluation.metrics import CUTOFFS as USUAL_CUTOFFS
-from penchant_train.evaluation.recommenders import BASELINES
 from penchant_train.models.recipe import Recipe
 from penchant_train.study import costs
 from penchant_train.study.runs import CUTOFFS, Contender, Runs
@@ -24,14 +24,14 @@ CURVES = ("Precision", "Recall")
 
 def section(runs: Runs) -> Section:
     recipes = {name: runs.recipes(kind) for name, kind in KINDS.items()}
-    contenders: dict[str, Sequence[Contender]] = {**recipes, **{name: [name] for name in BASELINES}}
+    contenders: dict[str, Sequence[Contender]] = {**recipes, **{name: [name] for name in CLASSIC}}
     clicks = Standings("AUC", {name: list(map(runs.clicks, each)) for name, each in contenders.items()})
     rows = [clicks.row(name) for name in contenders]
     parts: list[Table | Plot] = [Table(f"Click, {runs.protocol}", rows, clicks.note, digits=4)]
     conclusions = [_conclusion("scoring clicks", clicks)]
-    if runs.trials.ranked:
+    if runs.cases.wanting_new:
         lists = Standings("MAP", {name: list(map(runs.lists, each)) for name, each in contenders.items()})
-        parts += _top_n(lists, len(runs.trials.ranked))
+        parts += _top_n(lists, len(runs.cases.wanting_new))
         conclusions.append(_conclusion("ranking the catalogue", lists))
     return Section(
         "Every model",
@@ -42,7 +42,7 @@ def section(runs: Runs) -> Section:
 
 
 def _conclusion(task: str, standings: Standings) -> str:
-    model, baseline = standings.best(list(KINDS)), standings.best(list(BASELINES))
+    model, baseline = standings.best(list(KINDS)), standings.best(list(CLASSIC))
     gap = standings.gap(model, baseline)
     verdict = "cannot be told from" if not gap.is_clear else "beats" if gap.value > 0 else "loses to"
     return (

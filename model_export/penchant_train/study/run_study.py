@@ -10,8 +10,8 @@ from filelock import FileLock
 
 from penchant.errors import UserError
 from penchant.reporting.report import Report, Section, Table
+from penchant_train.evaluation.cases import draw_cases
 from penchant_train.evaluation.holdout import Holdout
-from penchant_train.evaluation.trials import draw_trials
 from penchant_train.study import interest, ladder, models
 from penchant_train.study.runs import Runs, Unfinished
 from penchant_train.training.pipeline import configure_torch
@@ -20,7 +20,7 @@ PARTS = {"ladder": ladder.section, "models": models.section, "interest": interes
 MOST_SCORES = 12_000_000  # ranked users times items, for each of the many models
 
 
-def conduct(
+def run_study(
     holdout: Holdout,
     out: Path,
     only: Collection[str] = (),
@@ -39,8 +39,8 @@ def conduct(
     configure_torch(holdout.past)
     # So that the first training's time does not include torch's late imports, or waking a GPU.
     torch.optim.AdamW([torch.zeros(1, device=device)])
-    trials = draw_trials(holdout, users, ranked_users, most_scores=MOST_SCORES)
-    runs = Runs(out / "runs", holdout, trials, dict(choices or {}), seeds, device, say)
+    cases = draw_cases(holdout, users, ranked_users, most_scores=MOST_SCORES)
+    runs = Runs(out / "runs", holdout, cases, dict(choices or {}), seeds, device, say)
     sections = {name: make(runs) for name, make in PARTS.items() if not only or name in only}
     runs.may_work = False
     with FileLock(out / "runs" / "report.lock"):
@@ -55,12 +55,12 @@ def conduct(
 
 
 def _setting(runs: Runs) -> Section:
-    past, trials = runs.holdout.past, runs.trials
+    past, cases = runs.holdout.past, runs.cases
     facts = {
         "training rows": f"{len(past.item):,}",
         "items": f"{len(past.items.vocabulary.ids):,}",
         "held out": runs.holdout.description,
-        "users evaluated": f"{len(trials.asked):,} of {trials.population:,}",
+        "users evaluated": f"{len(cases.asked):,} of {cases.population:,}",
         "trainings of each model": str(runs.seeds),
         "trained on": runs.device,
         **{name: str(value) for name, value in runs.choices.items()},

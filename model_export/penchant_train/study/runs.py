@@ -1,4 +1,4 @@
-"""Trainings and their marks, each worked out once and kept in the study's folder."""
+"""Trainings and their measurements, each worked out once and kept in the study's folder."""
 
 import hashlib
 import time
@@ -18,11 +18,12 @@ from penchant.atomic import atomic_write
 from penchant.live_table import LiveTable
 from penchant.model import Model
 from penchant_train.data.dataset import Dataset
-from penchant_train.evaluation.evaluate import mark_clicks, mark_lists
-from penchant_train.evaluation.holdout import Holdout, Pairs
+from penchant_train.evaluation.baselines import CLASSIC
+from penchant_train.evaluation.cases import BY_POPULARITY, GIVEN, IMPRESSIONS, Cases
+from penchant_train.evaluation.holdout import Holdout
+from penchant_train.evaluation.measuring import Recommender, measure_clicks, measure_lists
 from penchant_train.evaluation.metrics import Figures, Metrics, resampled
-from penchant_train.evaluation.recommenders import BASELINES, Recommender, Served
-from penchant_train.evaluation.trials import BY_POPULARITY, GIVEN, IMPRESSIONS, Trials
+from penchant_train.evaluation.replay import ServedModel
 from penchant_train.export.publishing import export
 from penchant_train.models.recipe import Recipe, recipe_for_log
 from penchant_train.models.scorer import Scorer
@@ -33,7 +34,7 @@ CUTOFFS = (1, 2, 3, 5, 10, 20, 50)
 Contender = Recipe | str  # a model to train, or the name of a baseline
 
 
-class Marks(NamedTuple):
+class Measurement(NamedTuple):
     figures: Figures
     draws: np.ndarray  # the main figure on resampled users, who are the same for every contender
 
@@ -46,7 +47,7 @@ class Unfinished(Exception):
 class Runs:
     folder: Path
     holdout: Holdout
-    trials: Trials
+    cases: Cases
     choices: dict[str, Any]  # fields of `Recipe`, for every model
     seeds: int
     device: str
@@ -61,9 +62,9 @@ class Runs:
     @cached_property
     def protocol(self) -> str:
         """What a clicked item is set against."""
-        if not isinstance(self.holdout.future, Dataset):
+        if self.holdout.negatives:
             return GIVEN
-        return IMPRESSIONS if self.holdout.future.has_impressions else BY_POPULARITY
+        return IMPRESSIONS if self.holdout.on_impressions else BY_POPULARITY
 
     def training(self, recipe: Recipe) -> dict[str, Any]:
         folder = self._folder_of(recipe)
@@ -92,36 +93,41 @@ class Runs:
         self.training(recipe)
         return Model.load(self._folder_of(recipe) / "bundle", device="cpu", threads=1)
 
-    def clicks(self, contender: Contender) -> Marks:
+    def clicks(self, contender: Contender) -> Measurement:
         """Without the popularity prior, which is only a term added to the logit."""
 
-        def mark() -> Metrics:
-            metrics = mark_clicks(self._recommender(contender, prior=False), self.trials.asked)[self.protocol]
+        def measure() -> Metrics:
+            recommender = self._recommender(contender, prior=False)
+            metrics = measure_clicks(recommender, self.holdout, self.cases.asked)[self.protocol]
             # Among sampled negatives, scores are not click rates.
             rates = self.protocol == IMPRESSIONS
             return lambda weights: {
                 name: value for name, value in metrics(weights).items() if rates or "AUC" in name
             }
 
-        return self._marks(contender, "AUC", len(self.trials.asked), mark)
+        return self._measurement(contender, "AUC", len(self.cases.asked), measure)
 
-    def lists(self, contender: Contender) -> Marks:
-        def mark() -> Metrics:
-            return mark_lists(self._recommender(contender, prior=True), self.trials.ranked, CUTOFFS)
+    def lists(self, contender: Contender) -> Measurement:
+        def measure() -> Metrics:
+            return measure_lists(
+                self._recommender(contender, prior=True), self.cases.wanting_new, CUTOFFS
+            ).new
 
-        return self._marks(contender, "MAP", len(self.trials.ranked), mark)
+        return self._measurement(contender, "MAP", len(self.cases.wanting_new), measure)
 
     def _recommender(self, contender: Contender, prior: bool) -> Recommender:
         if isinstance(contender, str):
-            return BASELINES[contender](self.holdout.past)
+            return CLASSIC[contender](self.holdout)
         model = self.model(contender)
         if not prior:
             model.catalogue.prior = LiveTable(np.zeros_like(model.catalogue.prior.base))
-        return Served(model)
+        return ServedModel(model, self.holdout.log)
 
-    def _marks(self, contender: Contender, main: str, users: int, mark: Callable[[], Metrics]) -> Marks:
+    def _measurement(
+        self, contender: Contender, main: str, users: int, measure: Callable[[], Metrics]
+    ) -> Measurement:
         def work() -> dict[str, Any]:
-            metrics = mark()
+            metrics = measure()
             return {
                 "figures": metrics(np.ones(users)),
                 "draws": [draw[main] for draw in resampled(metrics, users)],
@@ -129,7 +135,7 @@ class Runs:
 
         kept = self._kept(self._folder_of(contender) / f"{main}-{users}-{self._future_digest}.json", work)
         figures = {name: np.nan if value is None else value for name, value in kept["figures"].items()}
-        return Marks(figures, np.array(kept["draws"], float))
+        return Measurement(figures, np.array(kept["draws"], float))
 
     def _kept(self, path: Path, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """A second process that wants the same result waits for it."""
@@ -162,7 +168,7 @@ class Runs:
 
     @cached_property
     def _future_digest(self) -> str:
-        return _digest(*_contents(self.holdout.future))
+        return _digest(*_contents(self.holdout.log), self.holdout.held, self.holdout.negatives)
 
 
 def _source_code() -> Iterator[str]:
@@ -172,10 +178,7 @@ def _source_code() -> Iterator[str]:
             yield path.read_text(encoding="utf-8")
 
 
-def _contents(log: Dataset | Pairs) -> Iterator[Any]:
-    if not isinstance(log, Dataset):
-        yield log
-        return
+def _contents(log: Dataset) -> Iterator[Any]:
     yield from (log.user, log.item, log.timestamp, log.clicked, log.kinds, log.behaviors)
     yield from (log.items.vocabulary.ids, log.users.vocabulary.ids)
     for columns in (log.contexts, log.items.attributes, log.users.attributes):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from penchant.reporting.report import Row
-from penchant_train.study.runs import Marks
+from penchant_train.study.runs import Measurement
 
 
 class Gap(NamedTuple):
@@ -23,18 +23,18 @@ class Gap(NamedTuple):
 
 
 class Standings:
-    """`main` is the figure that was resampled. Each contender has marks for each of its seeds."""
+    """`main` is the figure that was resampled. Each contender has measurements for each of its seeds."""
 
-    def __init__(self, main: str, marks: Mapping[str, Sequence[Marks]]) -> None:
-        self.main, self._seeds = main, max(map(len, marks.values()))
+    def __init__(self, main: str, measurements: Mapping[str, Sequence[Measurement]]) -> None:
+        self.main, self._seeds = main, max(map(len, measurements.values()))
         self.means = {
             name: {
                 figure: float(np.mean([one.figures[figure] for one in each])) for figure in each[0].figures
             }
-            for name, each in marks.items()
+            for name, each in measurements.items()
         }
         random = np.random.default_rng(0)
-        self._draws = {name: _with_resampled_seeds(each, random) for name, each in marks.items()}
+        self._draws = {name: _with_resampled_seeds(each, random) for name, each in measurements.items()}
 
     def best(self, among: Sequence[str]) -> str:
         return max(among, key=self.figure)
@@ -58,8 +58,8 @@ class Standings:
         return f"Means over {self._seeds} seeds. Intervals come from resampling both users and seeds."
 
 
-def _with_resampled_seeds(marks: Sequence[Marks], random: np.random.Generator) -> np.ndarray:
-    draws = np.array([one.draws for one in marks])  # [seeds, resamples]
+def _with_resampled_seeds(measurements: Sequence[Measurement], random: np.random.Generator) -> np.ndarray:
+    draws = np.array([one.draws for one in measurements])  # [seeds, resamples]
     return np.take_along_axis(draws, random.integers(len(draws), size=draws.shape), 0).mean(0)
 
 

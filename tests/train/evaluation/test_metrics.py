@@ -3,9 +3,13 @@
 import numpy as np
 import pytest
 from pytest import approx
-from sklearn.metrics import average_precision_score, log_loss, roc_auc_score
+from sklearn.metrics import average_precision_score, log_loss, ndcg_score, roc_auc_score
 
-from penchant_train.evaluation.metrics import ClickMetrics, ListMetrics, intervals
+from penchant_train.evaluation.metrics import ClickMetrics, ListMetrics, interval, resampled
+
+
+def interval_of(metrics, users, name):
+    return interval([draw[name] for draw in resampled(metrics, users)])
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -21,6 +25,15 @@ def test_click_metrics_match_scikit_learn_with_ties_and_weights(seed):
     assert found["AUC"] == approx(roc_auc_score(clicked, scores, sample_weight=weights[user]))
     assert found["log loss"] == approx(log_loss(clicked, scores, sample_weight=weights[user]))
     assert found["per-user AUC"] == approx(np.average(each, weights=(np.bincount(user) * weights)[mixed]))
+
+
+def test_each_page_with_both_labels_counts_once():
+    page, user = np.array([0, 0, 1, 1, 1, 1, 2]), np.array([0, 0, 0, 0, 0, 0, 1])
+    clicked, scores = np.array([1, 0, 1, 0, 0, 0, 1], bool), np.array([0.9, 0.8, 0.2, 0.1, 0.3, 0.4, 0.9])
+    found = ClickMetrics(user, clicked, scores, True, page)(np.ones(2))
+    assert found["AUC within a page"] == approx((1 + 1 / 3) / 2)
+    assert found["predicted over real clicks"] == approx(3.6 / 3)
+    assert "AUC within a page" not in ClickMetrics(user, clicked, scores, True, np.arange(7))(np.ones(2))
 
 
 def test_calibration_errors_in_opposite_directions_do_not_cancel():
@@ -47,6 +60,13 @@ def test_list_metrics_on_paper():
             "Recall@1": (1 / 2 + 0) / 2,
             "Recall@5": (1 + 1 / 4) / 2,
             "Recall@10": (1 + 1 / 4) / 2,
+            "HR@10": 1,
+            "NDCG@10": np.mean(
+                [
+                    ndcg_score([np.isin(range(1, 41), at)], [range(40, 0, -1)], k=10)
+                    for at in ([1, 4], [5, 20, 30, 40])
+                ]
+            ),
             "MAP": ((1 + 2 / 4) / 2 + (1 / 5 + 2 / 20) / 4) / 2,
         }
     )
@@ -61,11 +81,11 @@ def test_map_matches_scikit_learn():
 def test_an_interval_is_as_wide_as_theory_says():
     metrics = ListMetrics([np.array([1]), np.array([2])] * 200, [1] * 400)
     margin = 1.96 * 0.5 / 400**0.5
-    assert intervals(metrics, 400)["Precision@1"] == approx((0.5 - margin, 0.5 + margin), abs=0.012)
+    assert interval_of(metrics, 400, "Precision@1") == approx((0.5 - margin, 0.5 + margin), abs=0.012)
 
 
 def test_repeating_a_users_rows_does_not_narrow_the_interval():
     random = np.random.default_rng(0)
     rows = np.arange(80) // 2, np.arange(80) % 2 == 0, random.random(80)
     once, often = (ClickMetrics(*(np.tile(row, times) for row in rows), True) for times in (1, 10))
-    assert intervals(often, 40)["AUC"] == approx(intervals(once, 40)["AUC"])
+    assert interval_of(often, 40, "AUC") == approx(interval_of(once, 40, "AUC"))

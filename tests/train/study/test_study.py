@@ -16,13 +16,13 @@ from penchant.simulation import Shop, write
 from penchant_bench.peers import deepctr_race
 from penchant_bench.peers.deepctr_race import TrainingResult, race, verdict
 from penchant_train.data.dataset import Sources
-from penchant_train.evaluation.evaluate import mark_clicks
+from penchant_train.evaluation.cases import draw_cases
 from penchant_train.evaluation.holdout import load_holdout
-from penchant_train.evaluation.recommenders import Served
-from penchant_train.evaluation.trials import draw_trials
+from penchant_train.evaluation.measuring import measure_clicks
+from penchant_train.evaluation.replay import ServedModel
 from penchant_train.study import interest, ladder, models
 from penchant_train.study.costs import Expense
-from penchant_train.study.runs import Marks, Runs, Unfinished
+from penchant_train.study.runs import Measurement, Runs, Unfinished
 from penchant_train.study.standings import Standings
 
 SHOP = Shop(users=100, items=48)
@@ -41,7 +41,7 @@ def files(tmp_path_factory):
 @pytest.fixture
 def runs(files):
     holdout = load_holdout(Sources(files / "events.parquet", files / "items.parquet"))
-    return Runs(files / "runs", holdout, draw_trials(holdout), SMALL, 2, "cpu", print)
+    return Runs(files / "runs", holdout, draw_cases(holdout), SMALL, 2, "cpu", print)
 
 
 def study(files, out, *flags):
@@ -85,7 +85,8 @@ def test_the_ladder_names_the_best_rung_and_the_quickest_that_is_level_with_it()
     noise = np.linspace(-0.002, 0.002, 200)
     aucs = {"GRU": (0.70, 0), "AUGRU": (0.711, 1), "Scan": (0.71, -1)}
     standings = Standings(
-        "AUC", {rung: [Marks({"AUC": auc}, auc + users + sign * noise)] for rung, (auc, sign) in aucs.items()}
+        "AUC",
+        {rung: [Measurement({"AUC": auc}, auc + users + sign * noise)] for rung, (auc, sign) in aucs.items()},
     )
     spent = {rung: Expense(60.0, "CPU seconds", ms) for rung, ms in zip(aucs, (0.1, 2.0, 0.3), strict=True)}
     assert ladder.conclusion(standings, spent) == (
@@ -97,7 +98,7 @@ def test_the_ladder_names_the_best_rung_and_the_quickest_that_is_level_with_it()
 
 def test_seeds_that_disagree_widen_an_interval():
     steady, lucky = (
-        [Marks({"AUC": auc}, np.full(200, auc)) for auc in aucs] for aucs in ((0.7,), (0.69, 0.73))
+        [Measurement({"AUC": auc}, np.full(200, auc)) for auc in aucs] for aucs in ((0.7,), (0.69, 0.73))
     )
     gap = Standings("AUC", {"steady": steady, "lucky": lucky}).gap("lucky", "steady")
     assert gap == approx((0.01, -0.01, 0.03)) and not gap.is_clear
@@ -109,10 +110,10 @@ def test_two_workers_share_one_training_and_other_data_does_not(runs, files, cap
         first, second = pool.map(runs.training, [recipe, recipe])
     assert first == second
     assert capsys.readouterr().out.count("Training lr") == 1
-    assert len(runs.holdout.past.item) == 1500 - runs.trials.population
+    assert len(runs.holdout.past.item) == 1500 - runs.cases.population
 
     without_items = load_holdout(Sources(files / "events.parquet"))
-    other = Runs(runs.folder, without_items, runs.trials, SMALL, 2, "cpu", print, may_work=False)
+    other = Runs(runs.folder, without_items, runs.cases, SMALL, 2, "cpu", print, may_work=False)
     with pytest.raises(Unfinished):
         other.training(recipe)
 
@@ -131,17 +132,18 @@ def test_a_change_to_the_source_makes_new_runs(runs, tmp_path, monkeypatch, pack
 
 
 def test_click_figures_are_those_of_a_model_trained_without_the_prior(runs):
-    without = Served(runs.model(runs.recipes("fm", popularity_prior=False)[0]))
-    expected = mark_clicks(without, runs.trials.asked)[runs.protocol](np.ones(len(runs.trials.asked)))
+    without = ServedModel(runs.model(runs.recipes("fm", popularity_prior=False)[0]), runs.holdout.log)
+    metrics = measure_clicks(without, runs.holdout, runs.cases.asked)
+    expected = metrics[runs.protocol](np.ones(len(runs.cases.asked)))
     assert runs.clicks(runs.recipes("fm")[0]).figures["AUC"] == approx(expected["AUC"], abs=1e-3)
 
 
 def test_the_pictures_paths_end_at_the_interest_that_is_scored(runs):
-    scorer, moment = runs.scorer(runs.recipes("dien")[0]), runs.trials.asked[0].start
-    history = moment.history(4)
-    attention, states = interest.evolving_states(scorer, moment, history, ["1", "2"])
+    scorer, visit = runs.scorer(runs.recipes("dien")[0]), runs.cases.asked[0].visit
+    history = runs.cases.asked[0].seen[-4:]
+    attention, states = interest.evolving_states(scorer, visit, history, ["1", "2"])
     assert attention[:, 0] == approx(1 / len(history))
-    assert states[1:, -1] == approx(scorer.trace(moment.user_id, ["1", "2"], history)["interest"][0].numpy())
+    assert states[1:, -1] == approx(scorer.trace(visit.user_id, ["1", "2"], history)["interest"][0].numpy())
 
 
 def test_the_race_trains_both_libraries(tmp_path, capsys, monkeypatch):
