@@ -82,6 +82,8 @@ def evaluate(
     tasks = [found.top_n, found.top_n_with_repeats if wanted - new >= COMMON_REPEATS * wanted else None]
     deciding = [] if holdout.on_impressions else list(filter(None, tasks))
     found.verdict = verdict(deciding or list(found.click.values()))
+    if holdout.on_impressions and wanted:
+        found.verdict = f"Top-N does not count here: users could click only what was shown.\n{found.verdict}"
     return found
 
 

@@ -192,12 +192,12 @@ def test_pairs_get_the_scores_of_the_python_api(dien, tmp_path):
 
 def test_the_command_prints_tables_or_json_and_warns_on_stderr():
     start = int(np.quantile(load_dataset(Sources(demo.EVENTS)).timestamp, 0.9))
-    command = [demo.MODELS / "rtcn", "--events", demo.EVENTS, "--users", 30, "--test-from", start]
+    command = [demo.MODELS / "rtcn", "--events", demo.EVENTS, "--users", 20, "--test-from", start]
     tables, as_json = run(*command), run(*command, "--json")
     found = json.loads(as_json.stdout)
     assert "overlap the period" in tables.stderr and "popularity prior" in tables.stderr
     assert set(found["click"]) == {BY_POPULARITY, UNIFORM}
-    assert sum(group["users"] for group in found["click"][UNIFORM]["by_history_length"].values()) == 30
+    assert sum(group["users"] for group in found["click"][UNIFORM]["by_history_length"].values()) == 20
     ours, popular = (found["top_n"]["overall"][name]["MAP"] for name in ("model", "popularity"))
     assert popular["high"] < ours["low"] < ours["value"] < ours["high"]
     assert f"{ours['value']:.4f} ({ours['low']:.4f}-{ours['high']:.4f})" in tables.stdout
