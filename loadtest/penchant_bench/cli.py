@@ -6,22 +6,41 @@ import sys
 from dataclasses import fields
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
+from typer.core import TyperCommand
+from typer.main import get_command
 
+from penchant.cli import options
 from penchant.errors import UserError
 from penchant_bench.load import LOCUSTFILE
 from penchant_bench.load.profile import Profile
 from penchant_bench.suites import SUITES, USUAL, WITH_REDIS
+from penchant_train.evaluation.cli import Features, Items
+
+if TYPE_CHECKING:
+    from penchant.datafiles import Layout
 
 app = typer.Typer()
+clicks_app = typer.Typer(add_completion=False, rich_markup_mode=None)
 
 SUITE_LIST = "\b\nSuites:\n" + "\n".join(f"  {name:<11} {meaning}" for name, meaning in SUITES.items())
 TRAFFIC = {setting.name: typer.Option(help=setting.metadata["help"]) for setting in fields(Profile)}
 
 
-@app.command(epilog=SUITE_LIST)
+class BenchCommand(TyperCommand):
+    """`bench clicks` has flags of its own."""
+
+    def make_context(self, info_name: str | None, args: list[str], parent: Any = None, **extra: Any) -> Any:
+        if args[:1] == ["clicks"]:
+            return get_command(clicks_app).make_context(f"{info_name} clicks", args[1:], parent, **extra)
+        return super().make_context(info_name, args, parent, **extra)
+
+
+@app.command(
+    cls=BenchCommand, epilog=f"{SUITE_LIST}\n\nFor quality on your own log: penchant bench clicks --help"
+)
 def bench(
     suites: Annotated[
         list[str] | None,
@@ -55,6 +74,47 @@ def bench(
 
     _stop_cleanly_on_signals()
     run_suites(names, Fixtures(quick, time_factor, models, events), out)
+
+
+@clicks_app.command()
+@options.reads_files
+def clicks(
+    layout: "Layout",
+    events: Annotated[list[Path], typer.Option(metavar="FILE", help="The impressions to learn from.")],
+    test: Annotated[Path, typer.Option(metavar="FILE", help="The later impressions to replay.")],
+    items: Items = None,
+    users: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="user_id and attributes.")] = None,
+    context: Features = None,
+    item_feature: Features = None,
+    user_feature: Features = None,
+    kind: Annotated[str, typer.Option(help="The kind of model to train.")] = "dien",
+    config: Annotated[Path | None, typer.Option(metavar="RECIPE.toml", help="As in `train`.")] = None,
+    model: Annotated[
+        Path | None, typer.Option(metavar="BUNDLE", help="A trained model, which then names the columns.")
+    ] = None,
+    reference: Annotated[
+        Path | None,
+        typer.Option(metavar="BUNDLE", help="For --callers to compare with. Default: one with no signals."),
+    ] = None,
+    http: Annotated[bool, typer.Option(help="Replay through a real server too.")] = True,
+    callers: Annotated[bool, typer.Option(help="Measure callers who send less than all.")] = True,
+    out: Annotated[Path, typer.Option(metavar="FOLDER", help="For the report.")] = Path("bench-report"),
+) -> None:
+    """Compare Penchant with LightGBM on a log of impressions."""
+    from penchant.reporting.report import Report
+    from penchant_bench.clicks import run
+    from penchant_bench.run import check_writable
+    from penchant_train.data.dataset import Sources
+    from penchant_train.models.recipe import read_choices
+
+    check_writable(out)
+    _stop_cleanly_on_signals()
+    sources = Sources(
+        events, items, users, layout, None, context or (), item_feature or (), user_feature or ()
+    )
+    section = run(sources, test, kind, config and read_choices(config), model, reference, http, callers)
+    print(section.text())
+    print(f"wrote {Report('Penchant beside LightGBM', [section]).save(out)}", file=sys.stderr)
 
 
 def _chosen(named: list[str], added: list[str]) -> list[str]:

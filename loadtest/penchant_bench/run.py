@@ -16,7 +16,7 @@ from penchant_bench.fixtures import Fixtures
 def run_suites(names: Sequence[str], fixtures: Fixtures, out: Path) -> None:
     """If a suite fails, the others still run and are reported."""
     report, failures = Report("Penchant benchmarks"), []
-    _check_writable(out)
+    check_writable(out)
     print("\n".join(f"{name}: {value}" for name, value in report.hardware.items()), flush=True)
     try:
         with fixtures:
@@ -38,7 +38,7 @@ def run_suites(names: Sequence[str], fixtures: Fixtures, out: Path) -> None:
         raise Unavailable("\n".join(failures))
 
 
-def _check_writable(folder: Path) -> None:
+def check_writable(folder: Path) -> None:
     """Before the long work, and without touching an earlier report."""
     try:
         folder.mkdir(parents=True, exist_ok=True)

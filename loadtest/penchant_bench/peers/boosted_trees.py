@@ -7,7 +7,7 @@ import lightgbm
 import numba
 import numpy as np
 
-from penchant.features import number, parts
+from penchant.features import number, parts, vector
 from penchant_train.data.columns import fit_feature
 from penchant_train.data.dataset import Dataset
 from penchant_train.data.entities import Column
@@ -117,9 +117,15 @@ def _named_columns(log: Dataset, past: np.ndarray) -> tuple[list[np.ndarray], li
     ):
         for name, declared in log.kinds[what].items():
             column = attributes[name]
-            kind = fit_feature(name, declared, column, rows[past]).kind
+            feature = fit_feature(name, declared, column, rows[past])
+            kind = feature.kind
             if kind == "numeric":
                 columns.append(np.array(list(map(number, column.values)), float)[column.codes[rows]])
+            elif kind == "vector":
+                vectors = list(map(vector, column.values))
+                blank = np.full(len(feature.centre), np.nan)
+                table = np.array([blank if np.shape(each) != blank.shape else each for each in vectors])
+                columns.extend(table[column.codes[rows]].T)
             else:
                 categorical.append(len(columns))
                 columns.append((_each_value(column)[:, 0] if kind == "multi" else column.codes)[rows])

@@ -15,6 +15,7 @@ EXTRA_OF_MODULE = {
     "matplotlib": "train",
     "jinja2": "train",
     "locust": "load",
+    "lightgbm": "bench",
     "psutil": "bench",
     "threadpoolctl": "bench",
 }
