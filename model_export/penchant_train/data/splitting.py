@@ -66,7 +66,8 @@ def _check_sequences(dataset: Dataset) -> None:
         raise UserError(
             f"too little data: {has_history.sum()} of {len(has_history)} events follow an earlier one by the "
             f"same user. Training needs {FEWEST_EVENTS} of those, and three items. Events with one timestamp "
-            "do not follow each other: if there is a finer time, name it with --column timestamp=NAME"
+            "do not follow each other: name a finer time with --column timestamp=NAME, "
+            "or what orders them with --column order=NAME"
         )
 
 

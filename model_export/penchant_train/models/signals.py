@@ -21,6 +21,7 @@ class SignalModel(nn.Module):
     """Each signal enters the first layer as a piecewise-linear curve, so its effect can have any shape."""
 
     grid: Tensor  # [COUNT, 2] where each curve starts, and its segments a unit; 0 for a signal never seen
+    mean_code: Tensor  # [COUNT, 1 + SEGMENTS] subtracted, because uncentred inputs learn slowly
 
     def __init__(self, card: Card, items: Entities, users: Entities) -> None:
         super().__init__()
@@ -38,6 +39,7 @@ class SignalModel(nn.Module):
         self.hidden = nn.Linear(*WIDTHS)
         self.output = nn.Linear(WIDTHS[1], 1, bias=False)
         self.register_buffer("grid", torch.zeros(COUNT, 2))
+        self.register_buffer("mean_code", torch.zeros(COUNT, 1 + SEGMENTS))
 
     def fit_grid(self, signals: np.ndarray) -> None:
         """signals: [N, COUNT]"""
@@ -45,6 +47,7 @@ class SignalModel(nn.Module):
             if len(values := values[~np.isnan(values)]):
                 low, high = np.quantile(values, [0.002, 0.998])
                 self.grid[signal] = torch.tensor([low, SEGMENTS / max(high - low, 0.1)])
+        self.mean_code = _code(torch.from_numpy(signals), self.grid).mean(0)
 
     def forward(
         self,
@@ -55,10 +58,7 @@ class SignalModel(nn.Module):
     ) -> Tensor:
         """signals: [B, K, COUNT]; items: [B, K] and users: [B] rows; contexts: bags, places [B] -> [B, K]"""
         seen = self.grid[:, 1].nonzero()[:, 0]
-        start, pace = self.grid[seen].T
-        # 1 for a signal that is there, and then how much of each segment lies below it.
-        place = ((signals[..., seen] - start) * pace).clamp(min=0).add(1).nan_to_num(0)
-        code = (place.unsqueeze(3) - torch.arange(1 + SEGMENTS, device=place.device)).clamp_(0, 1)
+        code = _code(signals[..., seen], self.grid[seen]).sub_(self.mean_code[seen])
         weight = self.first.weight.unflatten(1, (COUNT, -1))[:, seen].flatten(1)
         profile = sum(self.context(*contexts), self.user(users)[0]) + self.first.bias
         first = code.flatten(2) @ weight.T + self.item(items)[0] + profile.unsqueeze(1)
@@ -71,9 +71,15 @@ class SignalModel(nn.Module):
         tensors = {
             "grid": self.grid,
             "curves": rises.cumsum(1),
-            "bias": self.first.bias,
+            "bias": self.first.bias - (rises * self.mean_code.unsqueeze(2)).sum((0, 1)),
             "hidden": self.hidden.weight.T,
             "hidden_bias": self.hidden.bias,
             "output": self.output.weight[0],
         }
         return {name: tensor.detach().contiguous().numpy() for name, tensor in tensors.items()}
+
+
+def _code(signals: Tensor, grid: Tensor) -> Tensor:
+    """[..., S] -> [..., S, 1 + SEGMENTS]: 1 if a signal is there, then how much of each segment lies below it."""
+    place = ((signals - grid[:, 0]) * grid[:, 1]).clamp(min=0).add(1).nan_to_num(0)
+    return (place.unsqueeze(-1) - torch.arange(1 + SEGMENTS, device=place.device)).clamp_(0, 1)
