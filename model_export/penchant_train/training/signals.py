@@ -23,7 +23,7 @@ BATCH_ROWS = 512
 # By whether the log has impressions: the targets that train and that validate, and the counters to beat.
 MOST_TARGETS = {True: (1_000_000, 200_000), False: (50_000, 8_000)}
 BASELINES = {
-    True: ("item_lift_15m", "item_lift_2h", "item_lift_1d", "item_lift_14d"),
+    True: ("item_rate_15m", "item_rate_2h", "item_rate_1d", "item_rate_14d"),
     False: ("item_share_2h", "item_share_1d", "item_share_14d", "pair_events_30d"),
 }
 PARTIAL_SHARE = 0.3  # of the targets, which are seen with signals stale or missing

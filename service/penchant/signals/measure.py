@@ -3,30 +3,35 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import types
+from numba import njit, types
 
-from penchant.compiling import compile_kernel, inline
+from penchant.compiling import compile_kernel
 from penchant.signals import counters, window
 from penchant.signals.counters import HALF_LIVES, IDLE_LIMIT, RECORDS, SPANS, kept_share
-from penchant.signals.window import NOTHING, ROWS, USER, Rows, category_key, tally, tally_of
+from penchant.signals.window import NOTHING, ROWS, USER, Rows, tally, tally_of
+
+subroutine = njit(forceinline=True)  # by LLVM, since Numba cannot inline these several levels deep
 
 PRIOR_IMPRESSIONS = 5  # a rate starts as this many impressions at the rate of the group above it
 
-USER_SIGNALS = (  # the same for every candidate
-    *("user_shown", "user_shown_1h", "user_rate", "user_rate_1h", "user_last_shown", "user_first_shown"),
-    *("user_events", "user_events_1h", "user_visits", "user_last_event", "overall_rate_2h"),
+# In the order in which `_measure` writes them. The user's are the same for every candidate.
+GROUPS = {
+    "user": (
+        *("shown", "shown_1h", "rate", "rate_1h", "last_shown", "first_shown"),
+        *("events", "events_1h", "visits", "last_event"),
+    ),
+    "pair": (
+        *("shown", "shown_1h", "rate", "last_shown", "first_shown"),
+        *("events", "events_30d", "targets", "last_event"),
+    ),
+    "category": ("shown", "lift", "share", "last_event"),
+    "item": ("age", *(f"{what}_{span}" for span in HALF_LIVES for what in ("shown", "rate", "share"))),
+}
+NAMES = tuple(f"{group}_{name}" for group, names in GROUPS.items() for name in names)
+COUNT = len(NAMES)
+USER_EVENTS, PAIR, PAIR_EVENTS, CATEGORY, ITEM = map(
+    NAMES.index, ("user_events", "pair_shown", "pair_events", "category_shown", "item_age")
 )
-PAIR_SIGNALS = (
-    *("pair_shown", "pair_shown_1h", "pair_rate", "pair_last_shown", "pair_first_shown"),
-    *("pair_events", "pair_events_30d", "pair_targets", "pair_last_event"),
-)
-CATEGORY_SIGNALS = ("category_shown", "category_lift", "category_share", "category_last_event")
-ITEM_SIGNALS = (
-    *(f"item_{what}_{span}" for span in HALF_LIVES for what in ("shown", "lift", "share")),
-    "item_age",
-)
-NAMES = USER_SIGNALS + PAIR_SIGNALS + CATEGORY_SIGNALS + ITEM_SIGNALS
-COUNT, PAIR, CATEGORY, ITEM = len(NAMES), *map(NAMES.index, ("pair_shown", "category_shown", ITEM_SIGNALS[0]))
 
 
 class Moment(NamedTuple):
@@ -40,18 +45,29 @@ class Moment(NamedTuple):
     events_flow: bool
 
 
-@inline
+@subroutine
 def _log_age(now: float, time: float) -> float:
     """Of seconds. A row from after `now` is brand new."""
     return np.log1p(np.float32(0.0 if time > now else (now - time) / 1000))
 
 
-@inline
+@subroutine
 def _log(value: float) -> float:
     return np.log(np.float32(value))
 
 
-@inline
+@subroutine
+def _log_odds(rate: float) -> float:
+    return _log(rate / max(1 - rate, 1e-3))
+
+
+@subroutine
+def _write(signals: np.ndarray, first: int, values: tuple[float, ...]) -> None:
+    for offset, value in enumerate(values):
+        signals[first + offset] = value
+
+
+@subroutine
 def _rate(clicked: float, shown: float, prior: float) -> float:
     return (max(clicked, 0.0) + PRIOR_IMPRESSIONS * prior) / (max(shown, 0.0) + PRIOR_IMPRESSIONS)
 
@@ -89,80 +105,111 @@ def _measure(
     moment: Moment,
 ) -> None:
     """Fill signals [C, COUNT], from the candidates' keys [C], categories [C, K] and records [C, FIELDS]."""
-    now = moment.now
+    now, base_rate = moment.now, max(moment.base_rate, 1e-6)
     table, tallies = tally(shown, events, now, moment.attribution)
     user, totals = tallies[USER], faded(overall, now)
-    base_rate = max(moment.base_rate, 1e-6)
     user_rate = _rate(user[window.CLICKED], user[window.SHOWN], base_rate)
-    rates = np.empty(SPANS)
-    for span in range(SPANS):
-        rates[span] = _rate(totals[1, span], totals[0, span], base_rate)
-
     common = np.full(COUNT, np.nan, np.float32)
-    if moment.knows_shown:
-        common[0], common[1] = _log(1 + user[window.SHOWN]), _log(1 + user[window.SHOWN_HOUR])
-        common[2] = _log(user_rate)
-        common[3] = _log(_rate(user[window.CLICKED_HOUR], user[window.SHOWN_HOUR], user_rate))
-        common[4], common[5] = _log_age(now, user[window.LAST_SHOWN]), _log_age(now, user[window.FIRST_SHOWN])
-    common[6], common[7] = _log(1 + user[window.EVENTS]), _log(1 + user[window.EVENTS_HOUR])
-    common[8], common[9] = _log(1 + user[window.VISITS]), _log_age(now, user[window.LAST_EVENT])
-    if moment.impressions_flow:
-        common[10] = _log(rates[1])
-
+    _of_user(common, user, user_rate, moment)
     for at, key in enumerate(keys):
+        own = signals[at]
         for signal in range(COUNT):
-            signals[at, signal] = common[signal]
-
+            own[signal] = common[signal]
         pair = tally_of(table, key)
-        if tallies[pair, window.SHOWN]:
-            times_shown = tallies[pair, window.SHOWN]
-            signals[at, PAIR] = _log(times_shown)
-            signals[at, PAIR + 1] = _log(1 + tallies[pair, window.SHOWN_HOUR])
-            signals[at, PAIR + 2] = _log((tallies[pair, window.CLICKED] + user_rate) / (times_shown + 1))
-            signals[at, PAIR + 3] = _log_age(now, tallies[pair, window.LAST_SHOWN])
-            signals[at, PAIR + 4] = _log_age(now, tallies[pair, window.FIRST_SHOWN])
-        if tallies[pair, window.EVENTS]:
-            signals[at, PAIR + 5] = _log(tallies[pair, window.EVENTS])
-            signals[at, PAIR + 6] = _log(0.01 + tallies[pair, window.EVENTS_MONTH])
-            signals[at, PAIR + 7] = _log(1 + tallies[pair, window.TARGETS])
-            signals[at, PAIR + 8] = _log_age(now, tallies[pair, window.LAST_EVENT])
+        if pair != NOTHING:
+            _of_pair(own, tallies[pair], user_rate, now)
+        if categories[at, 0]:
+            _of_categories(own, categories[at], table, tallies, user_rate, now)
+        if moment.impressions_flow or moment.events_flow:
+            _of_item(own, records[at], totals, base_rate, moment)
 
-        # An item with several categories gets their mean.
-        count, times_shown, clicked, acted, last_event = 0, 0.0, 0.0, 0.0, -np.inf
-        while count < categories.shape[1] and categories[at, count]:
-            place = tally_of(table, category_key(categories[at, count]))
-            count += 1
-            if place != NOTHING:
-                times_shown += tallies[place, window.SHOWN]
-                clicked += tallies[place, window.CLICKED]
-                acted += tallies[place, window.EVENTS]
-                if tallies[place, window.LAST_EVENT] > last_event:
-                    last_event = tallies[place, window.LAST_EVENT]
-        if times_shown:
-            signals[at, CATEGORY] = _log(times_shown / count)
-            signals[at, CATEGORY + 1] = _log(
-                _rate(clicked / count, times_shown / count, user_rate) / user_rate
-            )
-        if acted:
-            signals[at, CATEGORY + 2] = _log(acted / count / (1 + user[window.EVENTS]))
-        if last_event > -np.inf:
-            signals[at, CATEGORY + 3] = _log_age(now, last_event)
 
-        idle = now - records[at, counters.NEWEST]
-        if not (moment.impressions_flow or moment.events_flow):
-            continue
-        for span in range(SPANS):
-            share, first = kept_share(idle, span), ITEM + 3 * span
-            if moment.impressions_flow:
-                times_shown = max(records[at, counters.SHOWN + span], 0.0) * share
-                clicked = records[at, counters.CLICKED + span] * share
-                signals[at, first] = _log(1 + times_shown)
-                signals[at, first + 1] = _log(_rate(clicked, times_shown, rates[span]) / rates[span])
-            if moment.events_flow:
-                acted = max(records[at, counters.EVENTS + span], 0.0) * share
-                signals[at, first + 2] = _log((acted + 0.1) / (totals[2, span] + 10))
-        if idle <= IDLE_LIMIT:
-            signals[at, COUNT - 1] = _log_age(now, records[at, counters.FIRST])
+@subroutine
+def _of_user(signals: np.ndarray, user: np.ndarray, rate: float, moment: Moment) -> None:
+    if moment.knows_shown:
+        of_impressions = (
+            _log(1 + user[window.SHOWN]),
+            _log(1 + user[window.SHOWN_HOUR]),
+            _log_odds(rate),
+            _log_odds(_rate(user[window.CLICKED_HOUR], user[window.SHOWN_HOUR], rate)),
+            _log_age(moment.now, user[window.LAST_SHOWN]),
+            _log_age(moment.now, user[window.FIRST_SHOWN]),
+        )
+        _write(signals, 0, of_impressions)
+    of_events = (
+        _log(1 + user[window.EVENTS]),
+        _log(1 + user[window.EVENTS_HOUR]),
+        _log(1 + user[window.VISITS]),
+        _log_age(moment.now, user[window.LAST_EVENT]),
+    )
+    _write(signals, USER_EVENTS, of_events)
+
+
+@subroutine
+def _of_pair(signals: np.ndarray, pair: np.ndarray, user_rate: float, now: float) -> None:
+    if pair[window.SHOWN]:
+        of_impressions = (
+            _log(pair[window.SHOWN]),
+            _log(1 + pair[window.SHOWN_HOUR]),
+            _log_odds((pair[window.CLICKED] + user_rate) / (pair[window.SHOWN] + 1)),
+            _log_age(now, pair[window.LAST_SHOWN]),
+            _log_age(now, pair[window.FIRST_SHOWN]),
+        )
+        _write(signals, PAIR, of_impressions)
+    if pair[window.EVENTS]:
+        of_events = (
+            _log(pair[window.EVENTS]),
+            _log(0.01 + pair[window.EVENTS_MONTH]),
+            _log(1 + pair[window.TARGETS]),
+            _log_age(now, pair[window.LAST_EVENT]),
+        )
+        _write(signals, PAIR_EVENTS, of_events)
+
+
+@subroutine
+def _of_categories(
+    signals: np.ndarray,
+    categories: np.ndarray,
+    table: np.ndarray,
+    tallies: np.ndarray,
+    user_rate: float,
+    now: float,
+) -> None:
+    """An item with several gets their mean."""
+    count, shown, clicked, events, last_event = 0, 0.0, 0.0, 0.0, -np.inf
+    while count < len(categories) and categories[count]:
+        place = tally_of(table, np.int64(categories[count]))
+        count += 1
+        shown += tallies[place, window.SHOWN]
+        clicked += tallies[place, window.CLICKED]
+        events += tallies[place, window.EVENTS]
+        if tallies[place, window.LAST_EVENT] > last_event:
+            last_event = tallies[place, window.LAST_EVENT]
+    if shown:
+        lift = _log_odds(_rate(clicked / count, shown / count, user_rate)) - _log_odds(user_rate)
+        _write(signals, CATEGORY, (_log(shown / count), lift))
+    if events:
+        signals[CATEGORY + 2] = _log(events / count / (1 + tallies[USER, window.EVENTS]))
+    if last_event > -np.inf:
+        signals[CATEGORY + 3] = _log_age(now, last_event)
+
+
+@subroutine
+def _of_item(
+    signals: np.ndarray, record: np.ndarray, totals: np.ndarray, base_rate: float, moment: Moment
+) -> None:
+    idle = moment.now - record[counters.NEWEST]
+    if idle <= IDLE_LIMIT:
+        signals[ITEM] = _log_age(moment.now, record[counters.FIRST])
+    for span in range(SPANS):
+        kept, first = kept_share(idle, span), ITEM + 1 + 3 * span
+        if moment.impressions_flow:
+            shown = max(record[counters.SHOWN + span], 0.0) * kept
+            signals[first] = _log(1 + shown)
+            signals[first + 1] = _log_odds(_rate(record[counters.CLICKED + span] * kept, shown, base_rate))
+        if moment.events_flow:
+            events = max(record[counters.EVENTS + span], 0.0) * kept
+            signals[first + 2] = _log((events + 0.1) / (totals[2, span] + 10))
 
 
 MOMENT = types.NamedTuple((types.float64,) * 3 + (types.boolean,) * 3, Moment)

@@ -27,12 +27,6 @@ class Rows(NamedTuple):
 
 
 @inline
-def category_key(category: int) -> int:
-    """Categories share the items' table, whose keys are hashes and so never this small."""
-    return np.int64(category)  # type: ignore[return-value]
-
-
-@inline
 def tally_of(table: np.ndarray, key: int) -> int:
     place = table[slot_of(table, key), 1]
     return NOTHING if place == ABSENT else place
@@ -87,7 +81,7 @@ def _tally(shown: Rows, events: Rows, now: float, attribution: float) -> tuple[n
                 if places[row, at] == 0:
                     places[row, at] = NOTHING
                     continue
-                key = category_key(places[row, at])
+                key = places[row, at]  # an item's key is a hash, and so never this small
             slot = slot_of(table, key)
             if table[slot, 1] == ABSENT:
                 table[slot, 0], table[slot, 1], used = key, used, used + 1
