@@ -37,13 +37,6 @@ class Negatives:
         np.add.at(self.drawn, rows[legal], 1)
         return rows, legal
 
-    def among_existing(
-        self, targets: np.ndarray, count: int, random: np.random.Generator
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """targets: [N] -> rows [N, count], which may be the true item, and the weight drawn from, [N, 1]"""
-        mass = self._before[self.existing(targets)][:, None]
-        return self._row_of(random.integers(mass, size=(len(targets), count))), mass
-
     def shared(self, count: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Distinct ascending rows for a whole batch, legal or not, and the weight that each stands for."""
         # Evenly spaced draws never miss a popular item, which steadies the softmax's estimate.

@@ -13,7 +13,6 @@ from penchant.signals.measure import faded
 from penchant.signals.replay import Pages, Stream, replay
 from penchant.vocabulary import RESERVED
 from penchant_train.data.dataset import Dataset
-from penchant_train.data.negatives import Negatives
 
 NEGATIVES, OWN_NEGATIVES = 8, 3  # for each click without impressions: from all items, and from the user's own
 QUIET = 0.25  # of the log's quietest traffic: below this, counters are unlike any that training saw
@@ -136,11 +135,12 @@ class SignalLog:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Noise-contrastive estimation: a logit becomes the log-odds of its item against a random one."""
         dataset = self._dataset
-        weights = np.ceil((clicks + 1) ** 0.75).astype(np.int64) * (np.arange(len(clicks)) >= RESERVED)
-        others = Negatives(dataset, weights)
+        # From the whole catalogue, which is what is ranked: items that nobody has taken yet belong to it too.
+        items = len(clicks) - RESERVED
+        shares = (clicks / clicks.sum() + (np.arange(len(clicks)) >= RESERVED) / items) / 2
         stop = dataset.end[targets, None].astype(np.int64)
         count = np.minimum(stop - dataset.start[targets, None], EVENT_WINDOW)
-        drawn, mass = others.among_existing(targets, NEGATIVES + OWN_NEGATIVES, random)
+        drawn = random.choice(len(shares), (len(targets), NEGATIVES + OWN_NEGATIVES), p=shares)
         own = dataset.history[
             stop - 1 - random.integers(np.maximum(count, 1), size=(len(targets), OWN_NEGATIVES))
         ]
@@ -152,9 +152,9 @@ class SignalLog:
         had = by_item.searchsorted(candidates * size + stop) - by_item.searchsorted(
             candidates * size + stop - count
         )
-        share = weights[candidates] / mass
+        share = shares[candidates]
         expected = NEGATIVES * share + OWN_NEGATIVES * np.where(count > 0, had / np.maximum(count, 1), share)
-        reference = (clicks[candidates] + 1) / (clicks + 1).sum() if against_popularity else 1 / len(clicks)
+        reference = (clicks[candidates] + 1) / (clicks + 1).sum() if against_popularity else 1 / items
         return candidates, np.log(reference / expected).astype(np.float32)
 
 

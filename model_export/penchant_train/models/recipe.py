@@ -108,20 +108,23 @@ def recipe_for_log(kind: str, dataset: Dataset, **choices: Any) -> Recipe:
     """The kind's defaults, fitted to the log's size and its labels."""
     traits, usual = kind_named(kind), recipe_for(kind)
     events, items = int(dataset.is_target.sum()), np.count_nonzero(np.bincount(dataset.item))
-    batch_size = min(max(events // 320, 128), 2048)
+    # Where events come in baskets, a history of the usual length would hold only a basket or two.
+    baskets = 1 if dataset.has_impressions else max(1, round(dataset.basket_size() / 2))
+    history_length = min(usual.history_length * baskets, LONGEST_FITTED_HISTORY)
+    longer = history_length / usual.history_length  # a step of the optimiser then waits for more of the GRU's
+    batch_size = min(max(events // 320, 128) * round(longer**0.5), 2048)
     steps = math.ceil(events / batch_size)
     # A network overfits the items that it sees beside few others, and the fewer, the more it does.
     neighbours = np.minimum(dataset.end - dataset.start, 20).sum() / items
     sparsity = float(FEW_NEIGHBOURS / max(neighbours, FEW_NEIGHBOURS)) ** 0.36
     sparse = sparsity > 0.5
-    # Where events come in baskets, a history of the usual length would hold only a basket or two.
-    baskets = 1 if dataset.has_impressions else max(1, round(dataset.basket_size() / 2))
+    enough_steps = (ModelKind.steps if sparse else traits.steps) / longer**0.7
     fitted: dict[str, Any] = {
         "signals": True,
         "position_bias": dataset.has_positions,
-        "history_length": min(usual.history_length * baskets, LONGEST_FITTED_HISTORY),
+        "history_length": history_length,
         "batch_size": batch_size,
-        "epochs": min(max((ModelKind.steps if sparse else traits.steps) // steps, 2), 14),
+        "epochs": min(max(int(enough_steps // steps), 2), 14),
         "dropout": min(round(0.8 * sparsity, 2), traits.most_dropout),
         "weight_decay": round(0.75 * sparsity * min(1.0, 160 / steps), 4),
         "repeats": dataset.share_of_repeats() > 0.01,

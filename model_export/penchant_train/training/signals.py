@@ -15,10 +15,12 @@ from penchant_train.models.embedding import bags_of
 from penchant_train.models.signals import SignalModel
 from penchant_train.training.losses import Objective
 from penchant_train.training.optimiser import Optimiser, Rates
-from penchant_train.training.validation import Validation
+from penchant_train.training.validation import Validation, shift_for
 
-RATES = Rates(network=4e-3, ids=2e-3, features=4e-3, decay=0.1)
-EPOCHS, LEAST_STEPS = 3, 300
+# Epochs and rates. Validation picks one: a log of news gains from the longer, and others overfit in it.
+SCHEDULES = (3, Rates(4e-3, 2e-3, 4e-3, decay=0.1)), (6, Rates(8e-3, 1e-3, 8e-3, decay=0.15))
+LEAST_STEPS, MOST_STEPS = 300, 6000
+LASTING_ITEMS = 0.8  # ids are learned only if this share of the later rows is of items that training saw
 BATCH_ROWS = 512
 # By whether the log has impressions: the targets that train and that validate, and the counters to beat.
 MOST_TARGETS = {True: (1_000_000, 200_000), False: (50_000, 8_000)}
@@ -26,7 +28,7 @@ BASELINES = {
     True: ("item_rate_15m", "item_rate_2h", "item_rate_1d", "item_rate_14d"),
     False: ("item_share_2h", "item_share_1d", "item_share_14d", "pair_events_30d"),
 }
-PARTIAL_SHARE = 0.3  # of the targets, which are seen with signals stale or missing
+PARTIAL_SHARE = 0.2  # of the targets, which are seen with signals stale or missing
 
 
 class SignalFit:
@@ -44,12 +46,17 @@ class SignalFit:
         targets = np.union1d(training, held)
         self._sample = log.sample(targets, objective.clicks_by_item, against_popularity, self._random)
         self._training, self._held = targets.searchsorted(training), targets.searchsorted(held)
+        self._learns_ids = np.isin(dataset.item[held], dataset.item[training]).mean() >= LASTING_ITEMS
+        self._schedule = SCHEDULES[0]
         self._contexts = bags_of(scorer.card.context_features, dataset.contexts)
 
     def validate(self, validation: Validation) -> dict[str, float]:
         """Learn from the training rows, set the blends on the held ones, and return the figures there."""
         sample, held, settings = self._sample, self._held, self._settings
-        model = self._scorer.signals = self._trained(self._training)
+        schedules = SCHEDULES if settings.base_rate else SCHEDULES[:1]
+        models = {schedule: self._trained(self._training, *schedule) for schedule in schedules}
+        self._schedule = min(schedules, key=lambda schedule: self._held_loss(models[schedule]))
+        model = self._scorer.signals = models[self._schedule]
         targets, candidates, labels = sample.targets[held], sample.candidates[held], sample.labels[held]
         sequence = validation.logits(targets, candidates) - self._shift
         prior, offsets = self._scorer.prior.cpu().numpy()[candidates], sample.offsets[held]
@@ -62,7 +69,7 @@ class SignalFit:
                 np.stack([logits, sequence, prior], 2)[rows], labels[rows], offsets[rows], self._shift
             )
 
-        stale = np.isnan(sample.partial[held, 0, NAMES.index("item_share_14d")])
+        stale = self._is_stale(held)
         settings.complete = blend(own, slice(None))
         settings.partial, settings.stale = blend(own_in_part, ~stale), blend(own_in_part, stale)
 
@@ -82,10 +89,35 @@ class SignalFit:
         baseline = max(counters, key=lambda found: sum(found.values()))
         return blended | aucs("signals", own) | aucs("sequence", sequence + prior) | baseline
 
-    def take_in_newest(self) -> None:
-        self._scorer.signals = self._trained(np.arange(len(self._sample.targets)))
+    def take_in_newest(self, validation: Validation) -> None:
+        """Learn again from all the rows. Both networks have then moved, so the click rate is set again."""
+        sample, held, settings = self._sample, self._held, self._settings
+        model = self._scorer.signals = self._trained(np.arange(len(sample.targets)), *self._schedule)
+        if not settings.base_rate:
+            return
+        sequence = validation.logits(sample.targets[held], sample.candidates[held]) - self._shift
+        own, own_in_part = (
+            self._predict(model, held, signals) for signals in (sample.complete, sample.partial)
+        )
+        stale = self._is_stale(held)
+        for blend, logits, rows in (
+            (settings.complete, own, slice(None)),
+            (settings.partial, own_in_part, ~stale),
+            (settings.stale, own_in_part, stale),
+        ):
+            if (labels := sample.labels[held][rows]).any() and not labels.all():
+                blend.shift += shift_for(labels.mean(), blend(logits, sequence, 0)[rows])
 
-    def _trained(self, chosen: np.ndarray) -> SignalModel:
+    def _is_stale(self, chosen: np.ndarray) -> np.ndarray:
+        return np.isnan(self._sample.partial[chosen, 0, NAMES.index("item_share_14d")])
+
+    def _held_loss(self, model: SignalModel) -> float:
+        labels = self._sample.labels[self._held]
+        logits = self._predict(model, self._held, self._sample.complete)
+        logits = logits + shift_for(labels.mean(), logits)
+        return float(np.logaddexp(0, np.where(labels, -logits, logits)).mean())
+
+    def _trained(self, chosen: np.ndarray, epochs: int, rates: Rates) -> SignalModel:
         """chosen: places in the sample"""
         scorer, sample, dataset = self._scorer, self._sample, self._dataset
         torch.manual_seed(scorer.recipe.seed)
@@ -93,14 +125,16 @@ class SignalFit:
         some = chosen[:: len(chosen) * sample.labels.shape[1] // 50_000 + 1]
         model.fit_grid(np.r_[sample.complete[some], sample.partial[some]].reshape(-1, len(NAMES)))
         model.item.trained[:] = False
-        model.item.trained[sample.candidates[chosen, 0]] = True
+        model.item.trained[sample.candidates[chosen, 0]] = bool(self._learns_ids)
 
         per_epoch = -(-len(chosen) // max(BATCH_ROWS // sample.labels.shape[1], 128))
-        epochs = range(min(max(EPOCHS, LEAST_STEPS // per_epoch), 10))
+        epochs = min(max(epochs, LEAST_STEPS // per_epoch), 10, max(MOST_STEPS // per_epoch, 2))
         batches = [
-            part for _ in epochs for part in np.array_split(self._random.permutation(chosen), per_epoch)
+            part
+            for _ in range(epochs)
+            for part in np.array_split(self._random.permutation(chosen), per_epoch)
         ]
-        optimiser = Optimiser(model.to(scorer.prior.device).train(), RATES)
+        optimiser = Optimiser(model.to(scorer.prior.device).train(), rates)
         for step, batch in enumerate(batches):
             signals = sample.complete[batch]
             short = round(len(batch) * PARTIAL_SHARE)

@@ -83,12 +83,17 @@ def fit(
         card.metrics = run.best_epoch() | signals.validate(run.validation)
     else:
         card.metrics = run.best_epoch() | run.validation.calibrate()
-    card.shift += math.log(recipe.nonclicks_kept) if dataset.has_impressions else 0
 
     observer.say(f"Taking in the newest {len(held):,} rows.")
     _take_in(scorer, dataset, training, held, int(run.best_epoch()["epoch"]))
     if signals:
-        signals.take_in_newest()
+        signals.take_in_newest(run.validation)
+    elif dataset.has_impressions:
+        # With the items that were new in those rows still unknown, as new ones will be when it serves.
+        _admit(scorer, dataset, training)
+        run.validation.match_click_rate()
+        _admit(scorer, dataset, np.union1d(training, held))
+    card.shift += math.log(recipe.nonclicks_kept) if dataset.has_impressions else 0
     if unfinished:
         unfinished.unlink(missing_ok=True)
     return scorer.cpu().eval()
@@ -125,20 +130,18 @@ def untrained_scorer(dataset: Dataset, recipe: Recipe, training: np.ndarray) -> 
         **features,
     )
     scorer = Scorer(recipe, card, dataset.items, dataset.users)
-    for embedding in filter(None, (scorer.history, scorer.candidate, scorer.user)):
-        embedding.trained[:] = False
     _admit(scorer, dataset, training)
     return scorer
 
 
 def _admit(scorer: Scorer, dataset: Dataset, targets: np.ndarray) -> None:
-    """Give the targets' ids rows of their own, and count the popularity prior."""
+    """Give the targets' ids, and no others, rows of their own, and count the popularity prior."""
     items = np.bincount(dataset.item[targets], minlength=dataset.items.vocabulary.size)
     users = np.bincount(dataset.user[targets], minlength=dataset.users.vocabulary.size)
     device = scorer.prior.device
     for embedding in filter(None, (scorer.history, scorer.candidate)):
-        embedding.trained |= torch.from_numpy(items > 0).to(device)
-    scorer.user.trained |= torch.from_numpy((users > 0) & scorer.recipe.user_ids).to(device)
+        embedding.trained = torch.from_numpy(items > 0).to(device)
+    scorer.user.trained = torch.from_numpy((users > 0) & scorer.recipe.user_ids).to(device)
     if scorer.card.popularity_prior:  # negatives drawn by popularity teach a model to ignore it
         relative = np.maximum(items, 1) / items[items > 0].mean()
         scorer.prior = torch.from_numpy(np.log(relative)).float().to(device)

@@ -66,15 +66,18 @@ class Validation:
         shift = float(fit.intercept_[0] + (fit.coef_[0, 0] - scale) * logits.mean())
         metrics = {}
         if dataset.has_impressions:
-            shift = self.shift_to_recent_rate(scale * logits)
+            shift = shift_for(self._recent_rate(), scale * logits)
             metrics = self.figures(self.targets, scale * logits + shift, labels)
         scorer.card.scale, scorer.card.shift = scale, scale * self._objective.shift + shift
         return metrics
 
-    def shift_to_recent_rate(self, logits: np.ndarray) -> float:
-        """What to add to the held rows' logits for their mean probability to be the click rate."""
-        rate, reach = self._recent_rate(), np.abs(logits).max() + 50
-        return brentq(lambda shift: expit(logits + shift).mean() - rate, -reach, reach)
+    def match_click_rate(self) -> None:
+        """Set the shift again, after the sequence model has learned more."""
+        card, logits = (
+            self._objective.scorer.card,
+            self.logits(self.targets, self._dataset.item[self.targets, None]),
+        )
+        card.shift = shift_for(self._recent_rate(), card.scale * (logits - self._objective.shift))
 
     def _recent_rate(self) -> float:
         """The validation rows' click rate, steadied by earlier rows where clicks are few."""
@@ -106,3 +109,9 @@ class Validation:
             scored = objective.logits(state, np.indices(batch.live.shape)[1], vectors)
             logits[places[batch.live]] = scored.cpu().numpy()[batch.live]
         return logits
+
+
+def shift_for(rate: float, logits: np.ndarray) -> float:
+    """What to add to the logits for their mean probability to be `rate`."""
+    reach = np.abs(logits).max() + 50
+    return brentq(lambda shift: expit(logits + shift).mean() - rate, -reach, reach)
