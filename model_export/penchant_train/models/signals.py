@@ -80,6 +80,6 @@ class SignalModel(nn.Module):
 
 
 def _code(signals: Tensor, grid: Tensor) -> Tensor:
-    """[..., S] -> [..., S, 1 + SEGMENTS]: 1 if a signal is there, then how much of each segment lies below it."""
+    """[..., S] -> [..., S, 1 + SEGMENTS]: 1 if it is there, then the share of each segment below it."""
     place = ((signals - grid[:, 0]) * grid[:, 1]).clamp(min=0).add(1).nan_to_num(0)
     return (place.unsqueeze(-1) - torch.arange(1 + SEGMENTS, device=place.device)).clamp_(0, 1)
