@@ -1,1 +1,7 @@
-pytest_plugins = ["support.bundles", "support.skips", "support.redis_servers"]
+pytest_plugins = [
+    "support.buckets",
+    "support.bundles",
+    "support.commands",
+    "support.skips",
+    "support.redis_servers",
+]

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from penchant import Model
-from penchant.bundle import MANIFEST, Bundle, model_folder, publish, versions
+from penchant.bundle import MANIFEST, Bundle
 from penchant.errors import BundleError, UserError
+from penchant.repository import versions
+from penchant.repository.publishing import model_folder, publish
 from support.bundles import publish_random
 
 

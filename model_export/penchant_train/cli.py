@@ -1,8 +1,9 @@
 """The commands that make a bundle. They import torch only when they run."""
 
 import json
+import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -16,7 +17,8 @@ if TYPE_CHECKING:
 app = typer.Typer()
 app.add_typer(quality.app)
 
-Out = Annotated[Path, typer.Option(metavar="MODELS", help="The folder to publish <name>/<version>/ in.")]
+OUT = typer.Option(metavar="MODELS", help="The folder or s3://bucket/prefix to publish <name>/<version>/ in.")
+Out = Annotated[Path, OUT]
 Name = Annotated[str | None, typer.Option(help="The model's name. Default: its kind.")]
 Events = Annotated[
     list[Path], typer.Option(metavar="FILE", help="The log: a file, a folder or a glob. Repeat it for more.")
@@ -26,6 +28,9 @@ Items = Annotated[
 ]
 Ids = Annotated[Path | None, typer.Option(metavar="FILE", help="One id a line, in row order.")]
 Device = Annotated[Literal["auto", "cpu", "cuda"], typer.Option(help="Where to train.")]
+Force = Annotated[
+    bool, typer.Option("--force", help="Publish without comparing it with the serving version.")
+]
 Features = list[str] | None
 FEATURE = "COLUMN[:KIND]"
 
@@ -35,8 +40,17 @@ FEATURE = "COLUMN[:KIND]"
 def train(
     layout: "Layout",
     events: Events,
-    model: Annotated[str, typer.Option(metavar="KIND", help=f"One of {', '.join(KINDS)}.")],
-    out: Out,
+    model: Annotated[str | None, typer.Option(metavar="KIND", help=f"One of {', '.join(KINDS)}.")] = None,
+    out: Annotated[Path | None, OUT] = None,
+    start: Annotated[
+        Path | None,
+        typer.Option(
+            "--from",
+            metavar="MODELS/NAME",
+            help="Go on from its serving version. It gives the recipe, the features, --out and --name.",
+        ),
+    ] = None,
+    force: Force = False,
     items: Items = None,
     users: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="user_id and attributes.")] = None,
     name: Name = None,
@@ -90,7 +104,7 @@ def train(
     ] = None,
     device: Device = "auto",
 ) -> None:
-    """Train a model on a log, validate it, and publish it."""
+    """Train a model on a log, validate it, and publish it unless it is worse than the serving one."""
     from penchant_train.data.dataset import Sources
     from penchant_train.models.recipe import read_choices
     from penchant_train.training import pipeline
@@ -118,16 +132,19 @@ def train(
     }
     choices = read_choices(config) if config else {}
     choices |= {setting: value for setting, value in flags.items() if value is not None}
-    print(json.dumps(pipeline.train(sources, model, out, name, device, **choices), indent=2))
+    _report(**pipeline.train(sources, model, out, name, device, start=start, force=force, **choices))
 
 
 @app.command()
-def export(checkpoint: Path, out: Out, name: Name = None) -> None:
+def export(checkpoint: Path, out: Out, name: Name = None, force: Force = False) -> None:
     """Publish a checkpoint that `train` saved."""
+    from penchant.repository.storage import storage_of
     from penchant_train.export.publishing import export
     from penchant_train.models.scorer import Scorer
 
-    print(json.dumps({"bundle": str(export(Scorer.load(checkpoint), out, name))}, indent=2))
+    with tempfile.TemporaryDirectory() as scratch:
+        file = storage_of(checkpoint).fetch_file(checkpoint, Path(scratch))
+        _report(export(Scorer.load(file), out, name, force=force, checkpoint=file))
 
 
 @app.command("import")
@@ -140,10 +157,22 @@ def import_checkpoint(
     item_vocabulary: Ids = None,
     user_vocabulary: Ids = None,
     ids_are_rows: Annotated[bool, typer.Option("--ids-are-rows", help="An id is its row number.")] = False,
+    force: Force = False,
 ) -> None:
     """Publish a DIEN that was trained elsewhere."""
     from penchant_train.importers.plain import import_plain
 
     vocabularies = item_vocabulary, user_vocabulary
-    bundle = import_plain(checkpoint, out, name, history_length, *vocabularies, ids_are_rows)
-    print(json.dumps({"bundle": str(bundle)}, indent=2))
+    _report(import_plain(checkpoint, out, name, history_length, *vocabularies, ids_are_rows, force))
+
+
+def _report(bundle: Path | str, **more: Any) -> None:
+    """Print what was made, and exit 3 if it is held back."""
+    from penchant.repository.layout import address
+    from penchant_train.export.gate import raise_if_held, verdict_in
+
+    bundle = Path(bundle)
+    if (verdict := verdict_in(bundle)) and verdict.against:
+        more["verdict"] = verdict.model_dump()
+    print(json.dumps({"bundle": address(bundle), **more}, indent=2), flush=True)
+    raise_if_held(bundle)

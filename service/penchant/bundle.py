@@ -1,11 +1,7 @@
 """A bundle is all that training hands to serving. It is published by rename and never changed."""
 
 import hashlib
-import itertools
 import mmap
-import re
-import tempfile
-from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -15,16 +11,12 @@ import orjson
 from pydantic import BaseModel, Field, ValidationError
 from safetensors.numpy import load_file
 
-from penchant.atomic import commit, draft_in
-from penchant.errors import BundleError, UserError
+from penchant.errors import BundleError
 from penchant.features import Feature
 from penchant.history import RULE_VERSION, HistoryRule
 
 FORMAT = 2
 MANIFEST = "manifest.json"
-PIN_FILE = "pin"
-MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
-VERSION = re.compile(r"[1-9][0-9]*")
 
 Labels = Literal["impressions", "sampled", "imported"]
 
@@ -49,6 +41,24 @@ class SignalSettings(BaseModel):
     stale: Blend = Blend()  # when the items' counters are too quiet to be read at all
 
 
+class HeadToHead(BaseModel):
+    """A new version and the serving one, on the same events, which neither had learned from."""
+
+    rows: int
+    auc: float
+    serving_auc: float
+    standard_error: float  # of the difference
+
+
+class Verdict(BaseModel):
+    """What the gate made of a version."""
+
+    outcome: Literal["passed", "held", "forced"]
+    against: int | None = None  # the version that served then
+    reasons: tuple[str, ...] = ()  # for holding it
+    comparison: HeadToHead | None = None
+
+
 class Card(BaseModel):
     """What a trained model means. Checkpoints and bundles both carry it."""
 
@@ -68,7 +78,9 @@ class Card(BaseModel):
     scale: float = 1.0  # score = sigmoid(scale * (logit + prior) + shift)
     shift: float = 0.0
     trained_on: tuple[int, int] | None = None  # first and last timestamp
+    rows: int | None = None  # of the log that it was trained on
     metrics: dict[str, float] = {}
+    verdict: Verdict | None = None
 
 
 class Cost(BaseModel):
@@ -108,7 +120,7 @@ class Manifest(Card):
     stages: tuple[Stage, ...]  # the encoder, then the parts of `score` in the order in which they run
     cost: Cost
     probes: list[Probe] = Field(min_length=1)
-    checksums: dict[str, str] = Field({}, min_length=1)  # filled in by `publish`
+    checksums: dict[str, str] = Field({}, min_length=1)  # filled in by `seal`
 
     @property
     def kernel(self) -> dict[str, dict[str, Any]]:
@@ -157,81 +169,12 @@ def graph_file(stage: str) -> str:
     return "encode.onnx" if stage == "encode" else f"score-{stage}.onnx"
 
 
-def versions(model_folder: Path) -> list[int]:
-    """Newest first."""
-    return _numbered(entry for entry in model_folder.glob("*") if entry.is_dir())
-
-
-def pinned_version(model_folder: Path) -> int | None:
-    """A pin that cannot be read is version 0, which never exists: it must not unpin the model."""
-    try:
-        return max(0, int((model_folder / PIN_FILE).read_text(encoding="utf-8-sig")))
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except (OSError, ValueError):
-        return 0
-
-
-def wanted_versions(model_folder: Path, pin: int | None) -> list[int]:
-    """The versions to try, in order. The first sound one is the model."""
-    return versions(model_folder) if pin is None else [pin]
-
-
-def version_folder(model_folder: Path, version: int) -> Path:
-    path = model_folder / str(version)
-    if not path.is_dir():
-        cause = f"{path} is not there" if version else f"{model_folder / PIN_FILE} holds no version number"
-        raise BundleError(f"{cause}. Pin a version that exists, or remove the pin")
-    return path
-
-
-def model_names(models: Path) -> list[str]:
-    return sorted(
-        path.name for path in models.glob("*") if MODEL_NAME.fullmatch(path.name) and versions(path)
-    )
-
-
-def model_folder(models: Path, name: str) -> Path:
-    """Make the folder of a model's versions. Call it before long work, so that a bad name costs nothing."""
-    if not MODEL_NAME.fullmatch(name):
-        raise UserError(f"a model's name is up to 64 letters, digits, '_', '.' and '-', so not {name!r}")
-    try:
-        (models / name / ".claimed").mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=models / name).close()
-    except OSError as error:
-        raise UserError(f"cannot write to {models / name}: {error.strerror}. Choose another --out") from error
-    return models / name
-
-
-def publish(folder: Path, write: Callable[[Path], Manifest], check: Callable[[Path], object]) -> Path:
-    """Have `write` fill a hidden folder and `check` accept it, then rename it to the next version."""
-    with draft_in(folder) as draft:
-        draft.mkdir()
-        manifest = write(draft)
-        manifest.checksums = {file.name: _checksum(file) for file in sorted(draft.iterdir())}
-        (draft / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
-        check(draft)
-        for file in draft.iterdir():
-            file.chmod(0o444)  # a server has these mapped: a write would change its scores
-        version = folder / str(_claim_version(folder))
-        commit(draft, version)
-        return version
-
-
-def _claim_version(folder: Path) -> int:
-    """A claim outlives its version, so that a number is never used twice, even by two runs at once."""
-    claims = folder / ".claimed"
-    for version in itertools.count(max([0, *versions(folder), *_numbered(claims.iterdir())]) + 1):
-        try:
-            (claims / str(version)).touch(exist_ok=False)
-        except FileExistsError:
-            continue
-        break
-    return version
-
-
-def _numbered(entries: Iterable[Path]) -> list[int]:
-    return sorted((int(entry.name) for entry in entries if VERSION.fullmatch(entry.name)), reverse=True)
+def seal(path: Path, manifest: Manifest) -> None:
+    """Complete a folder of files as a bundle."""
+    manifest.checksums = {file.name: _checksum(file) for file in sorted(path.iterdir())}
+    (path / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
+    for file in path.iterdir():
+        file.chmod(0o444)  # a server has these mapped: a write would change its scores
 
 
 def _read_manifest(path: Path) -> Manifest:

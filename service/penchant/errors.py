@@ -13,12 +13,24 @@ class TooMuchWork(UserError):
     """A ranking is over the limit that it was given: a 413 over HTTP."""
 
 
+class BucketRefusal(UserError):
+    """Object storage has no such bucket, or denies these credentials."""
+
+
+class VersionHeld(Exception):
+    """The gate held a new version back: exit code 3 from a command."""
+
+
 class Unavailable(RuntimeError):
     """The caller did nothing wrong and may try again: exit code 1 from a command, a 503 over HTTP."""
 
 
 class StoreUnavailable(Unavailable):
     """The history store did not answer, or could not write."""
+
+
+class BucketUnavailable(Unavailable):
+    """Object storage did not answer."""
 
 
 class DeviceFull(Unavailable):

@@ -1,6 +1,5 @@
 """`Model`: the one path from ids to probabilities, for HTTP, the commands, evaluation and Python."""
 
-import logging
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,15 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from penchant.bundle import (
-    MANIFEST,
-    VERSION,
-    Bundle,
-    model_names,
-    pinned_version,
-    version_folder,
-    wanted_versions,
-)
+from penchant.bundle import Bundle
 from penchant.catalogue import Catalogue
 from penchant.cpus import available_cpus
 from penchant.engines import start_engine
@@ -32,13 +23,13 @@ from penchant.ids import as_id, as_ids
 from penchant.names import column_name
 from penchant.query import Answer, Query
 from penchant.ranking import Shortlister, best
+from penchant.repository import open_version
+from penchant.repository.layout import VERSION, folder_of
 from penchant.similarity import SimilarItems
 from penchant.steps import steps_of
 from penchant.tiles import Tiles
 from penchant.timestamps import Time, moment
 from penchant.vocabulary import Vocabulary
-
-log = logging.getLogger(__name__)
 
 PROBE_TOLERANCE = {"exact": 2e-5, "fast": 2e-3}
 
@@ -67,7 +58,7 @@ class Model:
         precision: str = "exact",
     ):
         bundle = Bundle(path)
-        self.name = path.absolute().parent.name
+        self.name = folder_of(path.absolute()).name
         self.version = int(path.name) if VERSION.fullmatch(path.name) else 0
         self.manifest = bundle.manifest
         self.rule = bundle.manifest.history
@@ -98,22 +89,7 @@ class Model:
         precision: str = "exact",
     ) -> "Model":
         """Open `MODELS/name` at its pinned or newest sound version, or exactly `MODELS/name/version`."""
-        path = Path(path)
-        if (path / MANIFEST).exists():
-            return cls(path, engine, device, threads, precision)
-        faults = []
-        for version in wanted_versions(path, pinned_version(path)):
-            try:
-                model = cls(version_folder(path, version), engine, device, threads, precision)
-            except BundleError as fault:
-                faults.append(fault)
-                continue
-            for skipped in faults:
-                log.warning("using version %d, because %s", version, skipped)
-            return model
-        inside = [str(path / name) for name in model_names(path)]
-        remedy = f"Name one of {', '.join(inside)}" if inside else "`penchant train` publishes one"
-        raise faults[0] if faults else BundleError(f"there is no model at {path}. {remedy}")
+        return open_version(Path(path), lambda found: cls(found, engine, device, threads, precision))
 
     def score(
         self,

@@ -7,7 +7,7 @@ from penchant_train.models.random_weights import REFERENCE, REFERENCE_ITEMS, ran
 
 
 def publish_random(models, kind="dien", *, name=None, **choices):
-    return export(random_scorer(kind, **choices), models, name)
+    return export(random_scorer(kind, **choices), models, name, force=True)
 
 
 def publish_reference(models, name=None):

@@ -31,6 +31,7 @@ class Sources:
     user_features: Sequence[str] = ()
     target: str | None = None  # the behaviour to predict; by default, any
     check_behaviors: bool = True  # a user may misspell one; a trained model's need not all be in a later log
+    optional_attributes: bool = False  # a warm start has the earlier values of item and user features
 
 
 @dataclass
@@ -129,9 +130,13 @@ def load_dataset(sources: Sources, say: Callable[[str], None] = lambda line: Non
         of_items = [*listed, *events.extras]
         of_users = [*(user_table.extras if user_table else ()), *events.extras]
         category = ["category"] if "category" in of_items else []
+        item_features, user_features = (
+            [text for text in named if not sources.optional_attributes or text.rpartition(":")[0] in found]
+            for named, found in ((sources.item_features, of_items), (sources.user_features, of_users))
+        )
         kinds = {
-            "item": parse_features("--item-feature", [*category, *sources.item_features], of_items),
-            "user": parse_features("--user-feature", sources.user_features, of_users),
+            "item": parse_features("--item-feature", [*category, *item_features], of_items),
+            "user": parse_features("--user-feature", user_features, of_users),
             "context": parse_features("--context", sources.context, events.extras),
         }
         kept = dict.fromkeys([*kinds["item"], *(name for name in ("title", "available") if name in listed)])

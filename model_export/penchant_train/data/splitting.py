@@ -20,7 +20,7 @@ def split(dataset: Dataset, by_time: bool, random: np.random.Generator) -> tuple
 
     Without `by_time`, users are taken to have no clock in common, so some give up their own last events.
     """
-    counted = _capped(dataset, random)
+    counted = capped(dataset, random)
     if not dataset.has_impressions:
         _check_sequences(dataset)
     by_time = by_time or dataset.has_impressions
@@ -49,7 +49,7 @@ def some_pages(dataset: Dataset, targets: np.ndarray, most: int, random: np.rand
     return targets[(random.random(pages[-1] + 1) < most / len(targets))[pages]]
 
 
-def _capped(dataset: Dataset, random: np.random.Generator) -> np.ndarray:
+def capped(dataset: Dataset, random: np.random.Generator) -> np.ndarray:
     """[N] bool: the targets, thinned at random where one user has too many."""
     counted, draws = dataset.is_target.copy(), random.random(len(dataset.user), np.float32)
     pairs = dataset.pairs()

@@ -8,11 +8,13 @@ import orjson
 import torch
 from safetensors.numpy import save
 
-from penchant.bundle import Manifest, Probe, graph_file, model_folder, publish
+from penchant.bundle import Manifest, Probe, graph_file
 from penchant.errors import UserError
 from penchant.features import Feature
 from penchant.model import Model
+from penchant.repository.publishing import model_folder, publish
 from penchant.vocabulary import RESERVED
+from penchant_train.export.gate import decide, serving_version
 from penchant_train.export.graphs import cost_of, export_graphs, for_serving, stages_of
 from penchant_train.models.embedding import EntityEmbedding, FeatureEmbedding
 from penchant_train.models.scorer import Scorer
@@ -21,16 +23,28 @@ ROWS_AT_A_TIME = 65_536
 
 
 def export(
-    scorer: Scorer, models: Path, name: str | None = None, check: Callable[[Model], None] = lambda model: None
+    scorer: Scorer,
+    models: Path,
+    name: str | None = None,
+    check: Callable[[Model], None] = lambda model: None,
+    *,
+    force: bool = False,
+    checkpoint: Path | None = None,
 ) -> Path:
-    """Publish the next version of `models/name`, if it reproduces torch's scores and passes `check`."""
+    """Make the next version of `models/name`, if it reproduces torch's scores and passes `check`.
+
+    The gate may hold it back, which `gate.raise_if_held` tells. A copy of `checkpoint` is kept beside it.
+    """
     scorer = scorer.cpu().eval()
     if not all(weight.isfinite().all() for weight in scorer.state_dict().values()):
         raise UserError("some of the model's weights are not finite, so nothing was published")
+    folder = model_folder(models, name or scorer.card.kind)
+    verdict = decide(scorer.card, serving_version(folder), force)
     return publish(
-        model_folder(models, name or scorer.card.kind),
-        write=lambda folder: _write(scorer, folder),
-        check=lambda folder: check(Model(folder, engine="onnx", device="cpu", threads=1)),
+        folder,
+        write=lambda draft: _write(scorer, draft).model_copy(update={"verdict": verdict}),
+        check=lambda draft: check(Model(draft, engine="onnx", device="cpu", threads=1)),
+        checkpoint=checkpoint,
     )
 
 

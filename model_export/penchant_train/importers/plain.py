@@ -38,6 +38,7 @@ def import_plain(
     item_vocabulary: Path | None,
     user_vocabulary: Path | None,
     ids_are_rows: bool,
+    force: bool = False,
 ) -> Path:
     files = item_vocabulary, user_vocabulary
     if any((file is None) != ids_are_rows for file in files):
@@ -46,7 +47,8 @@ def import_plain(
             "Give either --item-vocabulary and --user-vocabulary, or --ids-are-rows"
         )
     item_ids, user_ids = (read_ids(file) if file else None for file in files)
-    return export(scorer_from_plain(_read(checkpoint), item_ids, user_ids, history_length), out, name)
+    scorer = scorer_from_plain(_read(checkpoint), item_ids, user_ids, history_length)
+    return export(scorer, out, name, force=force)
 
 
 def _read(path: Path) -> Mapping[str, Any]:

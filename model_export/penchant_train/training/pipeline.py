@@ -1,9 +1,10 @@
-"""`penchant train` from end to end: read, train, save a checkpoint, publish."""
+"""`penchant train` from end to end: read, train, compare with the serving version, publish."""
 
 import logging
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,17 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from penchant.bundle import model_folder
 from penchant.cpus import available_cpus
-from penchant.errors import UserError
+from penchant.errors import Unavailable, UserError
+from penchant.repository.layout import CHECKPOINTS, address, checkpoint_of
+from penchant.repository.publishing import model_folder
+from penchant.repository.storage import storage_of
 from penchant_train.data.dataset import Dataset, Sources, load_dataset
 from penchant_train.data.neighbours import neighbours_in
+from penchant_train.export.gate import serving_version
 from penchant_train.export.publishing import export
 from penchant_train.models.recipe import recipe_for, recipe_for_log
+from penchant_train.training import comparison, warm_start
 from penchant_train.training.trainer import Observer, fit
 
 log = logging.getLogger(__name__)
@@ -30,27 +35,61 @@ MEANING = {
 
 
 def train(
-    sources: Sources, kind: str, models: Path, name: str | None = None, device: str = "auto", **choices: Any
+    sources: Sources,
+    kind: str | None,
+    models: Path | None,
+    name: str | None = None,
+    device: str = "auto",
+    *,
+    start: Path | None = None,
+    force: bool = False,
+    **choices: Any,
 ) -> dict[str, Any]:
-    """`choices` are fields of `Recipe`. Returns where things went, and the validation metrics."""
+    """`choices` are fields of `Recipe`. Returns where things went, and the validation metrics.
+
+    start: a model to go on from, whose kind, folder and name are then the defaults.
+    """
+    old = None
+    if start:
+        origin, old = warm_start.load_start(start)
+        recipe = warm_start.inherited_recipe(old, kind, choices)
+        sources, kind = warm_start.inherited_sources(sources, old), recipe.kind
+        models, name = models or origin.parent, name or origin.name
+    if not (kind and models):
+        raise UserError(
+            f"{'--out' if kind else '--model'} is needed, unless --from names a model to go on from"
+        )
     recipe_for(kind, **choices)  # refuse a bad setting before the long work
     device = torch_device(device)
     folder = model_folder(models, name or kind)
-    checkpoints = folder / "checkpoints"
+    checkpoints = storage_of(folder).local(folder) / CHECKPOINTS
+    serving = None if force else serving_version(folder)
+    review = partial(comparison.review, serving) if serving else None
     with progress_on_stderr(f"Training {kind}") as observer:
         dataset = load_dataset(sources, observer.say)
         configure_torch(dataset)
-        scorer = fit(dataset, recipe_for_log(kind, dataset, **choices), device, observer, checkpoints)
-        scorer.neighbours = neighbours_in(dataset)
+        if old and dataset.has_impressions == (old.card.labels == "impressions"):
+            scorer = warm_start.go_on(old, dataset, recipe, device, observer, review)
+        else:
+            if old:
+                observer.say("This log has another kind of labels, so training starts afresh.")
+            recipe = recipe_for_log(kind, dataset, **choices)
+            scorer = fit(dataset, recipe, device, observer, checkpoints, review)
+            scorer.neighbours = neighbours_in(dataset)
         observer.say(MEANING[dataset.has_impressions])
     checkpoint = checkpoints / f"unpublished-{secrets.token_hex(4)}.pt"
     scorer.save(checkpoint)  # first, so that a failed export does not cost the training
     try:
-        bundle = export(scorer, models, folder.name)
-    except (OSError, UserError) as error:
-        raise UserError(f"cannot publish: {error}. `penchant export {checkpoint}` tries again") from error
-    checkpoint = checkpoint.rename(checkpoint.with_stem(bundle.name))
-    return {"bundle": str(bundle), "checkpoint": str(checkpoint), "validation": scorer.card.metrics}
+        bundle = export(scorer, models, folder.name, force=force, checkpoint=checkpoint)
+    except (OSError, UserError, Unavailable) as error:
+        fault = Unavailable if isinstance(error, Unavailable) else UserError
+        raise fault(f"cannot publish: {error}. `penchant export {checkpoint}` tries again") from error
+    checkpoint.unlink()
+    return {
+        "bundle": address(bundle),
+        "checkpoint": address(checkpoint_of(folder, bundle.name)),
+        "validation": scorer.card.metrics,
+    }
 
 
 def torch_device(device: str) -> str:

@@ -34,6 +34,8 @@ PARTIAL_SHARE = 0.2  # of the targets, which are seen with signals stale or miss
 class SignalFit:
     """The sequence model overfits its own training rows, so the two learn apart and are then blended."""
 
+    schedules: tuple[tuple[int, Rates], ...] = SCHEDULES
+
     def __init__(self, objective: Objective, log: SignalLog, training: np.ndarray, held: np.ndarray) -> None:
         self._scorer, self._dataset, self._shift = objective.scorer, objective.dataset, objective.shift
         scorer, dataset = self._scorer, self._dataset
@@ -47,13 +49,13 @@ class SignalFit:
         self._sample = log.sample(targets, objective.clicks_by_item, against_popularity, self._random)
         self._training, self._held = targets.searchsorted(training), targets.searchsorted(held)
         self._learns_ids = np.isin(dataset.item[held], dataset.item[training]).mean() >= LASTING_ITEMS
-        self._schedule = SCHEDULES[0]
+        self._schedule = self.schedules[0]
         self._contexts = bags_of(scorer.card.context_features, dataset.contexts)
 
     def validate(self, validation: Validation) -> dict[str, float]:
         """Learn from the training rows, set the blends on the held ones, and return the figures there."""
         sample, held, settings = self._sample, self._held, self._settings
-        schedules = SCHEDULES if settings.base_rate else SCHEDULES[:1]
+        schedules = self.schedules if settings.base_rate else self.schedules[:1]
         models = {schedule: self._trained(self._training, *schedule) for schedule in schedules}
         self._schedule = min(schedules, key=lambda schedule: self._held_loss(models[schedule]))
         model = self._scorer.signals = models[self._schedule]
@@ -119,16 +121,21 @@ class SignalFit:
 
     def _trained(self, chosen: np.ndarray, epochs: int, rates: Rates) -> SignalModel:
         """chosen: places in the sample"""
-        scorer, sample, dataset = self._scorer, self._sample, self._dataset
+        scorer, sample = self._scorer, self._sample
         torch.manual_seed(scorer.recipe.seed)
         model = SignalModel(scorer.card, scorer.items, scorer.users)
         some = chosen[:: len(chosen) * sample.labels.shape[1] // 50_000 + 1]
         model.fit_grid(np.r_[sample.complete[some], sample.partial[some]].reshape(-1, len(NAMES)))
         model.item.trained[:] = False
         model.item.trained[sample.candidates[chosen, 0]] = bool(self._learns_ids)
+        return self._learned(model, chosen, epochs, rates, LEAST_STEPS)
 
+    def _learned(
+        self, model: SignalModel, chosen: np.ndarray, epochs: int, rates: Rates, least_steps: int
+    ) -> SignalModel:
+        scorer, sample, dataset = self._scorer, self._sample, self._dataset
         per_epoch = -(-len(chosen) // max(BATCH_ROWS // sample.labels.shape[1], 128))
-        epochs = min(max(epochs, LEAST_STEPS // per_epoch), 10, max(MOST_STEPS // per_epoch, 2))
+        epochs = min(max(epochs, least_steps // per_epoch), 10, max(MOST_STEPS // per_epoch, 2))
         batches = [
             part
             for _ in range(epochs)

@@ -43,6 +43,9 @@ class Observer:
 
 SILENT = Observer()
 
+#: Sees the model once it is calibrated, and before it has learned from the held rows.
+Review = Callable[[Scorer, Validation, SignalLog | None], None]
+
 
 def fit(
     dataset: Dataset,
@@ -50,6 +53,7 @@ def fit(
     device: str = "cpu",
     observer: Observer = SILENT,
     resume: Path | None = None,
+    review: Review | None = None,
 ) -> Scorer:
     """Train, keep the best epoch, calibrate, and then take in the rows that validated.
 
@@ -75,7 +79,7 @@ def fit(
             run.save(unfinished)
     scorer.load_state_dict(run.best_weights)
 
-    card, signals = scorer.card, None
+    card, log, signals = scorer.card, None, None
     if recipe.signals:
         observer.say("Fitting the live signals.")
         log = SignalLog(dataset, scorer.categories)
@@ -83,16 +87,19 @@ def fit(
         card.metrics = run.best_epoch() | signals.validate(run.validation)
     else:
         card.metrics = run.best_epoch() | run.validation.calibrate()
+    if review:
+        review(scorer, run.validation, log)
 
     observer.say(f"Taking in the newest {len(held):,} rows.")
-    _take_in(scorer, dataset, training, held, int(run.best_epoch()["epoch"]))
+    admit(scorer, dataset, np.union1d(training, held))
+    take_in(scorer, dataset, training, held, int(run.best_epoch()["epoch"]))
     if signals:
         signals.take_in_newest(run.validation)
     elif dataset.has_impressions:
         # With the items that were new in those rows still unknown, as new ones will be when it serves.
-        _admit(scorer, dataset, training)
+        admit(scorer, dataset, training)
         run.validation.match_click_rate()
-        _admit(scorer, dataset, np.union1d(training, held))
+        admit(scorer, dataset, np.union1d(training, held))
     card.shift += math.log(recipe.nonclicks_kept) if dataset.has_impressions else 0
     if unfinished:
         unfinished.unlink(missing_ok=True)
@@ -127,14 +134,15 @@ def untrained_scorer(dataset: Dataset, recipe: Recipe, training: np.ndarray) -> 
         step_gaps=recipe.signals,
         popularity_prior=recipe.popularity_prior and not dataset.has_impressions,
         trained_on=(int(dataset.timestamp.min()), int(dataset.timestamp.max())),
+        rows=len(dataset.item),
         **features,
     )
     scorer = Scorer(recipe, card, dataset.items, dataset.users)
-    _admit(scorer, dataset, training)
+    admit(scorer, dataset, training)
     return scorer
 
 
-def _admit(scorer: Scorer, dataset: Dataset, targets: np.ndarray) -> None:
+def admit(scorer: Scorer, dataset: Dataset, targets: np.ndarray) -> None:
     """Give the targets' ids, and no others, rows of their own, and count the popularity prior."""
     items = np.bincount(dataset.item[targets], minlength=dataset.items.vocabulary.size)
     users = np.bincount(dataset.user[targets], minlength=dataset.users.vocabulary.size)
@@ -143,18 +151,20 @@ def _admit(scorer: Scorer, dataset: Dataset, targets: np.ndarray) -> None:
         embedding.trained = torch.from_numpy(items > 0).to(device)
     scorer.user.trained = torch.from_numpy((users > 0) & scorer.recipe.user_ids).to(device)
     if scorer.card.popularity_prior:  # negatives drawn by popularity teach a model to ignore it
-        relative = np.maximum(items, 1) / items[items > 0].mean()
-        scorer.prior = torch.from_numpy(np.log(relative)).float().to(device)
+        scorer.prior = prior_of(items).to(device)
 
 
-def _take_in(scorer: Scorer, dataset: Dataset, training: np.ndarray, held: np.ndarray, epochs: int) -> None:
+def prior_of(counts: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(np.log(np.maximum(counts, 1) / counts[counts > 0].mean())).float()
+
+
+def take_in(scorer: Scorer, dataset: Dataset, training: np.ndarray, held: np.ndarray, epochs: int) -> None:
     """As many passes over the newest rows as the rest had, with some older rows against forgetting."""
     everything, random = np.union1d(training, held), np.random.default_rng([scorer.recipe.seed, 1 << 21])
-    _admit(scorer, dataset, everything)
     objective = Objective(scorer, dataset, everything)
     optimiser = Optimiser(scorer, Rates.of(scorer.recipe).times(TAKE_IN_PACE))
     for epoch in range(epochs):
-        recalled = random.random(dataset.users.vocabulary.size) < len(held) / len(training)
+        recalled = random.random(dataset.users.vocabulary.size) < len(held) / max(len(training), 1)
         targets = np.union1d(held, training[recalled[dataset.user[training]]])
         learn(objective, optimiser, targets, epoch, epochs, SILENT.advance)
 

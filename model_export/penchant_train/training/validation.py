@@ -23,11 +23,11 @@ RATE_CLICKS = 10_000  # fix a click rate to about 1%
 
 class Validation:
     def __init__(self, objective: Objective, targets: np.ndarray) -> None:
-        self._objective, self._dataset = objective, objective.dataset
-        if not self._dataset.has_impressions:
-            targets = some_pages(self._dataset, targets, MOST_CLICKS, np.random.default_rng(0))
+        self._objective, self.dataset = objective, objective.dataset
+        if not self.dataset.has_impressions:
+            targets = some_pages(self.dataset, targets, MOST_CLICKS, np.random.default_rng(0))
         self.targets = targets
-        self._by_popularity = Negatives(self._dataset, objective.clicks_by_item)
+        self._by_popularity = Negatives(self.dataset, objective.clicks_by_item)
 
     def metrics(self) -> dict[str, float]:
         """Without impressions: against negatives drawn by popularity, so that popularity alone scores 0.5."""
@@ -36,12 +36,12 @@ class Validation:
 
     def figures(self, targets: np.ndarray, logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
         """logits, labels: [targets, K]. A page is a user's rows of one time."""
-        if not self._dataset.has_impressions:
+        if not self.dataset.has_impressions:
             return {"auc": float(np.mean(np.sign(logits[:, :1] - logits[:, 1:]) + 1) / 2)}
         logits, labels = logits.ravel(), labels.ravel()
         loss = np.logaddexp(0, np.where(labels, -logits, logits)).mean()
         figures = {"auc": float(roc_auc_score(labels, logits)), "log_loss": float(loss)}
-        pages = self._dataset.pages(targets)
+        pages = self.dataset.pages(targets)
         aucs = aucs_by_group(pages, labels, logits)
         if np.mean(~np.isnan(aucs[pages])) > 0.1:  # or most pages hold a single item
             figures["page_auc"] = float(np.nanmean(aucs))
@@ -53,7 +53,7 @@ class Validation:
         With impressions, the odds of a click. Without, of being the true item in a pair, whose other item is
         drawn uniformly or, where the model has no popularity prior, by popularity.
         """
-        dataset, scorer = self._dataset, self._objective.scorer
+        dataset, scorer = self.dataset, self._objective.scorer
         uniformly = Negatives(dataset, np.sign(self._objective.clicks_by_item))
         candidates, labels = self._candidates(
             uniformly if scorer.card.popularity_prior else self._by_popularity
@@ -75,13 +75,13 @@ class Validation:
         """Set the shift again, after the sequence model has learned more."""
         card, logits = (
             self._objective.scorer.card,
-            self.logits(self.targets, self._dataset.item[self.targets, None]),
+            self.logits(self.targets, self.dataset.item[self.targets, None]),
         )
         card.shift = shift_for(self._recent_rate(), card.scale * (logits - self._objective.shift))
 
     def _recent_rate(self) -> float:
         """The validation rows' click rate, steadied by earlier rows where clicks are few."""
-        dataset, own = self._dataset, self._dataset.clicked[self.targets]
+        dataset, own = self.dataset, self.dataset.clicked[self.targets]
         rows = np.flatnonzero(dataset.shown)
         clicked = dataset.clicked[rows[np.argsort(-dataset.timestamp[rows], kind="stable")]]
         steady = clicked[: max(len(own), int(np.searchsorted(np.cumsum(clicked), RATE_CLICKS)))].mean()
@@ -91,7 +91,7 @@ class Validation:
 
     def _candidates(self, negatives: Negatives) -> tuple[np.ndarray, np.ndarray]:
         """Rows and labels, [targets, K]: each target's own item, and then any negatives."""
-        dataset, targets = self._dataset, self.targets
+        dataset, targets = self.dataset, self.targets
         rows = dataset.item[targets, None]
         if not dataset.has_impressions:
             rows = np.c_[rows, negatives.for_each(targets, NEGATIVES, np.random.default_rng(0))[0]]
@@ -102,8 +102,8 @@ class Validation:
         """The sequence model's, without the prior. targets: [M] ascending; candidates: [M, K] rows"""
         objective, logits = self._objective, np.empty(candidates.shape)
         objective.scorer.eval()
-        size = 2048 if self._dataset.has_impressions else 128
-        for batch in serving_batches(self._dataset, targets, objective.recipe.history_length, size):
+        size = 2048 if self.dataset.has_impressions else 128
+        for batch in serving_batches(self.dataset, targets, objective.recipe.history_length, size):
             places = targets.searchsorted(batch.targets)
             state, [vectors] = objective.encode(batch, candidates[places])
             scored = objective.logits(state, np.indices(batch.live.shape)[1], vectors)

@@ -6,7 +6,7 @@ from importlib.metadata import entry_points
 import typer
 
 from penchant.cli import data, demo, serving
-from penchant.errors import Unavailable, UserError
+from penchant.errors import Unavailable, UserError, VersionHeld
 
 EXTRA_OF_MODULE = {
     "torch": "train",
@@ -14,6 +14,7 @@ EXTRA_OF_MODULE = {
     "sklearn": "train",
     "matplotlib": "train",
     "jinja2": "train",
+    "obstore": "s3",
     "locust": "load",
     "lightgbm": "bench",
     "psutil": "bench",
@@ -41,6 +42,9 @@ def main() -> None:
     except (UserError, Unavailable, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1 if isinstance(error, Unavailable) else 2)
+    except VersionHeld as held:
+        print(held, file=sys.stderr)
+        sys.exit(3)
     except ModuleNotFoundError as error:
         extra = EXTRA_OF_MODULE.get((error.name or "").partition(".")[0])
         if extra is None:

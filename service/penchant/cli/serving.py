@@ -1,8 +1,10 @@
-"""`penchant serve` and `penchant score`. Their flags are made from the fields of `Settings`."""
+"""`penchant serve`, `score` and `promote`. A server's flags are made from the fields of `Settings`."""
 
+import json
 from collections.abc import Callable
 from dataclasses import MISSING, Field, fields
 from inspect import Parameter, Signature, signature
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -64,6 +66,18 @@ def serve(**settings: Any) -> None:
     from penchant.process import server
 
     server.serve(checked)
+
+
+@app.command()
+def promote(version: Annotated[Path, typer.Argument(metavar="MODELS/NAME/VERSION")]) -> None:
+    """Publish a version that the gate held back."""
+    from penchant.repository import pinned_version, publishing
+    from penchant.repository.layout import PIN_FILE, address
+
+    bundle = publishing.promote(version)
+    print(json.dumps({"bundle": address(bundle)}, indent=2))
+    if pinned_version(bundle.parent) not in (None, int(bundle.name)):
+        typer.echo(f"It serves once you remove {address(bundle.parent / PIN_FILE)}.", err=True)
 
 
 @app.command()

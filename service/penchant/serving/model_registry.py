@@ -1,17 +1,20 @@
 """The models that a process serves, kept in step with their folders and with the store's catalogue."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from penchant.bundle import model_names, pinned_version, version_folder, versions, wanted_versions
-from penchant.errors import BundleError, DeviceFull, UserError
+from penchant.errors import BucketRefusal, BucketUnavailable, BundleError, DeviceFull, UserError
 from penchant.history import Item
 from penchant.model import Model
 from penchant.query import Query
+from penchant.repository import at_hand, fetch_version, model_names, pinned_version, versions, wanted_versions
+from penchant.repository.layout import address, in_bucket
+from penchant.repository.storage import Fingerprint, storage_of
 from penchant.serving import metrics
 from penchant.serving.live_counters import LiveCounters
 from penchant.serving.settings import Settings
@@ -21,8 +24,7 @@ log = logging.getLogger(__name__)
 
 WARM_UP_CANDIDATES = 256
 RECOUNT_PATIENCE = 10.0  # seconds. A larger store is counted while the model serves without its counters
-
-Fingerprint = list[tuple[str, int, int, int]]
+POLLS_FOR_A_BUCKET = 5  # between looks at it, since each request is paid for
 
 
 @dataclass
@@ -38,6 +40,8 @@ class ModelRegistry:
         self.pinned: set[str] = set()
         self.rejected: dict[str, dict[int, Fingerprint | None]] = {}  # of the versions wanted now
         self.context_names: set[str] = set()  # of every model ever served, so a rollback breaks no caller
+        self.models_up = True
+        self._polls = itertools.count(1)
         self._settings = settings
         self._store = store
         self._counters = counters
@@ -49,20 +53,27 @@ class ModelRegistry:
         self._open()
 
     def _open(self) -> None:
-        folder = self._settings.models
+        folder = at_hand(self._settings.models)
+        if folder != self._settings.models:
+            log.warning(
+                "%s does not answer, so the copies in %s serve", address(self._settings.models), folder
+            )
+            self.models_up = False
         names = model_names(folder)
         if not names:
             remedy = "`penchant train --out` publishes one"
             if versions(folder):
-                remedy = f"That is one model's own folder: pass --models {folder.absolute().parent}"
-            raise UserError(f"there are no models in {folder}. {remedy}")
+                parent = (folder if in_bucket(folder) else folder.absolute()).parent
+                remedy = f"That is one model's own folder: pass --models {address(parent)}"
+            raise UserError(f"there are no models in {address(folder)}. {remedy}")
         for name in names:
-            if loaded := self._successor(name, starting=True):
+            if loaded := self._successor(folder / name, starting=True):
                 self._install(name, loaded)
         if not self.serving:
             raise self._faults[0]
         if missing := sorted(self._pins.keys() - self.serving.keys()):
-            raise UserError(f"--pin: {folder / missing[0]} has no sound version {self._pins[missing[0]]}")
+            name = missing[0]
+            raise UserError(f"--pin: {address(folder / name)} has no sound version {self._pins[name]}")
 
     def count_unread(self, behaviors: Iterable[str]) -> int:
         """How many of these events' behaviours no serving model reads."""
@@ -71,6 +82,8 @@ class ModelRegistry:
 
     async def follow_folders(self) -> None:
         """Swap in the versions that should serve now. A request keeps the one that it began with."""
+        if in_bucket(self._settings.models) and next(self._polls) % POLLS_FOR_A_BUCKET:
+            return
         await asyncio.get_running_loop().run_in_executor(self._loader, self._find_successors)
         for name, successor in list(self._successors.items()):
             await self._catch_up(successor)
@@ -110,16 +123,27 @@ class ModelRegistry:
         )
 
     def _find_successors(self) -> None:
-        found = {name: self._successor(name) for name in model_names(self._settings.models)}
+        models = self._settings.models
+        try:
+            found = {name: self._successor(models / name) for name in model_names(models)}
+        except (BucketUnavailable, BucketRefusal) as error:
+            if self.models_up:
+                log.error("the current versions serve on, because %s", str(error))
+            self.models_up = False
+            return
+        if not self.models_up:
+            log.info("%s answers again", address(models))
+        self.models_up = True
         self._successors = {name: loaded for name, loaded in found.items() if loaded}
 
-    def _successor(self, name: str, starting: bool = False) -> Loaded | None:
+    def _successor(self, folder: Path, starting: bool = False) -> Loaded | None:
         """The best sound version, unless it serves already."""
+        name = folder.name
         before, rejected, chosen = self.rejected.get(name, {}), {}, None
         current = self.serving.get(name)
-        for version in self._wanted(name):
-            path = self._settings.models / name / str(version)
-            fingerprint = _fingerprint(path)
+        for version in self._wanted(folder):
+            path = folder / str(version)
+            fingerprint = storage_of(path).fingerprint(path)
             for known in (current, self._successors.get(name)):
                 if known and (known.model.version, known.fingerprint) == (version, fingerprint):
                     chosen = known
@@ -138,8 +162,8 @@ class ModelRegistry:
         self.rejected = self.rejected | {name: rejected}  # a new dictionary: another thread reads it
         return None if chosen is current else chosen
 
-    def _wanted(self, name: str) -> list[int]:
-        folder = self._settings.models / name
+    def _wanted(self, folder: Path) -> Iterable[int]:
+        name = folder.name
         pin = self._pins[name] if name in self._pins else pinned_version(folder)
         (self.pinned.discard if pin is None else self.pinned.add)(name)
         return wanted_versions(folder, pin)
@@ -150,7 +174,7 @@ class ModelRegistry:
         settings = self._settings
         try:
             model = Model(
-                version_folder(path.parent, version),
+                fetch_version(path.parent, version),
                 settings.engine,
                 settings.device,
                 settings.worker_threads(),
@@ -160,14 +184,14 @@ class ModelRegistry:
             items = model.catalogue.vocabulary.ids
             model.answer(Query("", items[:WARM_UP_CANDIDATES], items[: model.rule.length]))
             return Loaded(model, fingerprint)
-        except DeviceFull:
+        except (DeviceFull, BucketUnavailable, BucketRefusal):
             raise
         except Exception as fault:  # whatever a damaged file makes a library raise, the old version serves on
             if starting:
                 if isinstance(fault, UserError) and not isinstance(fault, BundleError):
                     raise  # the engine or the device, which no other version would mend
                 self._faults.append(BundleError(str(fault)))
-            elif _fingerprint(path) != fingerprint:
+            elif storage_of(path).fingerprint(path) != fingerprint:
                 return None  # it is being copied or removed at this moment
             log.error(
                 "rejected %s version %d: %s",
@@ -178,12 +202,3 @@ class ModelRegistry:
             )
             metrics.of_model(name).rejections.inc()
             return None
-
-
-def _fingerprint(folder: Path) -> Fingerprint | None:
-    """Changes whenever a file is added, replaced, written to or made readable."""
-    try:
-        stats = [(file.name, file.stat()) for file in sorted(folder.iterdir())]
-    except OSError:
-        return None
-    return [(name, stat.st_ino, stat.st_size, stat.st_ctime_ns) for name, stat in stats]

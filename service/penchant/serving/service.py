@@ -127,6 +127,9 @@ class Service(Collector):
             "1 from a loss of the store's data until a log is loaded",
             self.scorer.store_emptied,
         )
+        yield GaugeMetricFamily(
+            "penchant_models_up", "0 while the models' bucket cannot be read", self.registry.models_up
+        )
         info = GaugeMetricFamily(
             "penchant_model_info", "What serves now", labels=["model", "version", "kind", "engine", "device"]
         )

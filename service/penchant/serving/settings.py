@@ -20,7 +20,7 @@ def _setting(default: Any, meaning: str, least: float | None = None, most: float
 
 @dataclass(frozen=True)
 class Settings:
-    models: Path = field(metadata={"help": "The folder of models, as MODELS/name/version."})
+    models: Path = field(metadata={"help": "The folder of name/version/, or s3://bucket/prefix."})
     store: str = _setting(
         DEFAULT_URL, "redis://, rediss://, redis+sentinel://, redis+cluster:// or sqlite:///."
     )

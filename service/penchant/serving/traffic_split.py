@@ -6,8 +6,9 @@ from collections.abc import Collection
 from dataclasses import replace
 from itertools import accumulate
 
-from penchant.bundle import model_names
 from penchant.errors import UserError
+from penchant.repository import at_hand, model_names
+from penchant.repository.layout import address
 from penchant.serving.settings import Settings
 
 
@@ -15,7 +16,7 @@ def with_default_model(settings: Settings) -> Settings:
     """Settled once, by the folders: neither a model published later nor a damaged one moves the traffic."""
     if settings.default_model or settings.split:
         return settings
-    names = [name for name in model_names(settings.models) if name != settings.shadow]
+    names = [name for name in model_names(at_hand(settings.models)) if name != settings.shadow]
     return replace(settings, default_model=names[0] if len(names) == 1 else "dien" if "dien" in names else "")
 
 
@@ -27,7 +28,7 @@ class TrafficSplit:
             if name not in served:
                 flag = "--shadow" if name not in weights else "--default-model" if default else "--split"
                 raise UserError(
-                    f"there is no sound version of {name!r} in {settings.models}. "
+                    f"there is no sound version of {name!r} in {address(settings.models)}. "
                     f"Publish one, or give {flag} one of: {', '.join(served)}"
                 )
         self.shares = {name: weight / sum(weights.values()) for name, weight in weights.items()}

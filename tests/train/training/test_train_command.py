@@ -46,7 +46,7 @@ def test_train_reports_and_publishes_and_export_publishes_again(run, tmp_path):
     assert model.catalogue.attributes("0") == {"category": "Camping", "title": "Classic Tent"}
 
     code, out, _ = run(f"export {result['checkpoint']} --out models")
-    assert (code, json.loads(out)) == (0, {"bundle": "models/dien/2"})
+    assert (code, json.loads(out)["bundle"]) == (0, "models/dien/2")
 
 
 def test_an_item_that_is_not_available_is_never_ranked(run, tmp_path):

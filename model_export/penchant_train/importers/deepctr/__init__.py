@@ -15,6 +15,7 @@ import torch
 from penchant.bundle import Card
 from penchant.errors import UserError
 from penchant.history import HistoryRule
+from penchant_train.export.gate import raise_if_held
 from penchant_train.export.publishing import export
 from penchant_train.importers.deepctr.column_roles import ColumnRoles, assign_roles
 from penchant_train.importers.deepctr.columns import Codes, read_columns
@@ -37,6 +38,7 @@ def import_model(
     vocabularies: Mapping[str, Codes] | None = None,
     behaviors: Sequence[str] | None = None,
     name: str | None = None,
+    force: bool = False,
 ) -> Path:
     """Publish a DeepCTR-Torch DIEN or DIN under `out`, if the bundle gives that model's own scores.
 
@@ -44,6 +46,7 @@ def import_model(
     items, users: files of attributes. A column that is in neither becomes request context.
     vocabularies: for each label-encoded column, its values' rows. Without one, a value is its row number.
     behaviors: the kinds of event that the model's histories held. Default: all.
+    force: skip the gate. Without it, a version that is held back raises `penchant.errors.VersionHeld`.
     """
     if isinstance(behaviors, str):
         raise UserError(f"behaviors is a list, such as [{behaviors!r}]")
@@ -57,7 +60,11 @@ def import_model(
         scorer = Scorer(source.recipe(columns, roles), card, roles.items.entities, roles.users.entities)
         fill_embeddings(scorer, columns, roles)
         source.fill_network(scorer, columns, roles)
-        return export(scorer, Path(out), name, lambda bundle: compare(model, bundle, columns, roles))
+        bundle = export(
+            scorer, Path(out), name, lambda made: compare(model, made, columns, roles), force=force
+        )
+    raise_if_held(bundle)
+    return bundle
 
 
 def _card(kind: str, history: HistoryRule, roles: ColumnRoles) -> Card:

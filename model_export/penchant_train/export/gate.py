@@ -1,0 +1,122 @@
+"""Whether a new version may take the serving one's place."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from shlex import quote
+from typing import NamedTuple
+
+from penchant.bundle import MANIFEST, Bundle, Card, HeadToHead, Manifest, Verdict
+from penchant.errors import BundleError, VersionHeld
+from penchant.features import FIRST_VALUE
+from penchant.repository import fetch_version, pinned_version, wanted_versions
+from penchant.repository.layout import address, folder_of, is_held
+from penchant.repository.storage import storage_of
+
+STANDARD_ERRORS = 2.5  # that a difference must reach, to be no luck of the sample
+TRAINING_NOISE = 0.005  # of AUC: two trainings on one log differ by as much, however many rows judge them
+VAGUE = 0.025  # a comparison with a greater standard error cannot clear a version alone
+LEAST_LEAD = 1 / 3  # of the serving version's lead over chance
+MEANINGS = {"impressions": "click rates", "sampled": "ranks only", "imported": "an imported model's"}
+
+
+class Serving(NamedTuple):
+    version: int
+    bundle: Bundle
+
+
+def serving_version(folder: Path) -> Serving | None:
+    """What servers take. A bad pin leaves them with what they had, most likely the newest."""
+    wanted = (wanted_versions(folder, pin) for pin in (pinned_version(folder), None))
+    for version in itertools.chain(*wanted):
+        with suppress(BundleError):
+            return Serving(version, Bundle(fetch_version(folder, version)))
+    return None
+
+
+def decide(card: Card, serving: Serving | None, force: bool) -> Verdict:
+    """Training leaves what it found of the model's quality in `card.verdict`, and so in the checkpoint."""
+    against = serving.version if serving else None
+    if force or not serving:
+        return Verdict(outcome="forced" if force else "passed", against=against)
+    old, found = serving.bundle.manifest, card.verdict or Verdict(outcome="passed")
+    reasons = [*changes_of_meaning(card, old), *lost_features(card, old), *found.reasons]
+    return verdict_for(reasons, serving.version, found.comparison if found.against == against else None)
+
+
+def verdict_for(reasons: Sequence[str], against: int, comparison: HeadToHead | None) -> Verdict:
+    return Verdict(
+        outcome="held" if reasons else "passed",
+        against=against,
+        reasons=tuple(reasons),
+        comparison=comparison,
+    )
+
+
+def changes_of_meaning(new: Card, old: Card) -> Iterator[str]:
+    if new.labels != old.labels:
+        yield f"its scores are {MEANINGS[new.labels]}, where they were {MEANINGS[old.labels]}"
+    elif new.popularity_prior != old.popularity_prior:
+        yield f"its scores {'take in' if new.popularity_prior else 'leave out'} popularity, unlike before"
+    if _predicted(new) != _predicted(old):
+        yield f"it predicts {_predicted(new)}, where that was {_predicted(old)}"
+
+
+def _predicted(card: Card) -> str:
+    return card.target or " or ".join(sorted(card.history.behaviors or ())) or "any event"
+
+
+def lost_features(new: Card, old: Card) -> Iterator[str]:
+    """A column that has become blank is lost too."""
+    for what in ("item", "user", "context"):
+        kept = {feature.name: feature for feature in getattr(new, f"{what}_features")}
+        for feature in getattr(old, f"{what}_features"):
+            now = kept.get(feature.name)
+            if now is None or now.size == FIRST_VALUE < feature.size:
+                yield f"it has lost the {what} feature {feature.name}"
+
+
+def shortfalls(new: Card, old: Card, comparison: HeadToHead | None, error: float) -> Iterator[str]:
+    """How a newly trained model is worse. error: the standard error of its validation AUC"""
+    if comparison:
+        noise = TRAINING_NOISE + STANDARD_ERRORS * comparison.standard_error
+        if comparison.auc < comparison.serving_auc - noise:
+            yield (
+                f"its AUC on {comparison.rows:,} later rows is {comparison.auc:.3f} against "
+                f"{comparison.serving_auc:.3f}, and noise explains at most {noise:.3f}"
+            )
+            return
+    compared = comparison is not None and comparison.standard_error < VAGUE
+    if not compared and new.rows and old.rows and 2 * new.rows < old.rows:
+        yield f"its log has {new.rows:,} rows, under half of the {old.rows:,} before"
+    yield from itertools.islice(_losses_to_baselines(new.metrics, old.metrics, error, compared), 1)
+
+
+def _losses_to_baselines(
+    new: dict[str, float], old: dict[str, float], error: float, compared: bool
+) -> Iterator[str]:
+    noise = TRAINING_NOISE + STANDARD_ERRORS * error
+    for name, figure in (("auc", "AUC"), ("page_auc", "AUC within pages")):
+        if name not in new or name not in old:
+            continue
+        # A comparison cannot see this: on spoilt labels, the serving version does no better.
+        if new[name] - 0.5 < LEAST_LEAD * (old[name] - 0.5) and new[name] < old[name] - 2**0.5 * noise:
+            yield f"its validation {figure} has fallen from {old[name]:.3f} to {new[name]:.3f}, near chance"
+        now, before = new.get(f"baseline_{name}", 0.5), old.get(f"baseline_{name}", 0.5)
+        if not compared and old[name] > before and new[name] < now - noise:
+            yield f"its validation {figure} of {new[name]:.3f} loses to a simple baseline's {now:.3f}"
+
+
+def verdict_in(bundle: Path) -> Verdict | None:
+    return Manifest.model_validate_json(storage_of(bundle).read(bundle / MANIFEST)).verdict
+
+
+def raise_if_held(bundle: Path) -> None:
+    if is_held(bundle) and (verdict := verdict_in(bundle)):
+        version = quote(address(folder_of(bundle) / bundle.name))
+        raise VersionHeld(
+            f"Version {bundle.name} is held back, and version {verdict.against} still serves:\n"
+            + "".join(f"- {reason}\n" for reason in verdict.reasons)
+            + f"To publish it all the same: penchant promote {version}"
+        )

@@ -1,0 +1,117 @@
+"""A model in training beside the serving version, on held rows that neither has learned from."""
+
+import math
+
+import numpy as np
+import torch
+
+from penchant.bundle import HeadToHead
+from penchant.model import Model
+from penchant_train.data.dataset import Dataset
+from penchant_train.data.negatives import Negatives
+from penchant_train.data.signals import SignalLog
+from penchant_train.data.splitting import some_pages
+from penchant_train.evaluation.evaluate import add_new_items
+from penchant_train.evaluation.metrics import ClickMetrics, resampled
+from penchant_train.evaluation.replay import ServedModel, Visit, item_ids, requests
+from penchant_train.export.gate import Serving, changes_of_meaning, shortfalls, verdict_for
+from penchant_train.models.embedding import bags_of
+from penchant_train.models.scorer import Scorer
+from penchant_train.training.validation import Validation
+
+FEWEST_CLICKS, FEWEST_USERS = 30, 10
+MOST_PAGES, MOST_ROWS = 5_000, 50_000
+NEGATIVES = 8  # for each click without impressions, drawn by popularity; and as many uniformly
+
+
+def review(serving: Serving, scorer: Scorer, validation: Validation, signals: SignalLog | None) -> None:
+    """Leave a verdict on the model's quality in its card."""
+    card, old, dataset = scorer.card, serving.bundle.manifest, validation.dataset
+    if any(changes_of_meaning(card, old)):
+        return  # which holds it anyway
+    held = validation.targets
+    later = held[dataset.timestamp[held] > old.trained_on[1]] if old.trained_on else held[:0]
+    comparison = _compare(serving, scorer, validation, signals, later) if can_judge(dataset, later) else None
+    clicks = dataset.clicked[held].sum()
+    others = len(held) - clicks if dataset.has_impressions else math.inf
+    error = math.sqrt((1 / clicks + 1 / others) / 12)  # of an AUC near chance
+    card.verdict = verdict_for(list(shortfalls(card, old, comparison, error)), serving.version, comparison)
+
+
+def can_judge(dataset: Dataset, rows: np.ndarray) -> bool:
+    clicks = dataset.clicked[rows].sum()
+    fewer = min(clicks, len(rows) - clicks) if dataset.has_impressions else clicks
+    return bool(fewer >= FEWEST_CLICKS and len(np.unique(dataset.user[rows])) >= FEWEST_USERS)
+
+
+def _compare(
+    serving: Serving, scorer: Scorer, validation: Validation, signals: SignalLog | None, rows: np.ndarray
+) -> HeadToHead | None:
+    dataset, random = validation.dataset, np.random.default_rng(0)
+    a_page = len(rows) / (dataset.pages(rows)[-1] + 1) if dataset.has_impressions else 1
+    rows = some_pages(dataset, rows, min(round(MOST_PAGES * a_page), MOST_ROWS), random)
+    candidates = dataset.item[rows, None].astype(np.int64)
+    if not dataset.has_impressions:
+        clicks = np.bincount(dataset.history, minlength=dataset.items.vocabulary.size)
+        drawn = (
+            Negatives(dataset, each).for_each(rows, NEGATIVES, random)[0]
+            for each in (clicks, np.sign(clicks))
+        )
+        candidates = np.hstack([candidates, *drawn])
+    labels = dataset.clicked[rows, None] & (np.arange(candidates.shape[1]) == 0)
+    users = np.unique(dataset.user[rows], return_inverse=True)[1].repeat(candidates.shape[1])
+    figure, count = "AUC" if dataset.has_impressions else "per-user AUC", users.max() + 1
+
+    def aucs(scores: np.ndarray) -> np.ndarray:
+        """On all users, and then on resamples of them, which are the same for both models."""
+        metrics = ClickMetrics(users, labels.ravel(), scores.ravel(), False)
+        return np.array([each[figure] for each in (metrics(np.ones(count)), *resampled(metrics, count))])
+
+    new = aucs(_logits(scorer, validation, signals, rows, candidates))
+    old = aucs(_served_scores(serving, dataset, rows, candidates))
+    if np.isnan(new[0]):
+        return None
+    error = np.nanstd(new[1:] - old[1:])
+    return HeadToHead(rows=len(rows), auc=new[0], serving_auc=old[0], standard_error=error)
+
+
+@torch.no_grad()
+def _logits(
+    scorer: Scorer,
+    validation: Validation,
+    signals: SignalLog | None,
+    rows: np.ndarray,
+    candidates: np.ndarray,
+) -> np.ndarray:
+    """rows: [M]; candidates: [M, K] -> [M, K], in the order of the scores that its bundle would give"""
+    dataset = validation.dataset
+    sequence, prior = validation.logits(rows, candidates), scorer.prior.cpu().numpy()[candidates]
+    if not (signals and scorer.signals):
+        return sequence + prior
+    values = torch.from_numpy(signals.signals(rows, candidates)).to(scorer.prior.device)
+    contexts = bags_of(scorer.card.context_features, dataset.contexts)
+    own = [
+        scorer.signals(values[part], candidates[part], dataset.user[rows[part]], (contexts, rows[part]))
+        for part in np.array_split(np.arange(len(rows)), candidates.size // 4096 + 1)
+    ]
+    return signals.settings.complete(torch.cat(own).cpu().numpy(), sequence, prior)
+
+
+def _served_scores(
+    serving: Serving, dataset: Dataset, rows: np.ndarray, candidates: np.ndarray
+) -> np.ndarray:
+    """As a server would have given them, with the new items in its live catalogue."""
+    model, ids = Model(serving.bundle.path, engine="onnx", device="cpu", threads=1), item_ids(dataset)
+    add_new_items(model, dataset)
+    served, scores = ServedModel(model, dataset), np.empty(candidates.shape)
+    numeric = [feature for feature in model.manifest.context_features if feature.is_number]
+    for page in requests(dataset, rows):
+        visit = Visit.of(dataset, rows[page.start])
+        refused = {
+            feature.name: None for feature in numeric if not feature.accepts(visit.context.get(feature.name))
+        }
+        visit = visit._replace(context={**visit.context, **refused})
+        scores[page] = served.score(visit, ids[candidates[page]].ravel().tolist()).reshape(
+            -1, scores.shape[1]
+        )
+    return scores
