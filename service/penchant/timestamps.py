@@ -62,6 +62,10 @@ def moment(value: Any) -> int | None:
     return ms
 
 
+def iso_time(ms: int) -> str:
+    return (EPOCH + timedelta(milliseconds=ms)).isoformat(timespec="seconds").replace("+00:00", "Z")
+
+
 class Timestamps:
     """Ties sort by item id, so to keep their order a user's events each get a millisecond of their own.
     A long list then runs ahead of the clock, and that user's next events must follow it."""

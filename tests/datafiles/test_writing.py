@@ -4,7 +4,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from penchant.datafiles import connect, read_events, write_events
+from penchant.datafiles import StoreLog, connect, read_events, write_dump
 from penchant.errors import StoreUnavailable, UserError
 from penchant.history import Event
 from penchant.names import behavior_name
@@ -43,7 +43,7 @@ SUFFIXES = [".csv", ".tsv.gz", ".csv.zst", ".jsonl", ".jsonl.gz", ".parquet"]
 def test_a_dump_reads_back_exactly(tmp_path_factory, suffix, events):
     path = tmp_path_factory.mktemp("dump") / f"events{suffix}"
     batches, events = [events[:2], [], events[1:]], sorted(set(events))  # a scan may repeat an event
-    assert write_events(path, batches) == len(events)
+    assert write_dump(path, StoreLog(batches)).events == len(events)
     with connect() as db:
         table = read_events(db, path)
         assert (
@@ -59,7 +59,7 @@ def test_a_failed_dump_leaves_the_old_file_alone(tmp_path):
     path = tmp_path / "events.csv"
     path.write_text("old")
     with pytest.raises(StoreUnavailable):
-        write_events(path, batches())
+        write_dump(path, StoreLog(batches()))
     assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
 
 
@@ -68,4 +68,4 @@ def test_a_failed_dump_leaves_the_old_file_alone(tmp_path):
 )
 def test_a_bad_target_is_refused(tmp_path, name, message):
     with pytest.raises(UserError, match=message):
-        write_events(tmp_path / name, [])
+        write_dump(tmp_path / name, StoreLog([]))

@@ -61,6 +61,11 @@ def cold_users(before, after, of):
     return [scored, counter("penchant_cold_users_total", before, after)]
 
 
+def clicks(real, predicted):
+    predictions = counter("penchant_predicted_clicks_total", predicted, predicted, model="dien")
+    return [predictions, counter("penchant_clicks_total", predicted or real, real, model="dien")]
+
+
 UP = series("up", "1x180", pod="a")
 CASES = {
     "a few failures": (None, [requests(200, 1000, 1000), requests(503, 0, 5)]),
@@ -80,6 +85,10 @@ CASES = {
     "many cold users, as ever": (None, cold_users(60, 65, of=100)),
     "a handful of cold users": (None, cold_users(0, 1, of=1)),
     "a jump in cold users": ("PenchantColdUsersJumped", cold_users(10, 50, of=100)),
+    "clicks about as predicted": (None, clicks(90, predicted=100)),
+    "a handful of clicks": (None, clicks(9, predicted=1)),
+    "a model that only ranks": (None, clicks(100, predicted=0)),
+    "far more clicks than predicted": ("PenchantCalibrationDrifted", clicks(400, predicted=100)),
     "a version being copied": (None, [series("penchant_model_rejected", "0x130 1x4 0x50", model="dien")]),
     "a rejected version": ("PenchantModelRejected", [gauge("penchant_model_rejected", 0, 1, model="dien")]),
     "one replica down": (None, [gauge("up", 1, 0, pod="b")]),

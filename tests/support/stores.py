@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from penchant.errors import StoreUnavailable
 from penchant.stores import StoreOptions, open_store
+from penchant.stores.writes import page_of
 
 
 class BlockingStore:
@@ -26,6 +27,14 @@ class BlockingStore:
             return sorted([event async for batch in self.store.all_events() for event in batch])
 
         return self.run(read())
+
+    def impressions(self):
+        """Every stored page, by user and time."""
+
+        async def read():
+            return [page_of(*page) async for batch in self.store.all_impressions(-(2**62)) for page in batch]
+
+        return sorted(self.run(read()), key=lambda page: page[:2])
 
     def catch_up(self, cursor=None):
         """The items changed since `cursor`, by id, and the next cursor."""

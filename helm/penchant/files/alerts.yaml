@@ -71,6 +71,21 @@ groups:
           summary: "A further {{ $value | humanizePercentage }} of requests are for users with no history."
           description: The store may have been emptied, its namespace changed, or callers may spell user ids differently.
 
+      # With 500 clicks, chance alone moves the ratio by about 5%. Models that only rank predict none.
+      - alert: PenchantCalibrationDrifted
+        expr: |
+          abs(
+            sum by (namespace, job, model) (increase(penchant_clicks_total{job="penchant"}[6h]))
+            / (sum by (namespace, job, model) (increase(penchant_predicted_clicks_total{job="penchant"}[6h])) >= 500)
+            - 1
+          )
+          > 0.25
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The real clicks of {{ $labels.model }} are {{ $value | humanizePercentage }} away from those it predicts."
+          description: Clicks or scores may no longer be sent, or the model is stale. `penchant results` shows since when.
+
       - alert: PenchantModelRejected
         expr: max by (namespace, job, model) (penchant_model_rejected{job="penchant"}) > 0
         for: 5m

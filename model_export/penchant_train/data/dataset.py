@@ -8,6 +8,8 @@ import numpy as np
 from duckdb import DuckDBPyConnection
 
 from penchant import datafiles
+from penchant.datafiles import dumps
+from penchant.datafiles.database import literal
 from penchant.errors import UserError
 from penchant.names import behavior_name
 from penchant.steps import gap_codes, tie_ranks
@@ -120,10 +122,7 @@ def load_dataset(sources: Sources, say: Callable[[str], None] = lambda line: Non
         say(events.summary())
         if not events.rows:
             raise UserError(f"too little data: {datafiles.named(sources.events)} holds no events")
-        _keep_behaviors(db, events, sources)
-        [(filtered,)] = db.execute(f"SELECT {events.rows} - count(*) FROM kept").fetchall()
-        if filtered:
-            say(f"Filtered out {filtered:,} of them, which have other behaviours.")
+        _keep_behaviors(db, events, sources, say)
         item_table = datafiles.read_items(db, sources.items, sources.layout, used) if sources.items else None
         user_table = datafiles.read_users(db, sources.users, sources.layout, used) if sources.users else None
         listed = item_table.extras if item_table else ()
@@ -147,6 +146,7 @@ def load_dataset(sources: Sources, say: Callable[[str], None] = lambda line: Non
         ignored = set(of_items + of_users).difference(
             kept, *kinds.values(), ["position"] * dataset.has_positions
         )
+        ignored.difference_update(dumps.OWN_COLUMNS if dumps.KIND in events.extras else [dumps.DELETIONS])
         ignored.update(*(table.ignored for table in (events, item_table, user_table) if table))
         say(f"Ignored columns: {', '.join(sorted(ignored)) or 'none'}.")
     if not dataset.clicked.any():
@@ -156,14 +156,29 @@ def load_dataset(sources: Sources, say: Callable[[str], None] = lambda line: Non
     return dataset
 
 
-def _keep_behaviors(db: DuckDBPyConnection, events: datafiles.LoadedTable, sources: Sources) -> None:
+def _keep_behaviors(
+    db: DuckDBPyConnection, events: datafiles.LoadedTable, sources: Sources, say: Callable[[str], None]
+) -> None:
+    """Leaves the view `kept`, which says of each row if it is an impression, an event, and a click."""
     behaviors = sources.behaviors and tuple(map(behavior_name, sources.behaviors))
     target = sources.target and behavior_name(sources.target)
     if behaviors and target and target not in behaviors:
         raise UserError(f"--target {target} must be among --behaviors {','.join(behaviors)}")
     db.execute("CREATE TABLE wanted AS SELECT unnest(?::VARCHAR[]) AS behavior", [["", *(behaviors or ())]])
-    condition = "label = 0 OR behavior IN (FROM wanted)" if behaviors else "true"
-    db.execute(f"CREATE VIEW kept AS FROM {events.name} WHERE {condition}")
+    wanted = "behavior IN (FROM wanted)" if behaviors else "true"
+    predicted = f"behavior = {literal(target)}" if target else wanted
+    [(filtered,)] = db.execute(
+        f"SELECT count(*) FROM {events.name} WHERE label IS DISTINCT FROM 0 AND NOT ({wanted})"
+    ).fetchall()
+    if filtered:
+        say(f"Filtered out {filtered:,} of them, which have other behaviours.")
+    if dumps.KIND in events.extras:
+        _keep_of_dump(db, events, wanted, predicted, say)
+    else:
+        db.execute(f"""CREATE VIEW kept AS
+            SELECT *, {dumps.was_shown(db, events.name, ())} AS "is shown", label = 1 AS "is event",
+                label = 1 AND {predicted} AS "is click"
+            FROM {events.name} WHERE label = 0 OR {wanted}""")
     named = dict.fromkeys(behaviors or (), "--behaviors") | ({target: "--target"} if target else {})
     if named and sources.check_behaviors:
         rows = db.execute(f"SELECT DISTINCT behavior FROM {events.name} ORDER BY 1").fetchall()
@@ -171,6 +186,35 @@ def _keep_behaviors(db: DuckDBPyConnection, events: datafiles.LoadedTable, sourc
         if missing := [name for name in named if name not in found]:
             some = ", ".join(filter(None, found[:20])) or "none"
             raise UserError(f"{named[missing[0]]}: no event is a {missing[0]!r}. The log has: {some}")
+
+
+def _keep_of_dump(
+    db: DuckDBPyConnection,
+    events: datafiles.LoadedTable,
+    wanted: str,
+    predicted: str,
+    say: Callable[[str], None],
+) -> None:
+    """A click that came after its impression gets a row at its own time, so that no history sees it early."""
+    table, delay, time = events.name, dumps.delay(events.extras), dumps.event_time(events.extras)
+    young = f"{dumps.KIND} IS NOT DISTINCT FROM '{dumps.YOUNG}'"
+    [(skipped,)] = db.execute(f"SELECT count(*) FROM {table} WHERE {young}").fetchall()
+    if skipped:
+        say(f"Skipped {skipped:,} impressions that were too young to have their clicks.")
+    shown = f"({dumps.was_shown(db, table, events.extras)} AND NOT ({young}))"
+    together = f"coalesce({shown} AND label = 1 AND {delay} = 0 AND {wanted}, false)"
+    db.execute(f"""
+        CREATE TABLE clicks AS
+        SELECT DISTINCT user_id, item_id, {time} - {delay} AS timestamp, true AS "was clicked"
+        FROM {table} WHERE (label = 1 OR {dumps.KIND} = '{dumps.FOLLOW_UP}') AND {predicted};
+        CREATE VIEW kept AS
+        SELECT * EXCLUDE ("was clicked") REPLACE (if({together}, behavior, '') AS behavior),
+            true AS "is shown", {together} AS "is event", coalesce("was clicked", false) AS "is click"
+        FROM {table} LEFT JOIN clicks USING (user_id, item_id, timestamp) WHERE {shown}
+        UNION ALL BY NAME
+        SELECT * REPLACE ({time} AS timestamp),
+            false AS "is shown", true AS "is event", {predicted} AS "is click"
+        FROM {table} WHERE label IS DISTINCT FROM 0 AND {wanted} AND NOT {together}""")
 
 
 def _rows(
@@ -198,28 +242,28 @@ def _rows(
         "tie_ranks",
         {"row": np.arange(RESERVED, items.vocabulary.size), "rank": tie_ranks(items.vocabulary.ids)},
     )
-    place = (
-        f"least(greatest(try_cast(kept.position AS DOUBLE), 0) + 1, {POSITIONS - 1})" if has_position else "0"
-    )
+    place = f"least(greatest(try_cast(kept.position AS DOUBLE), 0) + 1, {POSITIONS - 1})"
+    place = f"if(kept.position IS NULL, 0, {place})" if has_position else "0"
     arrays = db.execute(f"""
         SELECT user_rows.row AS user, item_rows.row AS item, kept.timestamp, behavior_codes.code AS behavior,
-            kept.label = 1 AS acted, coalesce({place}, 0)::TINYINT AS position {codes}
+            "is event" AS acted, coalesce({place}, 0)::TINYINT AS position,
+            "is shown" AS shown, "is click" AS clicked {codes}
         FROM kept JOIN user_rows USING (user_id) JOIN item_rows USING (item_id)
             JOIN tie_ranks ON tie_ranks.row = item_rows.row JOIN behavior_codes USING (behavior) {joins}
         ORDER BY user_rows.row, kept.timestamp, tie_ranks.rank, kept.item_id, behavior_codes.code,
-            kept.label DESC, 6 {order}
+            acted DESC, 6 {order}
         """).fetchnumpy()
     columns = {name: np.asarray(arrays.pop(name)) for name in list(arrays)}
     again = columns["again"] = np.r_[False, columns["acted"][1:]]
     for name in ("user", "item", "timestamp", "behavior"):
         again[1:] &= columns[name][1:] == columns[name][:-1]
-    has_impressions = not columns["acted"].all()
+    has_impressions = bool(columns["shown"].any())
     if not has_impressions and again.any():  # among impressions, every row counts towards the rate
         columns = {name: column[~again] for name, column in columns.items()}
-    columns["position"] *= has_impressions
+    columns["position"] *= columns["shown"]
+    columns["clicked"] &= columns["shown"] | (not has_impressions)
     behavior = Column(behaviors, columns.pop("behavior"))
     target = sources.target and behavior_name(sources.target)
-    predicted = np.array([target in (None, name) for name in behaviors])
     return Dataset(
         items,
         users,
@@ -228,7 +272,5 @@ def _rows(
         sources.behaviors,
         target,
         behavior,
-        shown=np.full(len(behavior.codes), has_impressions),
-        clicked=columns["acted"] & predicted[behavior.codes],
         **columns,
     )

@@ -11,6 +11,7 @@ from penchant.signals import ATTRIBUTION_MINUTES
 
 if TYPE_CHECKING:
     from penchant.datafiles import Layout
+    from penchant.stores import Store
 
 app = typer.Typer()
 
@@ -27,6 +28,9 @@ StoreOption = Annotated[
 NamespaceOption = Annotated[
     str,
     typer.Option(metavar="NAME", envvar="PENCHANT_NAMESPACE", help="Keeps data sets apart in one store."),
+]
+SinceOption = Annotated[
+    str | None, typer.Option(metavar="TIME", help="Only from this time on, such as 2026-03-01T10:00Z.")
 ]
 AttributionOption = Annotated[
     float,
@@ -106,11 +110,10 @@ def recount(
     import asyncio
 
     from penchant.cli.progress import counted, place_of, stderr
-    from penchant.stores import StoreOptions, counting, open_store
+    from penchant.stores import counting
 
     async def run() -> None:
-        options = StoreOptions(namespace, PATIENCE_SECONDS, attribution_minutes=attribution_minutes)
-        async with open_store(store, options) as opened:
+        async with _open(store, namespace, attribution_minutes) as opened:
             with stderr.status("counting"):
                 items = await counting.recount(opened)
             print(f"counted {counted(items, 'item')} in {place_of(opened)}")
@@ -122,16 +125,54 @@ def recount(
 def dump(
     out: Annotated[
         Path,
-        typer.Option(metavar="FILE", help="The events. Its suffix picks .parquet, .csv, .tsv or .jsonl."),
+        typer.Option(metavar="FILE", help="The log. Its suffix picks .parquet, .csv, .tsv or .jsonl."),
     ],
     items: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write the live catalogue, to a .jsonl file.")
     ] = None,
+    since: SinceOption = None,
     store: StoreOption = None,
     namespace: NamespaceOption = "default",
+    attribution_minutes: AttributionOption = ATTRIBUTION_MINUTES,
 ) -> None:
-    """Write a store's events to a file that ingest and train read."""
+    """Write a store's events, and its impressions with their clicks, to a file that train and ingest read."""
     from penchant.cli.dumping import dump_files
+
+    dump_files(_open(store, namespace, attribution_minutes), out, items, since)
+
+
+@app.command()
+def results(
+    since: SinceOption = None,
+    split: Annotated[
+        str, typer.Option(metavar="WEIGHTS", help="As in serve. [default: those stored with the impressions]")
+    ] = "",
+    json: Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")] = False,
+    out: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Also write an HTML report.")] = None,
+    store: StoreOption = None,
+    namespace: NamespaceOption = "default",
+    attribution_minutes: AttributionOption = ATTRIBUTION_MINUTES,
+) -> None:
+    """Show each model's live click rate, and which side of an A/B split is ahead."""
+    import orjson
+
+    from penchant.cli.dumping import reading
+    from penchant.cli.progress import stderr
+    from penchant.results.readout import read_out
+    from penchant.results.report import report_of
+    from penchant.serving.settings import Settings
+
+    weights = Settings(Path(), split=split).split_weights()
+    with reading(_open(store, namespace, attribution_minutes), since) as (log, _):
+        readout = read_out(log, weights)
+    report = report_of(readout)
+    tables = "\n\n".join(filter(None, (section.text() for section in report.sections)))
+    print(orjson.dumps(readout, option=orjson.OPT_INDENT_2).decode() if json else tables)
+    if out:
+        stderr.print(f"wrote {report.save(out)}")
+
+
+def _open(url: str | None, namespace: str, attribution_minutes: float) -> "Store":
     from penchant.stores import StoreOptions, open_store
 
-    dump_files(open_store(store, StoreOptions(namespace, PATIENCE_SECONDS)), out, items)
+    return open_store(url, StoreOptions(namespace, PATIENCE_SECONDS, attribution_minutes=attribution_minutes))

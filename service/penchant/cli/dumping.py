@@ -1,52 +1,83 @@
-"""Write a store to files."""
+"""Read a whole store: into files for `dump`, and into figures for `results`."""
 
 import asyncio
-import itertools
-from collections.abc import Iterator
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from penchant.cli.progress import counted, place_of, progress_bar
-from penchant.datafiles import write_events
+from penchant.datafiles import StoreLog, write_dump
 from penchant.datafiles.catalogue_dump import write_catalogue
 from penchant.errors import UserError
 from penchant.history import Event, Item
 from penchant.stores import Store
+from penchant.stores.deletions import Deletions
+from penchant.timestamps import moment
+
+Row = TypeVar("Row")
 
 
-def dump_files(store: Store, events: Path, items: Path | None) -> None:
-    if items and (items.suffix != ".jsonl" or items.resolve() == events.resolve()):
-        raise UserError("--items needs a file of its own, with a name that ends in .jsonl")
+@contextmanager
+def reading(store: Store, since: str | None) -> Iterator[tuple[StoreLog, asyncio.Runner]]:
+    """The log is read as it is used. An empty one is an error: a wrong URL must not empty a backup."""
+    rows_read = 0
+
+    def read(batches: AsyncIterator[list[Row]], name: str) -> Iterator[list[Row]]:
+        async def next_batch() -> list[Row] | None:
+            return await anext(batches, None)
+
+        nonlocal rows_read
+        with progress_bar(transient=True) as progress:
+            task = progress.add_task(name, total=None)
+            while (batch := runner.run(next_batch())) is not None:
+                yield batch
+                rows_read += len(batch)
+                progress.advance(task, len(batch))
+
+    async def events_since() -> AsyncIterator[list[Event]]:
+        async for batch in store.all_events():
+            yield [event for event in batch if event.timestamp >= first]
+
+    def events() -> Iterator[list[Event]]:
+        yield from read(events_since() if since else store.all_events(), "events")
+        if not rows_read:
+            period = f" since {since}" if since else ""
+            raise UserError(f"{place_of(store)} holds no events{period}: check --store and --namespace")
+
     with asyncio.Runner() as runner:
         try:
-            batches = _event_batches(store, runner)
-            # A wrong URL or namespace must not put an empty file in the place of a good backup.
-            first = next(filter(None, batches), None)
-            if first is None:
-                raise UserError(f"{place_of(store)} holds no events: check --store and --namespace")
-            written = write_events(events, _with_progress(itertools.chain([first], batches)))
-            print(f"wrote {counted(written, 'event')} to {events}")
-            if items:
-                written = write_catalogue(items, _items(store, runner))
-                print(f"wrote {counted(written, 'item')} to {items}")
+            first, attribution = _first_moment(since), store.options.attribution
+            runner.run(store.ping())
+            pages = read(store.all_impressions(first), "pages")
+            yield StoreLog(events(), pages, attribution, int(time.time() * 1000) - attribution), runner
         finally:
             runner.run(store.close())
 
 
-def _event_batches(store: Store, runner: asyncio.Runner) -> Iterator[list[Event]]:
-    batches = store.all_events()
+def dump_files(store: Store, out: Path, items: Path | None, since: str | None) -> None:
+    if items and (items.suffix != ".jsonl" or items.resolve() == out.resolve()):
+        raise UserError("--items needs a file of its own, with a name that ends in .jsonl")
+    with reading(store, since) as (log, runner):
+        runner.run((deletions := Deletions(store)).follow())
+        events, impressions, young = write_dump(out, log, deletions.all())
+        shown = f" and {counted(impressions, 'impression')}" if impressions else ""
+        print(f"wrote {counted(events, 'event')}{shown} to {out}")
+        if young:
+            print(
+                f"marked {counted(young, 'impression')} as too young to have their clicks, for train to skip"
+            )
+        if items:
+            print(f"wrote {counted(write_catalogue(items, _items(store, runner)), 'item')} to {items}")
 
-    async def next_batch() -> list[Event] | None:
-        return await anext(batches, None)
 
-    return iter(lambda: runner.run(next_batch()), None)
-
-
-def _with_progress(batches: Iterator[list[Event]]) -> Iterator[list[Event]]:
-    with progress_bar() as progress:
-        task = progress.add_task("events", total=None)
-        for batch in batches:
-            yield batch
-            progress.advance(task, len(batch))
+def _first_moment(since: str | None) -> int:
+    try:
+        first = moment(since)
+    except UserError as error:
+        raise UserError(f"--since: {error}") from None
+    return -(2**62) if first is None else first
 
 
 def _items(store: Store, runner: asyncio.Runner) -> Iterator[Item]:

@@ -8,9 +8,11 @@ from penchant.stores import Store
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def progress_bar() -> Progress:
+def progress_bar(transient: bool = False) -> Progress:
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    return Progress(*columns, console=stderr, refresh_per_second=4, redirect_stdout=False)
+    return Progress(
+        *columns, console=stderr, refresh_per_second=4, redirect_stdout=False, transient=transient
+    )
 
 
 def place_of(store: Store) -> str:

@@ -8,14 +8,16 @@
 from penchant.datafiles.database import connect, quoted
 from penchant.datafiles.layout import Layout
 from penchant.datafiles.paths import Paths, named
+from penchant.datafiles.store_log import StoreLog
 from penchant.datafiles.tables import LoadedTable, read_events, read_items, read_users
-from penchant.datafiles.writing import write_events
+from penchant.datafiles.writing import write_dump
 from penchant.names import column_name
 
 __all__ = [
     "Layout",
     "LoadedTable",
     "Paths",
+    "StoreLog",
     "column_name",
     "connect",
     "named",
@@ -23,5 +25,5 @@ __all__ = [
     "read_events",
     "read_items",
     "read_users",
-    "write_events",
+    "write_dump",
 ]

@@ -14,8 +14,8 @@ YOUNG = "young"  # an impression that may yet get its click
 FOLLOW_UP = "follow_up"  # a further event that belongs to an impression, such as a purchase after the click
 EVENT = "event"  # one that followed no impression
 
-DELAY = "click_delay_ms"
-DELETIONS = "penchant_deletions"  # the first rows carry these, so that every row stays a user and an item
+DELAY = "delay_ms"  # from the impression to the row's event
+DELETIONS = "penchant_deletions"  # a few rows carry these, so that every row stays a user and an item
 PAGE_COLUMNS = ("request_id", "model", "version", "traffic_share")
 OWN_COLUMNS = ("position", "score", *PAGE_COLUMNS, DELAY, KIND, DELETIONS)
 ESCAPE = "context_"  # goes before a context name that the dump or its readers use already
@@ -43,5 +43,8 @@ def was_shown(db: Database, table: str, extras: Sequence[str]) -> str:
 
 def event_time(extras: Sequence[str]) -> str:
     """SQL for the time of a row's event, which is NULL if it has none."""
-    delay = f" + coalesce(try_cast({DELAY} AS UINTEGER), 0)" if {KIND, DELAY} <= set(extras) else ""
-    return f"CASE WHEN label IS DISTINCT FROM 0 THEN timestamp{delay} END"
+    return f"CASE WHEN label IS NULL THEN timestamp WHEN label = 1 THEN timestamp + {delay(extras)} END"
+
+
+def delay(extras: Sequence[str]) -> str:
+    return f"coalesce(try_cast({DELAY} AS UINTEGER), 0)" if {KIND, DELAY} <= set(extras) else "0"

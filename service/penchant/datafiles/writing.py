@@ -1,17 +1,17 @@
-"""Write events to a file that reads back exactly."""
+"""Write a store's log to a file that reads back exactly, and that `train` reads."""
 
-import glob
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import duckdb
-import orjson
 
 from penchant.atomic import atomic_write
-from penchant.datafiles.database import connect, literal
+from penchant.datafiles import dumps
+from penchant.datafiles.database import Database, connect, literal, one_row, quoted
+from penchant.datafiles.store_log import StoreLog, load_store_log
 from penchant.errors import UserError
-from penchant.history import Event
 
 DELIMITED = "FORMAT csv, HEADER, FORCE_QUOTE (user_id, item_id, behavior)"
 FORMATS = {
@@ -22,41 +22,82 @@ FORMATS = {
     ".json": "FORMAT json",
     ".parquet": "FORMAT parquet",
 }
-SPOOLED = "{user_id: 'VARCHAR', item_id: 'VARCHAR', timestamp: 'BIGINT', behavior: 'VARCHAR'}"
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
 
 # CSV has no types. The reader knows ours by this header, with all names quoted but one,
 # and takes its ids as written, where it would tidy " a" or "17850.0" in another file.
-DUMP_HEADER = re.compile(r'"user_id"[,\t]"item_id"[,\t]timestamp[,\t]"behavior"\r?$')
+DUMP_HEADER = re.compile(r'"user_id"[,\t]"item_id"[,\t]timestamp[,\t]"behavior"([,\t].*)?\r?$')
+MOST_CONTEXT_COLUMNS = 1000
+DELETIONS_PER_ROW = 1000
 
 
-def write_events(path: str | Path, batches: Iterable[Sequence[Event]]) -> int:
-    """Write each distinct event, in history order, and count them. A failure leaves no file.
+class DumpCounts(NamedTuple):
+    events: int
+    impressions: int
+    young: int
 
-    The suffix names the format. Repeats are dropped here, where DuckDB can spill to disk, because a scan
-    of Redis may return a key or a member twice.
-    """
+
+def write_dump(path: str | Path, log: StoreLog, deletions: Sequence[str] = ()) -> DumpCounts:
+    """By user and time, in the format that the suffix names. A failure leaves no file."""
     path = Path(path)
     options = _options(path)
     time = "make_timestamp_ms(timestamp)"
     time = f"{time}::TIMESTAMPTZ" if "parquet" in options else f"strftime({time}, '%Y-%m-%dT%H:%M:%S.%gZ')"
     try:
-        with atomic_write(path.absolute()) as draft:
-            spool = draft.with_name("spool")
-            _spool(spool, batches)
-            with connect() as db:
-                [(count,)] = db.execute(f"""COPY (
-                    SELECT user_id, item_id, {time} AS timestamp, behavior
-                    FROM (
-                        SELECT DISTINCT * FROM read_json({literal(glob.escape(str(spool)))},
-                            format = 'newline_delimited', hive_partitioning = false, columns = {SPOOLED})
-                    ) AS events
-                    ORDER BY user_id, events.timestamp, item_id, behavior
-                ) TO {literal(str(draft))} ({options})""").fetchall()
+        with atomic_write(path.absolute()) as draft, connect() as db:
+            load_store_log(db, log, draft.parent)
+            shown = f"SELECT count(*), count(*) FILTER (timestamp >= {log.young_from}) FROM shown"
+            counts = DumpCounts(*one_row(db, "SELECT count(*) FROM events"), *one_row(db, shown))
+            rows, order = "SELECT user_id, item_id, timestamp, behavior FROM events", ""
+            if counts.impressions:
+                rows, order = _joined_rows(db, log.young_from), "label IS NULL, position,"
+            if deletions:
+                rows = _with_deletions(db, rows, deletions)
+            db.execute(f"""COPY (
+                SELECT * REPLACE ({time} AS timestamp) FROM ({rows}) AS log
+                ORDER BY user_id, log.timestamp, {order} item_id, behavior
+            ) TO {literal(str(draft))} ({options})""")
     except (OSError, duckdb.IOException) as error:
         cause = getattr(error, "strerror", None) or error
         raise UserError(f"{path} cannot be written: {cause}. Check the folder and its free space.") from None
-    return count
+    return counts
+
+
+def _joined_rows(db: Database, young_from: int) -> str:
+    names = db.execute("SELECT DISTINCT unnest(map_keys(context)) FROM pages ORDER BY 1").fetchall()
+    if len(names) > MOST_CONTEXT_COLUMNS:
+        raise UserError(
+            f"the impressions have {len(names):,} context names, and a dump takes {MOST_CONTEXT_COLUMNS:,}. "
+            "Mend the program that sends them, and dump with --since"
+        )
+    context = "".join(
+        f"context[{literal(name)}] AS {quoted(dumps.context_column(name))}, " for (name,) in names
+    )
+    return f"""
+        SELECT shown.user_id, shown.item_id, shown.timestamp, coalesce(behavior, '') AS behavior,
+            (behavior IS NOT NULL)::TINYINT AS label, position, {context} score,
+            {", ".join(dumps.PAGE_COLUMNS)},
+            clicks.timestamp - shown_at AS {dumps.DELAY},
+            if(shown.timestamp >= {young_from}, '{dumps.YOUNG}', '{dumps.IMPRESSION}') AS {dumps.KIND}
+        FROM shown JOIN pages USING (page) LEFT JOIN (FROM events WHERE is_click) AS clicks
+            ON clicks.user_id = shown.user_id AND clicks.item_id = shown.item_id
+            AND shown_at = shown.timestamp
+        UNION ALL BY NAME
+        SELECT user_id, item_id, timestamp, behavior, timestamp - shown_at AS {dumps.DELAY},
+            if(shown_at IS NULL, '{dumps.EVENT}', '{dumps.FOLLOW_UP}') AS {dumps.KIND}
+        FROM events WHERE NOT is_click"""
+
+
+def _with_deletions(db: Database, rows: str, deletions: Sequence[str]) -> str:
+    keys = "user_id, timestamp, item_id"
+    first = f"SELECT DISTINCT {keys} FROM (FROM ({rows}) LIMIT {len(deletions) // DELETIONS_PER_ROW + 1})"
+    carriers = db.execute(first).fetchall()
+    db.execute(f"CREATE TABLE carriers AS SELECT {keys}, '' AS {dumps.DELETIONS} FROM events LIMIT 0")
+    for at, carrier in enumerate(carriers):
+        db.execute(
+            "INSERT INTO carriers VALUES (?, ?, ?, ?)", [*carrier, " ".join(deletions[at :: len(carriers)])]
+        )
+    return f"FROM ({rows}) LEFT JOIN carriers USING ({keys})"
 
 
 def _options(path: Path) -> str:
@@ -68,16 +109,3 @@ def _options(path: Path) -> str:
             "End it in .csv, .tsv, .jsonl or .parquet, and then in .gz or .zst to compress it."
         )
     return FORMATS[suffix] + (f", COMPRESSION {compression}" if compression else "")
-
-
-def _spool(path: Path, batches: Iterable[Sequence[Event]]) -> None:
-    """Hand the events to DuckDB through a file: it binds Python values far more slowly than it parses."""
-    with path.open("wb") as spool:
-        for batch in batches:
-            spool.writelines(
-                orjson.dumps(
-                    {"user_id": user, "item_id": item, "timestamp": time, "behavior": behavior},
-                    option=orjson.OPT_APPEND_NEWLINE,
-                )
-                for user, time, item, behavior in batch
-            )

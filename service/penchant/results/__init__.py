@@ -1,0 +1,1 @@
+"""What live traffic says of each model: `readout` counts it, `statistics` judges it, `report` shows it."""

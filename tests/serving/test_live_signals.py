@@ -1,0 +1,240 @@
+"""The signals that a server measures from its store are those that training measured from the log."""
+
+import asyncio
+import time
+from dataclasses import replace
+from itertools import groupby
+
+import numpy as np
+import pytest
+
+from penchant.cli.dumping import dump_files
+from penchant.errors import StoreUnavailable
+from penchant.hashing import keys_of
+from penchant.history import Event, Impression
+from penchant.serving.request import Caller, ScoringRequest
+from penchant.serving.service import Service
+from penchant.serving.settings import Settings
+from penchant.signals import DAY, HOUR, IMPRESSION_WINDOW, MINUTE
+from penchant.signals.counters import CLICKED, EVENTS, FIRST, OVERALL, SHOWN, SPANS
+from penchant.signals.measure import NAMES
+from penchant.stores import open_store
+from penchant.stores.counting import recount
+from penchant_train.data.dataset import Sources, load_dataset
+from penchant_train.data.signals import SignalLog
+from penchant_train.export.publishing import export
+from penchant_train.models.random_weights import random_scorer
+from support.datasets import write_csv
+from support.redis_groups import cluster
+from support.stores import BlockingStore
+
+START = 1_772_366_400_000
+ITEMS = [f"i{number}" for number in range(12)]
+SLOW = SPANS - 1  # the longest half-life
+
+
+@pytest.fixture(scope="module")
+def scorer():
+    scorer = random_scorer(items=len(ITEMS), signals=True)
+    scorer.card.history = replace(scorer.card.history, impressions=IMPRESSION_WINDOW)
+    scorer.card.signals.base_rate = 0.2
+    return scorer
+
+
+@pytest.fixture(scope="module")
+def signal_models(scorer, tmp_path_factory):
+    export(scorer, folder := tmp_path_factory.mktemp("models"))
+    return folder
+
+
+class Worker:
+    """A `Service` without its chores, so that a test says when they happen."""
+
+    def __init__(self, runner, models, url, **settings):
+        self.run = runner.run
+        self.service = Service(
+            Settings(models, url, default_model="dien", store_timeout=20, queue_timeout=60, **settings)
+        )
+        self.run(self.service.open(None))
+
+    def write(self, row):
+        recorder = self.service.recorder
+        self.run(
+            recorder.add_events([row], []) if isinstance(row, Event) else recorder.add_impressions([row])
+        )
+
+    def exchange(self):
+        self.run(self.service.recorder.flush())
+        self.run(self.service.counters.follow(None))
+
+    def signals(self, user_id, items, timestamp):
+        request = ScoringRequest(user_id, items, explain=True, timestamp=timestamp)
+        return self.run(self.service.scorer.answer(request, Caller(time.perf_counter()))).answer.signals
+
+    def records(self, items=(*ITEMS, OVERALL)):
+        self.service.recorder.count()
+        return self.service.registry.serving["dien"].model.signals.reader.counters.take(keys_of(items))
+
+
+@pytest.fixture
+def start(signal_models):
+    workers = []
+    with asyncio.Runner() as runner:
+        yield (
+            lambda url, **settings: (
+                workers.append(Worker(runner, signal_models, url, **settings)) or workers[-1]
+            )
+        )
+        for worker in workers:
+            runner.run(worker.service.store.close())
+
+
+def random_log(seed, pages=150):
+    """With ties, repeats past the cap, clicks at and past the window's end, and events out of nowhere."""
+    random, rows, now = np.random.default_rng(seed), [], START
+    for _ in range(pages):
+        now += int(random.choice([0, 1000, 5 * MINUTE, 3 * HOUR, DAY], p=[0.3, 0.2, 0.3, 0.15, 0.05]))
+        user_id, items = (
+            f"{{u}}{random.integers(2)}" if random.random() < 0.3 else f"u{random.integers(4)}",
+            random.choice(ITEMS, 3, replace=False).tolist(),
+        )
+        rows.append(Impression(user_id, now, items))
+        for item_id in [*items, str(random.choice(ITEMS))]:
+            for behavior in ("click", "buy")[: random.choice(3, p=[0.7, 0.2, 0.1])]:
+                delay = int(random.choice([0, 1, 1000, 30 * MINUTE, 30 * MINUTE + 1]))
+                rows.append(Event(user_id, now + delay, item_id, behavior))
+    return sorted(rows, key=lambda row: row.timestamp)
+
+
+def replay_equals_training(url, start, scorer, tmp_path):
+    random, workers, served = np.random.default_rng(1), [start(url), start(url)], {}
+    log, waiting = random_log(0), []
+    for timestamp, tied in groupby(log, lambda row: row.timestamp):
+        tied = list(tied)
+        if pages := [row for row in tied if isinstance(row, Impression)]:
+            # All that came before arrives now: in any order, at either worker, and some of it twice.
+            for at in random.permutation(len(waiting)).tolist() + list(range(0, len(waiting), 3)):
+                workers[random.integers(2)].write(waiting[at])
+            waiting.clear()
+            workers[1].exchange()
+            workers[0].run(workers[0].service.counters.follow())  # its own latest writes are still uncounted
+            for page in pages:
+                for item_id, signals in zip(
+                    page.items, workers[0].signals(page.user_id, page.items, timestamp), strict=True
+                ):
+                    served[page.user_id, timestamp, item_id] = signals
+        waiting += tied
+    for row in waiting:
+        workers[0].write(row)
+
+    dump_files(open_store(url), tmp_path / "log.csv", None, None)
+    categories = [(item_id, f"c{number % 5}") for number, item_id in enumerate(ITEMS)]
+    dataset = load_dataset(
+        Sources(tmp_path / "log.csv", write_csv(tmp_path / "items.csv", categories, ("item_id", "category")))
+    )
+    rows = scorer.items.vocabulary.rows(
+        [""] * (dataset.items.vocabulary.size - len(ITEMS)) + dataset.items.vocabulary.ids
+    )
+    training = SignalLog(dataset, scorer.categories[rows])
+    training.settings = scorer.card.signals
+    targets = np.flatnonzero(dataset.is_target)
+    expected = training.signals(targets, dataset.item[targets, None].astype(np.int64))[:, 0]
+    keys = [
+        (
+            dataset.users.vocabulary.id_at(dataset.user[at]),
+            dataset.timestamp[at],
+            dataset.items.vocabulary.id_at(dataset.item[at]),
+        )
+        for at in targets
+    ]
+    assert len(keys) == len(served) and np.isfinite(expected).any(0).all()
+    np.testing.assert_allclose([served[key] for key in keys], expected, atol=2e-5)
+
+    for worker in (*workers, workers[0]):
+        worker.exchange()
+    live = workers[0].records()
+    np.testing.assert_allclose(start(url).records(), live, atol=1e-9)
+    with BlockingStore(url) as store:
+        assert store.run(recount(store.store)) == len(ITEMS)
+    workers[1].exchange()
+    np.testing.assert_allclose(workers[1].records()[:, SHOWN:], live[:, SHOWN:], atol=1e-6)
+    assert (workers[1].records()[:, FIRST] == live[:, FIRST]).all()
+
+
+def test_served_signals_equal_those_of_training(store_url, start, scorer, tmp_path):
+    replay_equals_training(store_url, start, scorer, tmp_path)
+
+
+@pytest.mark.slow
+def test_and_so_they_do_on_a_cluster(start, scorer, tmp_path):
+    with cluster(tmp_path) as servers:
+        replay_equals_training(servers.url, start, scorer, tmp_path)
+
+
+def test_a_bot_counts_three_times_for_an_item_and_in_full_for_itself(store_url, start):
+    worker = start(store_url)
+    for second in range(200):
+        worker.write(Impression("bot", START + 1000 * second, ["i0"]))
+        worker.write(Event("bot", START + 1000 * second + 1, "i0"))
+    [record] = worker.records(["i0"])
+    assert record[[SHOWN + SLOW, CLICKED + SLOW, EVENTS + SLOW]] == pytest.approx(3, abs=1e-3)
+    [own] = worker.signals("bot", ["i0"], START + HOUR)
+    assert np.exp(own[[NAMES.index("pair_shown"), NAMES.index("pair_events")]]) == pytest.approx(
+        200, rel=1e-4
+    )
+
+
+def test_a_store_that_was_never_counted_is_counted_at_the_start(store_url, start):
+    with BlockingStore(store_url) as store:
+        store.add(
+            [Event(f"u{number}", START, "i0") for number in range(150)], [Impression("v", START, ["i0"])]
+        )
+    [record] = start(store_url).records(["i0"])
+    assert record[[SHOWN, CLICKED, EVENTS]].tolist() == [1, 0, 150]
+
+
+def test_changes_that_could_not_be_sent_count_once_when_they_can(redis_server, start):
+    worker = start(redis_server.url)
+    worker.write(Event("u", START, "i0"))
+    redis_server.kill()
+    with pytest.raises(StoreUnavailable):
+        worker.exchange()
+    assert worker.records(["i0"])[0, EVENTS] == 1
+    redis_server.restart()
+    worker.write(Event("u", START, "i0"))
+    worker.exchange()
+    assert worker.records(["i0"])[0, EVENTS] == start(redis_server.url).records(["i0"])[0, EVENTS] == 1
+
+    counters = worker.service.store.counters
+    for _ in range(2):  # as when a reply is lost
+        worker.run(counters.add(["i0"], worker.records(["i0"]), "writer", 7))
+    assert start(redis_server.url).records(["i0"])[0, EVENTS] == 2
+
+
+def test_a_stream_jobs_clicks_do_not_lower_a_rate(redis_url, shared_redis, start, monkeypatch):
+    monkeypatch.setattr("penchant.serving.recorder.SECOND_LOOKS", (0.0,))
+    worker = start(redis_url)
+    for user_id in ("returns", "leaves"):
+        worker.write(Impression(user_id, START, ["i0"]))
+        shared_redis.client.zadd(f"penchant:v1:default:user:{user_id}", {f"i0\0\0{START + 5}": START + 5})
+    for number in range(2):
+        worker.write(Impression("returns", START + 10 + number, ["i1"]))
+        worker.exchange()
+    assert worker.records(["i0"])[0, [SHOWN, CLICKED, EVENTS]] == pytest.approx(2, abs=1e-3)
+
+
+def test_a_clock_that_runs_ahead_fades_nothing(store_url, start):
+    worker, now = start(store_url), int(time.time() * 1000)
+    worker.write(Event("u", now, "i0"))
+    worker.write(Event("v", now + 20 * HOUR, "i0"))
+    assert worker.records(["i0"])[0, EVENTS] == pytest.approx(2, abs=0.1)
+
+
+def test_idle_items_are_forgotten(store_url, start):
+    worker = start(store_url)
+    for days, item_id in enumerate(["i0", "i1", "i2"]):
+        worker.write(Event("u", START + 50 * days * DAY, item_id))
+        worker.exchange()
+    worker.run(worker.service.counters.forget_idle())
+    assert sorted(worker.run(worker.service.store.counters.changed(0)).ids) == [OVERALL, "i1", "i2"]
+    assert worker.records(["i0", "i1"])[:, EVENTS].tolist() == [0, 1]
