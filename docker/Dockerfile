@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f docker/Dockerfile --target cpu|gpu|load .
+# From the repository's root: docker build -f docker/Dockerfile --target cpu|gpu|train|load .
 # A private package index goes in as `--secret id=pip.conf,src=FILE`, which no layer keeps.
 
 # Any glibc image whose `python3` is 3.11 or later and has venv.
@@ -12,7 +12,7 @@ COPY pyproject.toml constraints.txt README.md ./
 COPY service service
 COPY model_export model_export
 COPY loadtest loadtest
-RUN --mount=type=secret,id=pip.conf,target=/etc/pip.conf pip install --constraint constraints.txt .
+RUN --mount=type=secret,id=pip.conf,target=/etc/pip.conf pip install --constraint constraints.txt '.[s3]'
 
 FROM packages AS gpu-packages
 RUN --mount=type=secret,id=pip.conf,target=/etc/pip.conf pip install --constraint constraints.txt '.[gpu]'
@@ -24,11 +24,19 @@ RUN find /opt/penchant -regex '.*/libonnxruntime_providers_\(cuda\|tensorrt\)\.s
 FROM cpu-packages AS load-packages
 RUN --mount=type=secret,id=pip.conf,target=/etc/pip.conf pip install --constraint constraints.txt '.[load]'
 
+# The usual torch brings gigabytes of CUDA.
+FROM cpu-packages AS train-packages
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+RUN --mount=type=secret,id=pip.conf,target=/etc/pip.conf \
+    pip install --constraint constraints.txt --index-url "$TORCH_INDEX" --no-deps torch \
+    && pip install --constraint constraints.txt '.[train]'
+
 # Only /tmp and /data are written to. /data holds the SQLite store, unless PENCHANT_STORE names another.
 FROM ${BASE} AS runtime
 RUN useradd --uid 10001 --home-dir /tmp --no-create-home penchant && install -d -o penchant /data
 ENV PATH=/opt/penchant/bin:$PATH \
     NUMBA_CACHE_DIR=/tmp/numba \
+    XDG_CACHE_HOME=/tmp/cache \
     PENCHANT_HOST=0.0.0.0 \
     PENCHANT_MODELS=/models
 USER 10001
@@ -41,6 +49,10 @@ CMD ["serve"]
 FROM runtime AS load
 COPY --from=load-packages /opt/penchant /opt/penchant
 CMD ["load", "--help"]
+
+FROM runtime AS train
+COPY --from=train-packages /opt/penchant /opt/penchant
+CMD ["train", "--help"]
 
 # CUDA's libraries come as wheels, so the host supplies only the driver. GKE mounts it at /usr/local/nvidia.
 FROM runtime AS gpu

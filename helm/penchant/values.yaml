@@ -3,7 +3,7 @@
 
 image:
   repository: penchant
-  # Default: the chart's appVersion. The GPU and load-test images add -gpu and -load to it.
+  # Default: the chart's appVersion. The other images add -gpu, -train and -load to it.
   tag: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
@@ -26,12 +26,16 @@ gpu:
   runtimeClassName: ""
 
 models:
-  # Any volume that holds NAME/VERSION/, such as {persistentVolumeClaim: {claimName: models}}.
+  # A bucket, as s3://bucket/prefix.
+  url: ""
+  # A Secret of AWS_ACCESS_KEY_ID and the like, unless `serviceAccountName` grants access.
+  existingSecret: ""
+  # Or any volume that holds NAME/VERSION/, such as {persistentVolumeClaim: {claimName: models}}.
   volume: {}
   subPath: ""
   # Or a container that copies them into /models as each pod starts: {image, command, args, env, ...}.
   initContainer: {}
-  # With neither, the demo shop is served. Beside an external Redis, that needs this too.
+  # With none of these, the demo shop is served. Beside an external Redis, that needs this too.
   demo: false
 
 store:
@@ -119,6 +123,26 @@ monitoring:
     enabled: false
   # For all three, such as the `release` label that your Prometheus selects by.
   labels: {}
+
+# A CronJob that dumps the store, goes on from the serving version, and publishes what passes the gate.
+retraining:
+  enabled: false
+  # Its name. Publish the first version yourself.
+  model: dien
+  schedule: "0 3 * * *"
+  timeZone: Etc/UTC
+  deadlineSeconds: 21600
+  # Further flags of `penchant train`.
+  args: []
+  resources:
+    limits: {cpu: 2, memory: 4Gi}
+  # Either can grant what the servers should lack: writing to the bucket. Default: the servers'.
+  existingSecret: ""
+  serviceAccountName: ""
+  podAnnotations: {}
+  podLabels: {}
+  nodeSelector: {}
+  tolerations: []
 
 # A Job that `helm test` runs after its scoring check.
 loadTest:

@@ -40,6 +40,11 @@ def test_lint(name):
         ({"settings": {"namespace": "shop"}}, "namespace demo"),
         ({"models": MODEL_CLAIM | {"demo": True}}, "both set"),
         ({"models": MODEL_CLAIM | {"initContainer": {"image": "copier"}}}, "would overwrite"),
+        ({"models": MODEL_CLAIM | {"url": "s3://shop"}}, "unread"),
+        ({"models": {"url": "gs://shop"}}, "url"),
+        ({"retraining": {"enabled": True}}, "where the servers look"),
+        ({"retraining": {"enabled": True}, "models": {"volume": {"emptyDir": {}}}}, "where the servers look"),
+        (SQLITE | {"retraining": {"enabled": True}, "models": MODEL_CLAIM}, "cannot read SQLite"),
         ({"auth": {"allowAnonymous": True, "existingSecret": "keys"}}, "unused"),
         ({"ingress": {"enabled": True}}, "ingress.host"),
         ({"autoscaling": {"enabled": True, "minReplicas": 11}}, "maxReplicas"),
@@ -123,7 +128,28 @@ def test_generated_secrets_differ_and_appear_nowhere_else():
 
 def test_an_external_store_brings_no_redis_claim_or_secret():
     kinds = sorted(kind for kind, _ in render(VALUES["external"]))
-    assert kinds == ["Deployment", "Pod", "PodDisruptionBudget", "Service"]
+    assert kinds == ["CronJob", "Deployment", "Pod", "PodDisruptionBudget", "Service"]
+
+
+def test_retraining_may_write_the_models_and_reach_redis_but_has_no_api_key():
+    resources = render(VALUES["bucket"])
+    server, trainer = resources.container("penchant"), resources.container("penchant-train")
+    assert [each["envFrom"][0]["secretRef"]["name"] for each in (server, trainer)] == [
+        "reads-models",
+        "writes-models",
+    ]
+    assert trainer["args"] == ["--from=s3://shop/models/dien", "--epochs=1"]
+    assert resources.variables(server).keys() - resources.variables(trainer) == {
+        "PENCHANT_API_KEYS",
+        "PENCHANT_SCORING_KEYS",
+    }
+    (rule,) = resources["NetworkPolicy", "penchant-redis"]["spec"]["ingress"]
+    labels = resources.pods()["penchant-train"]["metadata"]["labels"].items()
+    assert any(each["podSelector"]["matchLabels"].items() <= labels for each in rule["from"])
+    assert f" AS {trainer['image'].rpartition('-')[2]}\n" in (ROOT / "docker" / "Dockerfile").read_text()
+
+    volumes = render(VALUES["external"]).pods()["penchant-train"]["spec"]["volumes"]
+    assert {"name": "models", "persistentVolumeClaim": {"claimName": "models"}} in volumes
 
 
 def test_the_init_container_keeps_its_own_resources():

@@ -8,7 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from penchant import Model
+from penchant_train.data.dataset import Sources
+from penchant_train.training.pipeline import train
 from support.chart import MODEL_CLAIM, SQLITE, render
+from support.impression_logs import pages, shuffled, write_log
 from support.kubernetes import running
 from support.programs import find_program
 from support.redis_servers import free_port
@@ -106,4 +110,40 @@ def test_the_load_job(tmp_path):
         result = run_test_hook(resources, "penchant-load", server)
         assert result.returncode == 0, result.stdout + result.stderr
         assert server.metric("penchant_requests_total", route="/v1/score", status="200") > 0
+        server.kill()
+
+
+@pytest.mark.slow
+def test_the_nightly_job_publishes_to_the_servers_bucket_or_fails_on_a_hold(tmp_path, bucket):
+    _, url = bucket
+    resources = render(
+        {
+            "models": {"url": url},
+            "retraining": {"enabled": True, "model": "lr"},
+            "auth": {"allowAnonymous": True},
+        }
+    )
+    job, log = resources.container("penchant-train"), write_log(tmp_path / "log.csv", pages(0, 1000))
+    train(Sources(log, context=["device"]), "lr", Path(url), epochs=2)
+    with (
+        trial_redis(resources, tmp_path) as redis,
+        start_server(resources, tmp_path, swaps := {"penchant-redis:6379": redis}) as server,
+    ):
+        variables = {name: localised(value, swaps) for name, value in resources.variables(job).items()}
+        variables = environment(**variables, PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+
+        def night(rows):
+            ingest = [*PENCHANT, "ingest", write_log(log, rows), "--context", "device"]
+            subprocess.run(ingest, env=variables, check=True, capture_output=True)
+            command = [*job["command"], *resources.arguments(job)]
+            return subprocess.run(command, env=variables, cwd=tmp_path, capture_output=True, text=True)
+
+        done = night(pages(0, 1000) + pages(1000, 1400))
+        assert done.returncode == 0 and "2,000 new rows" in done.stderr, done.stderr
+        eventually(lambda: server.post("/v1/score", user_id="u1", candidates=["i1"])["version"] == 2)
+
+        server.post("/v1/items", items=[{"item_id": "i1", "title": "Renamed"}])
+        done = night(shuffled(pages(1400, 1800)))
+        assert done.returncode == 3 and done.stderr.endswith(f"penchant promote {url}/lr/3\n"), done.stderr
+        assert Model.load(f"{url}/lr/3").catalogue.attributes("i1") == {"title": "Renamed"}
         server.kill()

@@ -91,6 +91,7 @@ CASES = {
     "far more clicks than predicted": ("PenchantCalibrationDrifted", clicks(400, predicted=100)),
     "a version being copied": (None, [series("penchant_model_rejected", "0x130 1x4 0x50", model="dien")]),
     "a rejected version": ("PenchantModelRejected", [gauge("penchant_model_rejected", 0, 1, model="dien")]),
+    "a lost bucket": ("PenchantModelsUnreachable", [gauge("penchant_models_up", 1, 0)]),
     "one replica down": (None, [gauge("up", 1, 0, pod="b")]),
     "every replica down": ("PenchantDown", [gauge("up", 1, 0)]),
     "every replica gone": ("PenchantDown", [series("up", "1x119 stale")]),

@@ -49,7 +49,13 @@ VALUES = {
     "gpu": {"gpu": {"enabled": True}},
     "everything": EVERYTHING,
     "sqlite": SQLITE | {"auth": {"allowAnonymous": True}},
+    "bucket": {
+        "models": {"url": "s3://shop/models/", "existingSecret": "reads-models"},
+        "retraining": {"enabled": True, "existingSecret": "writes-models", "args": ["--epochs=1"]},
+        "networkPolicy": {"enabled": True},
+    },
     "external": {
+        "retraining": {"enabled": True},
         "models": MODEL_CLAIM,
         "auth": {"existingSecret": "our-keys"},
         "store": {
@@ -93,11 +99,11 @@ class Resources(dict):
     def pods(self):
         """Every pod and pod template, by its resource's name."""
         found = {name: each for (kind, name), each in self.items() if kind == "Pod"}
-        return found | {
-            name: each["spec"]["template"]
-            for (_, name), each in self.items()
-            if "template" in each.get("spec", {})
-        }
+        for (_, name), each in self.items():
+            spec = each.get("spec", {})
+            if template := spec.get("jobTemplate", {}).get("spec", spec).get("template"):
+                found[name] = template
+        return found
 
     def container(self, name):
         (container,) = self.pods()[name]["spec"]["containers"]

@@ -86,6 +86,14 @@ groups:
           summary: "The real clicks of {{ $labels.model }} are {{ $value | humanizePercentage }} away from those it predicts."
           description: Clicks or scores may no longer be sent, or the model is stale. `penchant results` shows since when.
 
+      - alert: PenchantModelsUnreachable
+        expr: count by (namespace, job) (penchant_models_up{job="penchant"} == 0)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The bucket of models cannot be read.
+          description: The current versions serve on, but no new one is taken, and a new pod cannot start.
+
       - alert: PenchantModelRejected
         expr: max by (namespace, job, model) (penchant_model_rejected{job="penchant"}) > 0
         for: 5m

@@ -18,9 +18,20 @@
 {{- if and $models.volume $models.initContainer (not (or (hasKey $models.volume "emptyDir") (hasKey $models.volume "ephemeral"))) -}}
   {{- fail "models.initContainer would overwrite files in models.volume that other pods are serving. Keep one of the two, or make the volume an emptyDir or ephemeral one." -}}
 {{- end -}}
+{{- if and $models.url (or $models.volume $models.initContainer) -}}
+  {{- fail "models.url would leave models.volume or models.initContainer unread. Keep one." -}}
+{{- end -}}
+{{- if .Values.retraining.enabled -}}
+  {{- if not (or $models.url (omit $models.volume "emptyDir" "ephemeral" "configMap" "secret" "projected" "image")) -}}
+    {{- fail "Retraining must publish where the servers look. Set models.url, or a models.volume that pods share and can write to." -}}
+  {{- end -}}
+  {{- if eq $store "sqlite" -}}
+    {{- fail "Retraining cannot read SQLite, which is a file of the server's pod. Use Redis." -}}
+  {{- end -}}
+{{- end -}}
 {{- if include "penchant.isDemo" . -}}
   {{- if and (eq $store "external") (not $models.demo) -}}
-    {{- fail "No models are named, so the demo shop's would answer your traffic. Set models.volume or models.initContainer, or models.demo=true to mean it." -}}
+    {{- fail "No models are named, so the demo shop's would answer your traffic. Set models.url, models.volume or models.initContainer, or models.demo=true to mean it." -}}
   {{- end -}}
   {{- if hasKey .Values.settings "namespace" -}}
     {{- fail "The demo shop always stores events in the namespace demo. Remove settings.namespace, or name your models." -}}

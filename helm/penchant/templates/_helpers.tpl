@@ -50,7 +50,11 @@ http://{{ include "penchant.name" . }}:{{ .Values.service.port }}
 {{- end }}
 
 {{- define "penchant.isDemo" -}}
-{{- if not (or .Values.models.volume .Values.models.initContainer) }}true{{ end -}}
+{{- if not (or .Values.models.url .Values.models.volume .Values.models.initContainer) }}true{{ end -}}
+{{- end }}
+
+{{- define "penchant.models" -}}
+{{ .Values.models.url | default "/models" | trimSuffix "/" }}
 {{- end }}
 
 {{- define "penchant.keysSecret" -}}

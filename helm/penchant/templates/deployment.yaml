@@ -2,6 +2,7 @@
 {{- $server := list . "server" -}}
 {{- $sqlite := eq (include "penchant.storeKind" .) "sqlite" -}}
 {{- $demo := include "penchant.isDemo" . -}}
+{{- $mounted := or .Values.models.volume .Values.models.initContainer -}}
 {{- $gpu := .Values.gpu -}}
 {{- $fewest := .Values.autoscaling.enabled | ternary .Values.autoscaling.minReplicas .Values.replicaCount | int -}}
 {{- $scratch := dict "name" "tmp" "mountPath" "/tmp" -}}
@@ -70,7 +71,11 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: [{{ if $demo }}demo{{ else }}serve{{ end }}]
           env:
-            {{- include "penchant.environment" . | trim | nindent 12 }}
+            {{- print (include "penchant.environment" .) (include "penchant.serverKeysEnv" .) | trim | nindent 12 }}
+          {{- with .Values.models.existingSecret }}
+          envFrom:
+            - secretRef: {name: {{ quote . }}}
+          {{- end }}
           ports:
             - {name: http, containerPort: 8000}
           startupProbe:
@@ -90,7 +95,7 @@ spec:
           securityContext: {{ toJson .Values.securityContext }}
           volumeMounts:
             - {{ toJson $scratch }}
-            {{- if not $demo }}
+            {{- if $mounted }}
             - {name: models, mountPath: /models, subPath: {{ quote .Values.models.subPath }}, readOnly: true}
             {{- end }}
             {{- if $sqlite }}
@@ -101,7 +106,7 @@ spec:
             {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
-        {{- if not $demo }}
+        {{- if $mounted }}
         - {{ set (.Values.models.volume | default (dict "emptyDir" dict) | deepCopy) "name" "models" | toJson }}
         {{- end }}
         {{- if $sqlite }}

@@ -11,7 +11,9 @@ spec:
   ingress:
     - ports: [{port: redis}]
       from:
+        {{- range $component := .Values.retraining.enabled | ternary (list "server" "train") (list "server") }}
         - podSelector:
             matchLabels:
-              {{- include "penchant.selector" (list . "server") | nindent 14 }}
+              {{- include "penchant.selector" (list $ $component) | nindent 14 }}
+        {{- end }}
 {{- end }}
