@@ -23,18 +23,21 @@ if TYPE_CHECKING:
     from penchant.datafiles import Layout
 
 app = typer.Typer()
-clicks_app = typer.Typer(add_completion=False, rich_markup_mode=None)
+WITH_OWN_FLAGS = {
+    name: typer.Typer(add_completion=False, rich_markup_mode=None) for name in ("clicks", "retraining")
+}
 
 SUITE_LIST = "\b\nSuites:\n" + "\n".join(f"  {name:<11} {meaning}" for name, meaning in SUITES.items())
 TRAFFIC = {setting.name: typer.Option(help=setting.metadata["help"]) for setting in fields(Profile)}
 
 
 class BenchCommand(TyperCommand):
-    """`bench clicks` has flags of its own."""
+    """`bench clicks` and `bench retraining` have flags of their own."""
 
     def make_context(self, info_name: str | None, args: list[str], parent: Any = None, **extra: Any) -> Any:
-        if args[:1] == ["clicks"]:
-            return get_command(clicks_app).make_context(f"{info_name} clicks", args[1:], parent, **extra)
+        if args and args[0] in WITH_OWN_FLAGS:
+            command = get_command(WITH_OWN_FLAGS[args[0]])
+            return command.make_context(f"{info_name} {args[0]}", args[1:], parent, **extra)
         return super().make_context(info_name, args, parent, **extra)
 
 
@@ -76,7 +79,7 @@ def bench(
     run_suites(names, Fixtures(quick, time_factor, models, events), out)
 
 
-@clicks_app.command()
+@WITH_OWN_FLAGS["clicks"].command()
 @options.reads_files
 def clicks(
     layout: "Layout",
@@ -115,6 +118,28 @@ def clicks(
     section = run(sources, test, kind, config and read_choices(config), model, reference, http, callers)
     print(section.text())
     print(f"wrote {Report('Penchant beside LightGBM', [section]).save(out)}", file=sys.stderr)
+
+
+@WITH_OWN_FLAGS["retraining"].command()
+def retraining(
+    events: Annotated[Path, typer.Option(metavar="FILE", help="Impressions, as CSV with our column names.")],
+    test: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Later impressions, on which to judge warm starts.")
+    ] = None,
+    items: Items = None,
+    users: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="user_id and attributes.")] = None,
+    context: Features = None,
+    item_feature: Features = None,
+    user_feature: Features = None,
+    retrainings: Annotated[int, typer.Option(min=0, help="How many to put through the gate.")] = 7,
+) -> None:
+    """Compare a warm start with training afresh, and count what the gate holds back."""
+    from penchant_bench.retraining import run
+    from penchant_train.data.dataset import Sources
+
+    features = {"context": context, "item_features": item_feature, "user_features": user_feature}
+    sources = Sources(events, items, users, **{name: named or () for name, named in features.items()})
+    print(run(sources, test, retrainings).text())
 
 
 def _chosen(named: list[str], added: list[str]) -> list[str]:
