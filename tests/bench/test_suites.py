@@ -34,6 +34,7 @@ EXPECTED = {
     "cores": [3, {40, 800}],
     "startup": [{"penchant --help", "Python alone"}, {"first", "later"}, {"redis", "sqlite"}],
     "ingest": [4, 8],
+    "impressions": [7, 2],
     "training": [{"rtcn"}],
 }
 QUICK = ("shapes", "corners", "scan", "http")

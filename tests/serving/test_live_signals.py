@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 from penchant.cli.dumping import dump_files
+from penchant.cli.ingesting import ingest_files
+from penchant.datafiles import Layout
 from penchant.errors import StoreUnavailable
 from penchant.hashing import keys_of
 from penchant.history import Event, Impression
@@ -18,14 +20,15 @@ from penchant.serving.settings import Settings
 from penchant.signals import DAY, HOUR, IMPRESSION_WINDOW, MINUTE
 from penchant.signals.counters import CLICKED, EVENTS, FIRST, OVERALL, SHOWN, SPANS
 from penchant.signals.measure import NAMES
-from penchant.stores import open_store
-from penchant.stores.counting import recount
+from penchant.stores import StoreOptions, open_store
+from penchant.stores.counting import COUNTED, LOADING, recount
 from penchant_train.data.dataset import Sources, load_dataset
 from penchant_train.data.signals import SignalLog
 from penchant_train.export.publishing import export
 from penchant_train.models.random_weights import random_scorer
 from support.datasets import write_csv
 from support.redis_groups import cluster
+from support.servers import Server, eventually
 from support.stores import BlockingStore
 
 START = 1_772_366_400_000
@@ -53,7 +56,7 @@ class Worker:
     def __init__(self, runner, models, url, **settings):
         self.run = runner.run
         self.service = Service(
-            Settings(models, url, default_model="dien", store_timeout=20, queue_timeout=60, **settings)
+            Settings(models, url, default_model="dien", queue_timeout=60, **{"store_timeout": 20} | settings)
         )
         self.run(self.service.open(None))
 
@@ -184,6 +187,74 @@ def test_a_bot_counts_three_times_for_an_item_and_in_full_for_itself(store_url, 
     )
 
 
+def test_a_deleted_user_leaves_the_counters(store_url, start):
+    worker = start(store_url)
+    for user_id in ("stays", "goes"):
+        worker.write(Impression(user_id, START, ["i0"]))
+        worker.write(Event(user_id, START, "i0"))
+    for _ in range(2):
+        worker.run(worker.service.recorder.delete_user("goes"))
+        worker.exchange()
+    assert start(store_url).records(["i0", OVERALL])[:, SHOWN:] == pytest.approx(1)
+
+
+def test_a_malformed_history_stops_no_recount_and_can_be_deleted(redis_url, shared_redis, start):
+    shared_redis.client.zadd("penchant:v1:default:user:bad", {"scarf": 15})
+    shared_redis.client.zadd("penchant:v1:default:user:good", {f"i0\0\0{START}": START})
+    worker = start(redis_url)
+    worker.run(worker.service.recorder.delete_user("bad"))
+    assert worker.records(["i0"])[0, EVENTS] == 1 and not shared_redis.client.keys("*bad")
+
+
+def test_ingest_counts_once_and_mends_an_interrupted_load(store_url, start, tmp_path):
+    rows = [
+        (f"u{number % 7}", ITEMS[number % 5], START + number * HOUR, number % 3 // 2) for number in range(300)
+    ]
+    header = ("user_id", "item_id", "timestamp", "label")
+
+    def ingest(rows, namespace="default"):
+        store = open_store(store_url, StoreOptions(namespace, timeout=20))
+        asyncio.run(ingest_files(store, [write_csv(tmp_path / "log.csv", rows, header)], [], Layout(), ()))
+
+    ingest(rows, "whole")
+    expected = start(store_url, namespace="whole").records()
+    assert expected[-1, SHOWN + SLOW] > expected[-1, CLICKED + SLOW] > 10
+    for part in (rows[100:], rows[:200], rows):
+        ingest(part)
+    np.testing.assert_allclose(start(store_url).records(), expected, atol=1e-9)
+
+    with BlockingStore(store_url, namespace="cut") as store:
+        store.set_mark(COUNTED, LOADING, 60)
+        store.add([Event(user, at, item) for user, item, at, label in rows if label])
+    ingest(rows, "cut")
+    np.testing.assert_allclose(start(store_url, namespace="cut").records(), expected, atol=1e-9)
+
+
+@pytest.mark.slow
+def test_servers_follow_each_other_and_outlive_a_restart_and_a_swap(store_url, scorer, tmp_path):
+    export(scorer, models := tmp_path / "models")
+    question = {"user_id": "stranger", "candidates": ["i0", "i1"], "timestamp": START + HOUR}
+    events = [{"user_id": f"u{number}", "item_id": "i0", "timestamp": START} for number in range(50)]
+    settings = {"store": store_url, "store_timeout": 20, "queue_timeout": 20, "poll_interval": 0.1}
+
+    def scores(server):
+        return pytest.approx(server.post("/v1/score", **question)["scores"], abs=1e-6)
+
+    with Server(models, tmp_path, **settings) as first, Server(models, tmp_path, **settings) as second:
+        before = scores(first)
+        first.post("/v1/events", events=events)
+        after = first.post("/v1/score", **question)["scores"]
+        assert after != before
+        eventually(lambda: scores(second) == after)
+        export(scorer, models)
+        eventually(lambda: second.post("/v1/score", **question)["version"] == 2)
+        assert scores(second) == after
+        first.post("/v1/events", events=[event | {"item_id": "i1"} for event in events[:20]])
+        last = first.post("/v1/score", **question)["scores"]
+    with Server(models, tmp_path, **settings) as restarted:
+        assert scores(restarted) == last != after
+
+
 def test_a_store_that_was_never_counted_is_counted_at_the_start(store_url, start):
     with BlockingStore(store_url) as store:
         store.add(
@@ -209,6 +280,18 @@ def test_changes_that_could_not_be_sent_count_once_when_they_can(redis_server, s
     for _ in range(2):  # as when a reply is lost
         worker.run(counters.add(["i0"], worker.records(["i0"]), "writer", 7))
     assert start(redis_server.url).records(["i0"])[0, EVENTS] == 2
+
+
+def test_a_write_whose_reply_was_lost_counts_at_its_retry(redis_server, start):
+    worker = start(redis_server.url, store_timeout=1)
+    redis_server.freeze()
+    with pytest.raises(StoreUnavailable):
+        worker.write(Event("u", START, "i0"))
+    redis_server.thaw()
+    eventually(lambda: redis_server.client.exists("penchant:v1:default:user:u"))
+    for _ in range(2):
+        worker.write(Event("u", START, "i0"))
+        assert worker.records(["i0"])[0, EVENTS] == 1
 
 
 def test_a_stream_jobs_clicks_do_not_lower_a_rate(redis_url, shared_redis, start, monkeypatch):

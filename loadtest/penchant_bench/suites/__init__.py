@@ -14,7 +14,19 @@ SUITES = {
     "cores": "two cores against one, and the memory that workers share",
     "startup": "--help, time to readiness, resident memory and idle CPU",
     "ingest": "penchant ingest beside redis-cli --pipe, and bytes per user",
+    "impressions": "penchant ingest, dump and results on a million items shown, and their bytes",
     "training": "penchant train, export and evaluate",
 }
 USUAL = ("corners", "scan", "engines", "shapes", "http")
-WITH_REDIS = ("http", "kinds", "interfaces", "catalogue", "latency", "overload", "cores", "startup", "ingest")
+WITH_REDIS = (
+    "http",
+    "kinds",
+    "interfaces",
+    "catalogue",
+    "latency",
+    "overload",
+    "cores",
+    "startup",
+    "ingest",
+    "impressions",
+)

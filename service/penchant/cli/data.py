@@ -81,6 +81,7 @@ def ingest(
 ) -> None:
     """Load events, impressions or items into a store. Loading a file twice changes nothing."""
     import asyncio
+    import gc
 
     from penchant.cli.ingesting import ingest_files
     from penchant.stores import StoreOptions, open_store
@@ -97,6 +98,9 @@ def ingest(
         attribution_minutes=attribution_minutes,
     )
     kept = [name for text in context or () for name in text.split(",")] if impressions else None
+    gc.set_threshold(
+        200_000
+    )  # rows are tuples with no cycles, and looking for those took a third of the time
     asyncio.run(ingest_files(open_store(store, options), files or [], items or [], layout, kept))
 
 

@@ -11,7 +11,12 @@ stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_w
 def progress_bar(transient: bool = False) -> Progress:
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     return Progress(
-        *columns, console=stderr, refresh_per_second=4, redirect_stdout=False, transient=transient
+        *columns,
+        console=stderr,
+        refresh_per_second=4,
+        redirect_stdout=False,
+        transient=transient,
+        disable=transient and not stderr.is_terminal,
     )
 
 

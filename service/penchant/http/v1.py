@@ -108,7 +108,7 @@ async def merge_user(user_id: PathId, body: schemas.MergeRequest, service: Curre
 @router.delete(USER, dependencies=[FULL_KEY])
 async def delete_user(user_id: PathId, service: CurrentService) -> schemas.Deleted:
     """Remove a user's events and impressions for good, and stop using their trained vector."""
-    await service.recorder.deletions.delete(user_id)
+    await service.recorder.delete_user(user_id)
     return schemas.Deleted(deleted=user_id)
 
 

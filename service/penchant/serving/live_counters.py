@@ -45,9 +45,9 @@ class LiveCounters:
             reader.counters, reader.attribution = self._counters, float(self._store.options.attribution)
             self._readers.add(reader)
 
-    def add(self, rows: WrittenRows) -> None:
+    def add(self, rows: WrittenRows, sign: int = 1) -> None:
         changes = CounterChanges(self._store.options.attribution)
-        changes.add(rows)
+        changes.add(rows, sign)
         ids, records = changes.totals()
         if ids:
             self._unsent.update(zip(ids, self._with_unsent(ids, records), strict=True))

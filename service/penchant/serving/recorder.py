@@ -12,9 +12,10 @@ from penchant.serving import metrics
 from penchant.serving.live_counters import LiveCounters
 from penchant.serving.model_registry import ModelRegistry
 from penchant.stores import Store
+from penchant.stores.base import MOST_ROWS_RECOUNTED, MalformedHistory
 from penchant.stores.counting import WrittenRows
 from penchant.stores.deletions import Deletions
-from penchant.stores.writes import Written
+from penchant.stores.writes import Written, all_added
 
 MOST_ROWS_WAITING = 20_000  # so that counting them holds up no request for long
 MOST_REMEMBERED = 100_000
@@ -44,6 +45,18 @@ class Recorder:
     async def add_impressions(self, impressions: Sequence[Impression]) -> None:
         if impressions := self.deletions.surviving(impressions):
             self._note(await self._store.add((), impressions))
+
+    async def delete_user(self, user_id: str) -> None:
+        """What they added to the items' counters goes too, so that a bot or a load test leaves no trace."""
+        try:
+            rows = all_added(
+                user_id, *await self._store.activity(user_id, MOST_ROWS_RECOUNTED, MOST_ROWS_RECOUNTED)
+            )
+        except MalformedHistory:  # deleting the user is the remedy for that
+            rows = Written(user_id, (), ())
+        await self.deletions.delete(user_id)
+        if rows.added:
+            self._counters.add(WrittenRows.of([rows]), -1)
 
     def _note(self, written: list[Written]) -> None:
         self._written += written

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-from penchant.errors import UserError
+from penchant.errors import StoreUnavailable, UserError
 from penchant.history import MOST_ATTRIBUTES, Activity, Event, HistoryRule, Impression, Item
 from penchant.signals import ATTRIBUTION_MINUTES, DAY, MINUTE, REPEAT_SPAN
 from penchant.stores.writes import Written
@@ -26,6 +26,10 @@ RECORDS_PER_PAGE = 5000
 DELETIONS_PER_PAGE = 10_000
 MOST_ROWS_RECOUNTED = 100_000  # of one user's events, and of their impressions
 BYTES_PER_PAGE = 2**20  # a page ends with the item that reaches this
+
+
+class MalformedHistory(StoreUnavailable):
+    """Another program has written something that is no event."""
 
 
 def check_timestamp(ms: int) -> None:

@@ -79,8 +79,9 @@ class CounterChanges:
         self._held: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
         self._held_count = 0
 
-    def add(self, rows: WrittenRows) -> None:
-        changes = rows.credit_changes(self._attribution)
+    def add(self, rows: WrittenRows, sign: int = 1) -> None:
+        """A sign of -1 takes the rows back."""
+        changes = rows.credit_changes(self._attribution) * np.int8(sign)
         changed = np.flatnonzero(changes.any(1))
         places = np.array([self._places.setdefault(id_, len(self._places)) for id_ in rows.ids], np.int32)
         # One row from a clock that runs ahead would otherwise fade all the others.

@@ -4,9 +4,8 @@ A row's credit depends only on that user's rows for that item within `reach`. So
 adds its own, and the counters change by the credits after it, less the credits before it.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import repeat
+from itertools import groupby, repeat
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -25,7 +24,7 @@ class Written(NamedTuple):
 
     user_id: str
     earlier: Sequence[Row]  # those that were stored before, for the same items
-    added: Sequence[Row]
+    added: Sequence[Row]  # may hold a row twice
     impressions: Sequence[Impression] = ()  # those that added a row
     streamed: bool = False  # `added` holds events that another program put in the store
 
@@ -46,38 +45,34 @@ class UserWrite(NamedTuple):
 
     def outcome(self, earlier: Sequence[Row], oldest_event: int | None) -> Written:
         """oldest_event: if retention has just trimmed the user. Older ones would count at every retry."""
-        added = set(self.rows()).difference(earlier)
+        added, pages = self.rows(), self.impressions
+        if earlier:
+            stored = set(earlier)
+            added = [row for row in added if row not in stored]
+            pages = [page for page in pages if not stored.issuperset((i, page[1], False) for i in page.items)]
         if oldest_event is not None:
-            added = {row for row in added if not row[2] or row[1] >= oldest_event}
-        pages = {
-            (page.timestamp, *page.items): page
-            for page in self.impressions
-            if any((item, page.timestamp, False) in added for item in page.items)
-        }
-        return Written(self.user_id, earlier, list(added), list(pages.values()))
+            added = [row for row in added if not row[2] or row[1] >= oldest_event]
+        distinct = {(page.timestamp, *page.items): page for page in pages}
+        return Written(self.user_id, earlier, added, list(distinct.values()))
 
 
-def by_user(events: Iterable[Event], impressions: Iterable[Impression]) -> Iterator[UserWrite]:
+def by_user(events: Iterable[Event], impressions: Sequence[Impression]) -> Iterator[UserWrite]:
     """In order of user and time, and in parts of a bounded size."""
-    users: dict[str, list[Event | Impression]] = defaultdict(list)
-    for row in (*impressions, *events):
-        users[row[0]].append(row)
-    for user_id in sorted(users):
-        rows = sorted(users[user_id], key=itemgetter(1))
-        own_events: list = []
-        pages: list[Impression] = []
-        size, first = 0, 0
-        for left, row in zip(reversed(range(len(rows))), rows, strict=True):
-            first = first if size else row[1]
-            if isinstance(row, Impression):
-                pages.append(row)
-                size += len(row.items)
-            else:
-                own_events.append(row)
-                size += 1
-            if size >= ROWS_PER_WRITE or not left:
-                yield UserWrite(user_id, first, row[1], own_events, pages)
-                own_events, pages, size = [], [], 0
+    for user_id, own in groupby(sorted([*impressions, *events], key=itemgetter(0)), itemgetter(0)):
+        rows: list = sorted(own, key=itemgetter(1))
+        for part in _parts(rows) if impressions or len(rows) > ROWS_PER_WRITE else [rows]:
+            pages = [row for row in part if type(row) is Impression] if impressions else []
+            own_events = [row for row in part if type(row) is not Impression] if pages else part
+            yield UserWrite(user_id, part[0][1], part[-1][1], own_events, pages)
+
+
+def _parts(rows: list) -> Iterator[list]:
+    start, size = 0, 0
+    for stop, row in enumerate(rows, 1):
+        size += len(row.items) if type(row) is Impression else 1
+        if size >= ROWS_PER_WRITE or stop == len(rows):
+            yield rows[start:stop]
+            start, size = stop, 0
 
 
 def all_added(user_id: str, items: Sequence[str], activity: Activity) -> Written:

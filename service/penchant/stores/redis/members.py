@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
-from penchant.errors import StoreUnavailable
 from penchant.history import Event
+from penchant.stores.base import MalformedHistory
 
 MALFORMED = (
     "a history in Redis holds a member that is not ITEM NUL BEHAVIOR NUL MILLISECONDS: "
@@ -56,7 +56,7 @@ def fields_of(members: list[str], width: int = 3) -> list[str]:
     """The fields of each member in turn. One split costs far less than one each."""
     fields = "\0".join(members).split("\0") if members else []
     if len(fields) != width * len(members):
-        raise StoreUnavailable(MALFORMED)
+        raise MalformedHistory(MALFORMED)
     return fields
 
 
@@ -64,7 +64,7 @@ def times_of(texts: list[str]) -> list[int]:
     try:
         return list(map(int, texts))
     except ValueError:
-        raise StoreUnavailable(MALFORMED) from None
+        raise MalformedHistory(MALFORMED) from None
 
 
 def events_of(user_id: str, fields: list[str]) -> list[Event]:

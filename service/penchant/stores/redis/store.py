@@ -4,6 +4,7 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Hashable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from penchant.errors import StoreUnavailable
@@ -14,6 +15,7 @@ from penchant.stores.base import (
     DELETIONS_PER_PAGE,
     MOST_ROWS_RECOUNTED,
     Cursor,
+    MalformedHistory,
     Store,
     StoreOptions,
     stamped,
@@ -270,7 +272,9 @@ class RedisStore(Store):
         replies = await self._client.pipeline(reads)
         written, counted = [], []
         for user_id, own, events, shown in zip(users, keys, replies[::2], replies[1::2], strict=True):
-            if bool(events) == with_events:
+            if bool(events) != with_events:
+                continue
+            with suppress(MalformedHistory):  # one such user must not stop a recount
                 items, activity = _activity(events, shown)
                 written.append(all_added(user_id, items, activity))
                 if events and shown:

@@ -7,8 +7,10 @@ make that certain, but Cluster refuses both for as long as the user's slot is mo
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
+from penchant.errors import StoreUnavailable
 from penchant.stores.base import StoreOptions
 from penchant.stores.redis.client import RedisClient
 from penchant.stores.redis.members import UserKeys, user_keys
@@ -16,6 +18,7 @@ from penchant.stores.redis.topology import Command
 from penchant.stores.writes import MOST_EARLIER_ROWS, ROWS_PER_WRITE, Row, UserWrite, Written, page_text
 
 COMMANDS_PER_EXCHANGE = 1000
+UNCOUNTED_ROWS_KEPT = 50_000
 
 Plan = dict[str, Command]  # in order, each under the name by which its reply is read
 
@@ -24,17 +27,33 @@ class RedisWriter:
     def __init__(self, client: RedisClient, prefix: str, options: StoreOptions) -> None:
         self._client, self._prefix, self._options = client, prefix, options
         self.idle_ms = math.ceil((options.expire_idle_seconds or 0) * 1000)
+        self._uncounted: dict[tuple[str, Row], None] = {}  # of failed writes, oldest first
 
     async def write(self, writes: Iterable[UserWrite]) -> list[Written]:
         written: list[Written] = []
         batch, size = [], 0
-        for write in writes:
-            batch.append((write, plan := self._plan(write)))
-            size += len(plan) + len(write.events) // 20 + len(write.impressions)
-            if size >= COMMANDS_PER_EXCHANGE:
-                written += await self._exchange(batch)
-                batch, size = [], 0
-        return written + await self._exchange(batch)
+        try:
+            for write in writes:
+                batch.append((write, plan := self._plan(write)))
+                size += len(plan) + len(write.events) // 20 + len(write.impressions)
+                if size >= COMMANDS_PER_EXCHANGE:
+                    written += await self._exchange(batch)
+                    batch, size = [], 0
+            return written + await self._exchange(batch)
+        except StoreUnavailable:
+            # They may be stored all the same. A retry would then find nothing new, and count nothing.
+            rows = [(each.user_id, row) for each in written for row in each.added]
+            rows += [(write.user_id, row) for write, _ in batch for row in write.rows()]
+            self._uncounted |= dict.fromkeys(rows)
+            if len(self._uncounted) > 2 * UNCOUNTED_ROWS_KEPT:
+                self._uncounted = dict.fromkeys(list(self._uncounted)[-UNCOUNTED_ROWS_KEPT:])
+            raise
+
+    def _take_uncounted(self, write: UserWrite) -> list[Row]:
+        found = [row for row in set(write.rows()) if (write.user_id, row) in self._uncounted]
+        for row in found:
+            del self._uncounted[write.user_id, row]
+        return found
 
     def _plan(self, write: UserWrite) -> Plan:
         keys, reach = user_keys(self._prefix, write.user_id), self._options.reach
@@ -52,7 +71,7 @@ class RedisWriter:
             plan["pages"] = _zadd(keys.pages, [(page.timestamp, page_text(page)) for page in pages])
             plan["shown"] = _zadd(keys.shown, shown)
         if events := write.events[::-1]:
-            members = [(time, f"{item}\0{behavior}\0{time}") for _, time, item, behavior in events]
+            members = [(at := str(time), f"{item}\0{behavior}\0{at}") for _, time, item, behavior in events]
             plan["events"] = _zadd(keys.events, members)
             plan["count"] = ("ZADD", keys.counted, "XX", "GT", events[0][1], "")
             plan |= self._retention(keys.events)
@@ -71,8 +90,9 @@ class RedisWriter:
         for write, plan in batch:
             reply = {name: next(replies) for name in plan}
             streamed = await self._claim_streamed(write, reply) if "counted" in reply else []
-            if streamed or reply.get("events") or reply.get("shown"):
-                written.append(_outcome(write, reply, streamed))
+            retried = self._take_uncounted(write) if self._uncounted else []
+            if streamed or retried or reply.get("events") or reply.get("shown"):
+                written.append(_outcome(write, reply, streamed, retried))
         return [each for each in written if each.added]
 
     async def _claim_streamed(self, write: UserWrite, reply: dict[str, Any]) -> list[Row]:
@@ -100,14 +120,16 @@ class RedisWriter:
         await self._client.call("UNLINK", source.counted)
 
 
-def _outcome(write: UserWrite, reply: dict[str, Any], streamed: list[Row]) -> Written:
+def _outcome(write: UserWrite, reply: dict[str, Any], streamed: list[Row], retried: list[Row]) -> Written:
+    oldest = _rows(reply["oldest"], True) if reply.get("trimmed") else []
+    if not (reply["near events"] or reply["near shown"] or oldest):
+        return write.outcome((), None)
     items = write.items().union(row[0] for row in streamed)
     near = {
         is_event: [member for member in reply[name] if member.partition("\0")[0] in items]
         for is_event, name in ((True, "near events"), (False, "near shown"))
     }
-    earlier = list({*_rows(near[True], True), *_rows(near[False], False)}.difference(streamed))
-    oldest = _rows(reply["oldest"], True) if reply.get("trimmed") else []
+    earlier = list({*_rows(near[True], True), *_rows(near[False], False)}.difference(streamed, retried))
     written = write.outcome(earlier, oldest[0][1] if oldest else None)
     return written._replace(added=[*{*written.added, *streamed}], streamed=True) if streamed else written
 
@@ -122,4 +144,4 @@ def _rows(members: list[str], is_event: bool) -> list[Row]:
 
 
 def _zadd(key: str, scored: Iterable[tuple[Any, str]]) -> Command:
-    return ("ZADD", key, *(word for pair in scored for word in pair))
+    return ("ZADD", key, *chain.from_iterable(scored))
