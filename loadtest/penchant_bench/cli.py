@@ -115,7 +115,8 @@ def clicks(
     sources = Sources(
         events, items, users, layout, None, context or (), item_feature or (), user_feature or ()
     )
-    section = run(sources, test, kind, config and read_choices(config), model, reference, http, callers)
+    choices = read_choices(config) if config else {}
+    section = run(sources, test, kind, choices, model, reference, http, callers)
     print(section.text())
     print(f"wrote {Report('Penchant beside LightGBM', [section]).save(out)}", file=sys.stderr)
 

@@ -85,7 +85,7 @@ def run(
 
         if callers:
             if reference is None:
-                plain = settings | {"signals": False}
+                plain: dict[str, Any] = settings | {"signals": False}
                 made = train(sources, model.manifest.kind, folder / "plain", device="cpu", **plain)
                 reference = Path(made["bundle"])
             _say("Replaying callers who send less.")
@@ -104,9 +104,7 @@ class _Replay:
         found = ClickMetrics(one_user, log.clicked[self.rows], scores, True, log.pages(self.rows))(np.ones(1))
         return {name: found[name] for name in FIGURES if name in found}
 
-    def in_process(
-        self, model: Model, caller: type[ServedModel] = ServedModel, **stored: np.ndarray | Any
-    ) -> np.ndarray:
+    def in_process(self, model: Model, caller: type[ServedModel] = ServedModel, **stored: Any) -> np.ndarray:
         """stored: `shown` and `acted`, [N] bool, if the store holds less than the log."""
         if self._with_items:
             add_new_items(model, self.log)

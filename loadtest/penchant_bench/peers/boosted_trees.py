@@ -124,7 +124,7 @@ def _named_columns(log: Dataset, past: np.ndarray) -> tuple[list[np.ndarray], li
             elif kind == "vector":
                 vectors = list(map(vector, column.values))
                 blank = np.full(len(feature.centre), np.nan)
-                table = np.array([blank if np.shape(each) != blank.shape else each for each in vectors])
+                table = np.array([blank if v is None or len(v) != len(blank) else v for v in vectors])
                 columns.extend(table[column.codes[rows]].T)
             else:
                 categorical.append(len(columns))

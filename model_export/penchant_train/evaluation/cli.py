@@ -70,7 +70,7 @@ def evaluate(
     layout: "Layout",
     model: Annotated[Path, typer.Argument(help="MODELS/name, or MODELS/name/version.")],
     events: Events,
-    second: Annotated[Path | None, typer.Argument(metavar="[MODEL]", help="One to compare it with.")] = None,
+    second: Annotated[Path | None, typer.Argument(help="A model to compare it with.")] = None,
     test_from: Annotated[
         str | None,
         typer.Option(metavar="TIME", help="Where the future begins. Default: after what was trained on."),

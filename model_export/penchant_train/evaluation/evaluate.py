@@ -36,7 +36,7 @@ def evaluate(
     named = dict(zip(MODELS, models, strict=False))
     holdout = _holdout(models, as_trained(sources, models), test, pairs, test_from, say)
     second = {"model": models[1].name, "version": models[1].version} if models[1:] else None
-    found = Evaluation(models[0].name, models[0].version, holdout and holdout.description, second)
+    found = Evaluation(models[0].name, models[0].version, holdout.description if holdout else None, second)
     if holdout is None:
         found.validation = {name: model.manifest.metrics for name, model in named.items()}
         found.verdict = (

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -89,7 +90,7 @@ def read_pairs(path: Path, layout: datafiles.Layout) -> Pairs:
 def _as_events(pairs: Pairs, past: Dataset) -> Dataset:
     """Each positive, just after the past ends."""
     positives, count = Column.of([positive for positive, _ in pairs.values()]), len(pairs)
-    rows = {name: np.zeros(count, getattr(past, name).dtype) for name in ROW_FIELDS} | {
+    rows: dict[str, Any] = {name: np.zeros(count, getattr(past, name).dtype) for name in ROW_FIELDS} | {
         "user": np.arange(count) + RESERVED,
         "item": positives.codes + RESERVED,
         "timestamp": np.full(count, past.timestamp.max() + 1),
