@@ -56,7 +56,9 @@ def counters(log: Dataset, rate: float) -> np.ndarray:
         order = np.lexsort((log.timestamp[rows], keys))
         rows, found = rows[order], np.empty((len(rows), 3 * len(half_lives) + 2), np.float32)
         times = log.timestamp[rows].astype(float)
-        found[order] = _count(keys[order], times, log.clicked[rows], np.array(half_lives), rate)
+        found[order] = _count(
+            keys[order], times, log.shown[rows], log.is_click[rows], np.array(half_lives), rate
+        )
         return found
 
     groups = [of(log.item.astype(np.int64), ITEM_HALF_LIVES), of(user, USER_HALF_LIVES)]
@@ -76,7 +78,12 @@ def counters(log: Dataset, rate: float) -> np.ndarray:
 
 @numba.njit
 def _count(
-    keys: np.ndarray, times: np.ndarray, clicked: np.ndarray, half_lives: np.ndarray, rate: float
+    keys: np.ndarray,
+    times: np.ndarray,
+    is_shown: np.ndarray,
+    clicked: np.ndarray,
+    half_lives: np.ndarray,
+    rate: float,
 ) -> np.ndarray:
     """Rows are by key and time -> shown, clicked and rate for each half-life, then two ages."""
     found = np.empty((len(keys), 3 * len(half_lives) + 2), np.float32)
@@ -96,7 +103,7 @@ def _count(
             found[row, 3 * span + 2] = (clicks[span] + PRIOR_IMPRESSIONS * rate) / (
                 shown[span] + PRIOR_IMPRESSIONS
             )
-            shown[span] += 1
+            shown[span] += is_shown[row]
             clicks[span] += clicked[row]
         found[row, -2], found[row, -1] = age, times[row] - first
         if tied:

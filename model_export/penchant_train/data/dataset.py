@@ -107,6 +107,12 @@ class Dataset:
         return self.shown if self.has_impressions else self.clicked
 
     @cached_property
+    def is_click(self) -> np.ndarray:
+        """[N] the events of the predicted behaviour. In a dump, `clicked` may be on an earlier row."""
+        predicted = np.array([self.target in (None, name) for name in self.behavior.values])
+        return self.in_history & predicted[self.behavior.codes]
+
+    @cached_property
     def gap_codes(self) -> np.ndarray:
         """For each step of `history`."""
         gaps = np.diff(self.timestamp[self.in_history], prepend=0).astype(float)

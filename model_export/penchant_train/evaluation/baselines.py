@@ -25,7 +25,7 @@ class Baseline(ABC):
     def __init__(self, holdout: Holdout) -> None:
         log, past = holdout.log, ~holdout.held
         self._log, self._items = log, log.items.vocabulary
-        self._clicks = np.bincount(log.item[log.clicked & past], minlength=self._items.size)
+        self._clicks = np.bincount(log.item[log.is_click & past], minlength=self._items.size)
         self._by_popularity = RESERVED + np.argsort(-self._clicks[RESERVED:], kind="stable")
 
     @abstractmethod
@@ -73,7 +73,7 @@ class RecentClicks(Baseline):
     def __init__(self, holdout: Holdout) -> None:
         super().__init__(holdout)
         self.gives_probabilities = holdout.on_impressions
-        self._timeline = Timeline(holdout.log, holdout.log.clicked & holdout.log.in_history)
+        self._timeline = Timeline(holdout.log, holdout.log.is_click)
         self._keys, self._overall = keys_of(item_ids(holdout.log).tolist()), keys_of([counters.OVERALL])
         self._half_lives = np.array(list(counters.HALF_LIVES.values()))
 
@@ -103,7 +103,7 @@ class BuyAgain(Baseline):
 
     def __init__(self, holdout: Holdout) -> None:
         super().__init__(holdout)
-        self._own = UserRows(holdout.log, holdout.log.clicked & holdout.log.in_history)
+        self._own = UserRows(holdout.log, holdout.log.is_click)
         self._ties = TIE_WEIGHT * self._clicks / max(self._clicks.max(), 1)
         self._sums = np.zeros(self._items.size)  # kept between calls, so that a page costs only its length
 

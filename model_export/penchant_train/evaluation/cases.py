@@ -80,7 +80,7 @@ class _CaseMaker:
         self.in_baskets = not holdout.on_impressions and log.basket_size() >= BASKET
         self._by_age = np.argsort(log.first_seen, kind="stable")
         self._births = log.first_seen[self._by_age]
-        clicks = np.bincount(log.item[log.clicked & ~holdout.held], minlength=len(self._ids))[self._by_age]
+        clicks = np.bincount(log.item[log.is_click & ~holdout.held], minlength=len(self._ids))[self._by_age]
         self._cumulative = {BY_POPULARITY: clicks.cumsum(), UNIFORM: np.sign(clicks).cumsum()}
 
     def case(self, user_id: str) -> Case:

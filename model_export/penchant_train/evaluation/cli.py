@@ -47,17 +47,6 @@ def say(line: str) -> None:
     print(line, file=sys.stderr)
 
 
-def _milliseconds(time: str) -> int:
-    from pydantic import TypeAdapter, ValidationError
-
-    from penchant.http.values import Timestamp
-
-    try:
-        return TypeAdapter(Timestamp).validate_python(time)
-    except ValidationError as error:
-        raise UserError(f"--test-from: {error.errors()[0]['ctx']['error']}") from None
-
-
 class StudyPart(StrEnum):
     ladder = "ladder"
     models = "models"
@@ -87,10 +76,14 @@ def evaluate(
 ) -> None:
     """Measure a model on later events than it trained on, beside simple baselines."""
     from penchant.model import Model
+    from penchant.timestamps import moment
     from penchant_train.data.dataset import Sources
     from penchant_train.evaluation.evaluate import evaluate
 
-    start = None if test_from is None else _milliseconds(test_from)
+    try:
+        start = moment(test_from)
+    except UserError as error:
+        raise UserError(f"--test-from: {error}") from None
     sources = Sources(events, items, layout=layout)
     models = [Model.load(path, engine=engine, device=device) for path in filter(None, (model, second))]
     found = evaluate(models, sources, test, pairs, start, users, ranked_users, seed, say)

@@ -9,6 +9,7 @@ import numpy as np
 from penchant.errors import UserError
 from penchant.history import Item
 from penchant.model import Model
+from penchant.timestamps import iso_time
 from penchant.vocabulary import RESERVED, UNKNOWN
 from penchant_train.data.dataset import Dataset, Sources, load_dataset
 from penchant_train.evaluation.baselines import BASELINES
@@ -128,10 +129,10 @@ def _holdout(
     log, start = load_dataset(sources, say), max(ends) + 1 if test_from is None else test_from
     held = log.timestamp >= start
     if (held & log.clicked & log.is_target).any():
-        return Holdout(log, held, f"the events from {_time(start)}")
+        return Holdout(log, held, f"the events from {iso_time(start)}")
     if test_from is not None:
-        last = _time(log.timestamp[log.clicked].max())
-        raise UserError(f"--test-from {_time(start)} leaves no click to predict. The last is at {last}")
+        last = iso_time(int(log.timestamp[log.clicked].max()))
+        raise UserError(f"--test-from {iso_time(start)} leaves no click to predict. The last is at {last}")
     return None
 
 
@@ -142,7 +143,7 @@ def _warnings(name: str, model: Model, holdout: Holdout, cases: Cases) -> Iterat
         if inside := np.count_nonzero((times >= first) & (times <= last)):
             yield (
                 f"{inside:,} of the {len(times):,} held-out events overlap the period that {name} was "
-                f"trained on ({_time(first)} to {_time(last)}), so its figures may be too good. That does no "
+                f"trained on ({iso_time(first)} to {iso_time(last)}), so its figures may be too good. That does no "
                 "harm if the log was split user by user, and the model has no signals and never saw them."
             )
     if card.popularity_prior and not holdout.on_impressions:
@@ -161,7 +162,3 @@ def _warnings(name: str, model: Model, holdout: Holdout, cases: Cases) -> Iterat
             f"{name} does not know the item of {unknown:,} of {len(wanted):,} held-out clicks, which "
             "count as misses in top-N. --items adds new items to its catalogue."
         )
-
-
-def _time(milliseconds: int) -> str:
-    return f"{np.datetime64(int(milliseconds), 'ms').astype('datetime64[s]')}Z"

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from penchant_train.evaluation import baselines
 from penchant_train.evaluation.baselines import BuyAgain, Ease, ItemBased, Popularity, RecentClicks, UserBased
 from penchant_train.evaluation.cases import BY_POPULARITY, GIVEN, IMPRESSIONS, UNIFORM, draw_cases
 from penchant_train.evaluation.evaluate import evaluate
-from penchant_train.evaluation.holdout import load_holdout
+from penchant_train.evaluation.holdout import Holdout, load_holdout
 from penchant_train.evaluation.measuring import measure_lists
 from penchant_train.evaluation.replay import ServedModel, Visit
 from penchant_train.training.pipeline import train
@@ -165,6 +166,17 @@ def test_the_recent_click_rate_follows_the_future_but_not_the_page_itself(tmp_pa
     recent, cases = RecentClicks(holdout), draw_cases(holdout).asked
     last, first = (recent.score(cases[at].visit, ["a", "b"]) for at in (-1, 0))
     assert first[0] > 0.8 > 0.2 > first[1] and last[1] > 0.8 > 0.2 > last[0]
+
+
+def test_baselines_count_a_click_that_came_after_its_impression(tmp_path):
+    rows = " ".join(f"u{n},a,{n},0 u{n},b,{n},0 u{n},a,{n + 5},1" for n in range(50))
+    log = load_dataset(Sources(log_file(tmp_path / "e.csv", rows, "user_id,item_id,timestamp,label")))
+    log = replace(log, shown=~log.acted, clicked=~log.acted & (log.item == log.items.vocabulary.row("a")))
+    holdout = Holdout(log, log.user == log.users.vocabulary.row("u49"), "as in a dump")
+    visit = Visit("u49", int(log.timestamp.max()) + 1, {})
+    for baseline in (RecentClicks, BuyAgain):
+        clicked, skipped = baseline(holdout).score(visit, ["a", "b"])
+        assert clicked > 0.8 > 0.2 > skipped
 
 
 def test_top_n_is_that_of_the_served_ranking(dien):
