@@ -51,14 +51,13 @@ def predict(log: Dataset, later: np.ndarray) -> np.ndarray:
 def counters(log: Dataset, rate: float) -> np.ndarray:
     """[N, counters], each row's from strictly earlier rows."""
     rows, user = np.arange(len(log.user)), log.user.astype(np.int64)
+    clicks = log.is_click | (log.again & log.clicked)  # a repeated row counts as shown again, too
 
     def of(keys: np.ndarray, half_lives: tuple[float, ...], rows: np.ndarray = rows) -> np.ndarray:
         order = np.lexsort((log.timestamp[rows], keys))
         rows, found = rows[order], np.empty((len(rows), 3 * len(half_lives) + 2), np.float32)
         times = log.timestamp[rows].astype(float)
-        found[order] = _count(
-            keys[order], times, log.shown[rows], log.is_click[rows], np.array(half_lives), rate
-        )
+        found[order] = _count(keys[order], times, log.shown[rows], clicks[rows], np.array(half_lives), rate)
         return found
 
     groups = [of(log.item.astype(np.int64), ITEM_HALF_LIVES), of(user, USER_HALF_LIVES)]

@@ -143,8 +143,9 @@ def _warnings(name: str, model: Model, holdout: Holdout, cases: Cases) -> Iterat
         if inside := np.count_nonzero((times >= first) & (times <= last)):
             yield (
                 f"{inside:,} of the {len(times):,} held-out events overlap the period that {name} was "
-                f"trained on ({iso_time(first)} to {iso_time(last)}), so its figures may be too good. That does no "
-                "harm if the log was split user by user, and the model has no signals and never saw them."
+                f"trained on ({iso_time(first)} to {iso_time(last)}), so its figures may be too good. "
+                "That does no harm if the log was split user by user, and the model has no signals and "
+                "never saw these events."
             )
     if card.popularity_prior and not holdout.on_impressions:
         yield (
