@@ -8,7 +8,7 @@ SUITES = {
     "http": "/v1/score beside plain FastAPI with Redis and ONNX Runtime",
     "kinds": "every kind of model, through Model.score and over HTTP",
     "interfaces": "/v2, explain, ranking, events, SQLite, Client and penchant score",
-    "catalogue": "/v1/rank over a million items, beside bare NumPy",
+    "catalogue": "/v1/rank over a million items, beside bare NumPy; filters, similar items and penchant rank",
     "latency": "the tail at half of capacity, with Poisson arrivals",
     "overload": "three times capacity for 30 seconds",
     "cores": "two cores against one, and the memory that workers share",

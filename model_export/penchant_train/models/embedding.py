@@ -1,6 +1,7 @@
 """Items, users and contexts as vectors: the sum of an id's row and its features' rows."""
 
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -63,7 +64,9 @@ class FeatureEmbedding(nn.ModuleList):
     def forward(self, bags: Sequence[Bags], index: np.ndarray) -> list[Tensor]:
         """index: [N] -> a vector [N, D] for each feature"""
         return [
-            each.embed(table, index, self._stand_ins(len(index)) if self.training else None)
+            each.embed(
+                cast(nn.Embedding, table), index, self._stand_ins(len(index)) if self.training else None
+            )
             for table, each in zip(self, bags, strict=True)
         ]
 

@@ -1,4 +1,4 @@
-"""`penchant serve`, `score` and `promote`. A server's flags are made from the fields of `Settings`."""
+"""`penchant serve`, `score`, `rank` and `promote`. Their flags are made from the fields of `Settings`."""
 
 import json
 from collections.abc import Callable
@@ -9,6 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
+from penchant.cli.options import reads_files
+from penchant.cpus import available_cpus
 from penchant.serving.settings import Settings, is_service_link
 
 app = typer.Typer()
@@ -17,6 +19,11 @@ SCORE_SETTINGS = (
     "models store namespace threads device engine precision default_model split pin when_store_down "
     "store_timeout look_back attribution_minutes max_candidates max_body_bytes log_level"
 )
+RANK_SETTINGS = (
+    "models store namespace device engine precision default_model split pin look_back attribution_minutes "
+    "max_candidates max_rank_work shortlist"
+)
+STORE_PATIENCE_SECONDS = 30.0  # one slow read must not end a long job
 
 Command = Callable[..., None]
 
@@ -91,3 +98,25 @@ def score(
     from penchant.cli.batch import score_lines
 
     score_lines(checked, requests)
+
+
+@app.command()
+@reads_files
+@with_settings(*RANK_SETTINGS.split())
+def rank(
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A .csv, .tsv, .jsonl or .parquet file.")],
+    layout: Any,
+    k: Annotated[int, typer.Option("--k", min=1, help="Items for each user.")] = 10,
+    users: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="With a user_id column. Default: all in the store.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="Default: as the server chooses.")] = None,
+    workers: Annotated[int | None, typer.Option(min=1, help="Processes. Default: one for each core.")] = None,
+    **settings: Any,
+) -> None:
+    """Write each user's best items, as /v1/rank gives them: user_id, rank, item_id and score."""
+    patience: dict[str, Any] = {"store_timeout": STORE_PATIENCE_SECONDS, "queue_timeout": 3600}
+    checked = Settings(**settings, **patience, workers=workers or available_cpus())
+    from penchant.cli.mailing import Mailing, rank_users
+
+    rank_users(Mailing(checked, model, k), users, layout, out)

@@ -1,7 +1,8 @@
 """Write a store's log to a file that reads back exactly, and that `train` reads."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from penchant.datafiles.database import Database, connect, literal, one_row, quo
 from penchant.datafiles.store_log import StoreLog, load_store_log
 from penchant.errors import UserError
 
-DELIMITED = "FORMAT csv, HEADER, FORCE_QUOTE (user_id, item_id, behavior)"
+DELIMITED = "FORMAT csv, HEADER"
 FORMATS = {
     ".csv": DELIMITED,
     ".tsv": f"{DELIMITED}, DELIMITER '\t'",
@@ -40,27 +41,34 @@ class DumpCounts(NamedTuple):
 def write_dump(path: str | Path, log: StoreLog, deletions: Sequence[str] = ()) -> DumpCounts:
     """By user and time, in the format that the suffix names. A failure leaves no file."""
     path = Path(path)
-    options = _options(path)
+    options = copy_options(path, always_quoted="user_id, item_id, behavior")
     time = "make_timestamp_ms(timestamp)"
     time = f"{time}::TIMESTAMPTZ" if "parquet" in options else f"strftime({time}, '%Y-%m-%dT%H:%M:%S.%gZ')"
+    with draft_of(path) as draft, connect() as db:
+        load_store_log(db, log, draft.parent)
+        shown = f"SELECT count(*), count(*) FILTER (timestamp >= {log.young_from}) FROM shown"
+        counts = DumpCounts(*one_row(db, "SELECT count(*) FROM events"), *one_row(db, shown))
+        rows, order = "SELECT user_id, item_id, timestamp, behavior FROM events", ""
+        if counts.impressions:
+            rows, order = _joined_rows(db, log.young_from), "label IS NULL, position,"
+        if deletions:
+            rows = _with_deletions(db, rows, deletions)
+        db.execute(f"""COPY (
+            SELECT * REPLACE ({time} AS timestamp) FROM ({rows}) AS log
+            ORDER BY user_id, log.timestamp, {order} item_id, behavior
+        ) TO {literal(str(draft))} ({options})""")
+    return counts
+
+
+@contextmanager
+def draft_of(path: Path) -> Iterator[Path]:
+    """It takes the place of `path` if all goes well."""
     try:
-        with atomic_write(path.absolute()) as draft, connect() as db:
-            load_store_log(db, log, draft.parent)
-            shown = f"SELECT count(*), count(*) FILTER (timestamp >= {log.young_from}) FROM shown"
-            counts = DumpCounts(*one_row(db, "SELECT count(*) FROM events"), *one_row(db, shown))
-            rows, order = "SELECT user_id, item_id, timestamp, behavior FROM events", ""
-            if counts.impressions:
-                rows, order = _joined_rows(db, log.young_from), "label IS NULL, position,"
-            if deletions:
-                rows = _with_deletions(db, rows, deletions)
-            db.execute(f"""COPY (
-                SELECT * REPLACE ({time} AS timestamp) FROM ({rows}) AS log
-                ORDER BY user_id, log.timestamp, {order} item_id, behavior
-            ) TO {literal(str(draft))} ({options})""")
+        with atomic_write(path.absolute()) as draft:
+            yield draft
     except (OSError, duckdb.IOException) as error:
         cause = getattr(error, "strerror", None) or error
         raise UserError(f"{path} cannot be written: {cause}. Check the folder and its free space.") from None
-    return counts
 
 
 def _joined_rows(db: Database, young_from: int) -> str:
@@ -100,7 +108,8 @@ def _with_deletions(db: Database, rows: str, deletions: Sequence[str]) -> str:
     return f"FROM ({rows}) LEFT JOIN carriers USING ({keys})"
 
 
-def _options(path: Path) -> str:
+def copy_options(path: Path, always_quoted: str = "") -> str:
+    """For DuckDB's COPY, in the format that the suffix names."""
     compression = COMPRESSIONS.get(path.suffix.lower())
     suffix = (path.with_suffix("") if compression else path).suffix.lower()
     if suffix not in FORMATS:
@@ -108,4 +117,5 @@ def _options(path: Path) -> str:
             f"the name {path} does not say which format to write. "
             "End it in .csv, .tsv, .jsonl or .parquet, and then in .gz or .zst to compress it."
         )
-    return FORMATS[suffix] + (f", COMPRESSION {compression}" if compression else "")
+    quoting = f", FORCE_QUOTE ({always_quoted})" if always_quoted and "csv" in FORMATS[suffix] else ""
+    return FORMATS[suffix] + quoting + (f", COMPRESSION {compression}" if compression else "")

@@ -85,7 +85,8 @@ async def get_item(item_id: PathId, service: CurrentService) -> dict[str, Any]:
     sources = [item for item in (*known, await service.store.item(item_id)) if item]
     if not sources or sources[-1].is_deletion:
         raise Refusal("unknown_item", "item_id: there is no such item")
-    attributes, available = {}, True
+    attributes: dict[str, Any] = {}
+    available = True
     for item in sources:
         attributes |= {column_name(name): value for name, value in item.attributes.items() if name != DELETED}
         available = available if item.available is None else item.available

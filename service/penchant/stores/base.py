@@ -222,6 +222,10 @@ class Store(ABC):
     async def sample_users(self, limit: int) -> list[str]: ...
 
     @abstractmethod
+    def all_users(self) -> AsyncIterator[list[str]]:
+        """In batches, those who have events. Some may repeat."""
+
+    @abstractmethod
     async def ping(self) -> None: ...
 
     @abstractmethod

@@ -166,6 +166,10 @@ class RedisStore(Store):
             found.update(keys)
         return [key.removeprefix(self._users) for key in sorted(found)[:limit]]
 
+    async def all_users(self) -> AsyncIterator[list[str]]:
+        async for keys in self._keys("user"):
+            yield [key.removeprefix(self._users) for key in keys]
+
     async def _keys(self, kind: str) -> AsyncIterator[list[str]]:
         for primary in await self._client.primaries():
             position = None

@@ -262,6 +262,14 @@ class SqliteStore(Store):
         query = "SELECT user_id FROM users WHERE namespace = ? ORDER BY user_id LIMIT ?"
         return [user for (user,) in self._file.read(query, (self._namespace, limit))]
 
+    async def all_users(self) -> AsyncIterator[list[str]]:
+        query = "SELECT user_id FROM users WHERE namespace = ? AND user_id > ? ORDER BY user_id LIMIT ?"
+        users = [""]
+        while users := [
+            user for (user,) in self._file.read(query, (self._namespace, users[-1], EVENTS_PER_BATCH))
+        ]:
+            yield users
+
     async def ping(self) -> None:
         await self.sample_users(1)
 
