@@ -25,6 +25,7 @@ from penchant.query import Query
 from penchant.serving.model_registry import ModelRegistry
 from penchant.serving.settings import Settings
 from penchant.stores import open_store
+from penchant_train.models.rtcn import CausalConvolution
 from penchant_train.training.pipeline import torch_device
 from support.bundles import publish_random
 
@@ -275,3 +276,13 @@ def test_training_passes_over_a_card_that_torch_cannot_drive(monkeypatch, caplog
     assert "cannot drive the GPU" in caplog.text
     with pytest.raises(UserError, match=r"cannot drive the GPU.*--device cpu"):
         torch_device("cuda")
+
+
+@pytest.mark.parametrize(("length", "dilation"), [(1, 1), (3, 8), (20, 2)])
+def test_rtcn_convolves_alike_in_the_form_that_it_takes_on_a_gpu(monkeypatch, length, dilation):
+    torch.manual_seed(0)
+    convolution, steps = CausalConvolution(5, dilation), torch.randn(2, 5, 1, length)
+    expected = convolution(steps)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.delattr(torch.nn.functional, "conv2d")
+    torch.testing.assert_close(convolution(steps), expected)

@@ -28,6 +28,11 @@ class CausalConvolution(nn.Module):
         """[B, D, 1, T] -> [B, D, 1, T], because ONNX Runtime's fast convolutions are all 2-D."""
         # Only with its value spelled out does ONNX Runtime fold the padding into the convolution.
         past = functional.pad(steps, ((KERNEL - 1) * self.dilation, 0), value=0.0)
+        if steps.is_cuda:  # cuDNN plans anew for each shape, which took 0.6 s a batch on an H100
+            windows = past[:, :, 0].unfold(2, steps.shape[3], self.dilation)  # [B, D, KERNEL, T]
+            mixed = (windows * self.depthwise.unsqueeze(2)).sum(2).transpose(1, 2)
+            mixed = functional.linear(mixed, self.pointwise.weight[:, :, 0], self.pointwise.bias)
+            return mixed.transpose(1, 2).unsqueeze(2)
         taps = self.depthwise[:, None, None]
         mixed = functional.conv2d(past, taps, dilation=(1, self.dilation), groups=len(taps))
         return functional.conv2d(mixed, self.pointwise.weight.unsqueeze(2), self.pointwise.bias)

@@ -263,7 +263,8 @@ def learn(
                 f"the loss is not finite in epoch {epoch + 1}, so nothing was published. "
                 "Lower learning_rate in a --config recipe"
             )
-        total.backward()
+        with torch.autograd.set_multithreading_enabled(False):  # a GPU's own thread only adds hand-overs
+            total.backward()
         progress = (epoch + (step + 0.5) / len(batches)) / epochs
         optimiser.step(progress)
         advance(progress)
