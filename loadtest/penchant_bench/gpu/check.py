@@ -34,7 +34,8 @@ def main(out: Path = Path("gpu-report.txt"), device: Literal["cuda", "cpu"] = "c
     if not SUITE.exists():
         raise UserError(f"there is no {SUITE} here. Run this in a clone of Penchant")
     tests = ["-m", "gpu"] if device == "cuda" else ["-m", "not slow", "-k", "simulator or cpu_provider"]
-    tests += ["-q", "--tb=short", f"--numprocesses={min(available_cpus(), 12)}"]
+    tests += ["-q", "--tb=short", f"--numprocesses={min(available_cpus(), 16)}"]
+    tests += ["--noconftest"]  # the other tests' fixtures need packages that this machine may lack
     steps = [
         Step("conformance", ["-m", "pytest", str(SUITE), *tests], 180),
         Step("training", ["-m", "penchant_bench.gpu.training", f"--device={device}"], 80),
