@@ -79,8 +79,8 @@ def test_a_split_is_read_out(store_url, tmp_path):
     assert (other["predicted_rate"], other["predicted_over_real"]) == pytest.approx((0.1, 0.8))
     assert other["interval"][0] < other["rate"] == 0.125 < other["interval"][1]
     [comparison] = readout["comparisons"]
-    assert (comparison["model"], comparison["verdict"], readout["warnings"]) == ("old", "worse", [])
-    assert comparison["difference"] == pytest.approx(-0.075)
+    assert (comparison["model"], comparison["verdict"], readout["warnings"]) == (new, "better", [])
+    assert comparison["difference"] == pytest.approx(0.075)
     assert results(store_url, "--json", "--since", "2026-03-01")["models"][1]["impressions"] == 800
 
     text = results(store_url, "--split", f"old=90,{new}=10", "--out", tmp_path / "report")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from duckdb import IOException
 
@@ -153,7 +153,7 @@ def _events_alone(db: Database, log: Log) -> Iterator[Batch]:
         SELECT user_id, {dumps.event_time(log.table.extras)}, item_id, behavior FROM {log.table.name}
         WHERE label IS DISTINCT FROM 0 ORDER BY 1, 2""")
     while batch := rows.fetchmany(ROWS_PER_BATCH):
-        yield batch, [], len(batch)
+        yield cast(list[Event], batch), [], len(batch)
 
 
 def _with_impressions(db: Database, log: Log) -> Iterator[Batch]:

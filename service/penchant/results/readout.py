@@ -116,7 +116,7 @@ def _traffic(db: Database, condition: str, values: list) -> Traffic:
     """values: the model, and perhaps the version."""
     rows = f"FROM sums WHERE {condition}"
     by_user = f"SELECT sum(shown)::DOUBLE AS shown, sum(clicks)::DOUBLE AS clicks {rows} GROUP BY user_id"
-    arm = Arm(**db.execute(by_user, values).fetchnumpy())  # type: ignore[arg-type]
+    arm = Arm(**db.execute(by_user, values).fetchnumpy())
     ratios = "sum(predicted) / sum(scored), sum(predicted) / nullif(sum(scored_clicks), 0)"
     [(predicted, over_real)] = db.execute(f"SELECT {ratios} {rows}", values).fetchall()
     behaviors = db.execute(
@@ -131,13 +131,14 @@ def _traffic(db: Database, condition: str, values: list) -> Traffic:
 def _compare(
     db: Database, names: list[str], weights: Mapping[str, float], warnings: list[str]
 ) -> list[ArmComparison]:
-    """Each arm with the largest, over the hours in which both had their latest share."""
+    """Each arm with the largest or else the oldest, over the hours in which both had their latest share."""
     latest = """SELECT model, arg_max(traffic_share, timestamp) FROM sums
         WHERE traffic_share > 0 AND traffic_share < 1 GROUP BY 1"""
     stored: dict[str, float] = dict(db.execute(latest).fetchall())
     shares = {name: share for name, share in (weights or stored).items() if share}
     if len(shares.keys() & names) > 1:
-        names = sorted(shares.keys() & names, key=lambda name: (-shares[name], name))
+        began = dict(db.execute("SELECT model, min(timestamp) FROM sums GROUP BY 1").fetchall())
+        names = sorted(shares.keys() & names, key=lambda name: (-shares[name], began[name], name))
     elif shares:
         warnings.append(
             f"of the split's models, {len(shares.keys() & names)} had impressions, so no arms are checked"

@@ -157,9 +157,9 @@ class SqliteStore(Store):
                 db.execute("INSERT INTO impressions VALUES (?, ?, ?, ?)", (*user, page[1], page_text(page)))
                 changed = True
         if write.events:
-            rows = [(user[0], *event) for event in write.events]
+            acts = [(user[0], *event) for event in write.events]
             changed |= (
-                db.executemany("INSERT OR IGNORE INTO events VALUES (?, ?, ?, ?, ?)", rows).rowcount > 0
+                db.executemany("INSERT OR IGNORE INTO events VALUES (?, ?, ?, ?, ?)", acts).rowcount > 0
             )
             oldest = self._retain(write.user_id, db)
         return write.outcome(earlier, oldest) if changed else Written(write.user_id, (), ())
