@@ -22,6 +22,7 @@ from penchant.engines.cuda.plan import plan_for
 from penchant.engines.onnx import OnnxEngine
 from penchant.errors import BundleError, DeviceFault, DeviceFull, UserError
 from penchant.query import Query
+from penchant.serving.live_counters import LiveCounters
 from penchant.serving.model_registry import ModelRegistry
 from penchant.serving.settings import Settings
 from penchant.stores import open_store
@@ -160,7 +161,7 @@ def test_a_version_that_found_the_card_full_is_tried_again(tmp_path, monkeypatch
 
     async def swap():
         async with open_store(f"sqlite:///{tmp_path}/events.db") as store:
-            registry = ModelRegistry(Settings(models=tmp_path, device="cuda"), store)
+            registry = ModelRegistry(Settings(models=tmp_path, device="cuda"), store, LiveCounters(store))
             publish_random(tmp_path, "lr")
             for full, version in ((True, 1), (False, 2)):
                 monkeypatch.setattr(StandIn, "full", full)
