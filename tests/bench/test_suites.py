@@ -28,7 +28,7 @@ EXPECTED = {
     "http": [{"reference", "small"}, {6, 3}],
     "kinds": [{"reference", "small"}],
     "interfaces": [{"reference", "small"}] * 3 + [{1, 100}],
-    "catalogue": [{"NumPy product and argpartition", "Model.rank", "/v1/rank"}],
+    "catalogue": [{"NumPy product and argpartition", "Model.rank", "/v1/rank"}, 6, 2],
     "latency": [{"reference", "small"}],
     "overload": [1, {"200", "503"}],
     "cores": [3, {40, 800}],
