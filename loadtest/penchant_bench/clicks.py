@@ -201,9 +201,10 @@ def _with_columns_of(model: Model, sources: Sources) -> Sources:
 
 
 def _without_sequence(model: Model) -> Model:
-    for blend in vars(model.manifest.signals).values():
+    for name, blend in vars(model.manifest.signals).items():
         if isinstance(blend, Blend):
-            blend.sequence = 0
+            new, repeat = ((weights[0], 0.0, *weights[2:]) for weights in (blend.new, blend.repeat))
+            setattr(model.manifest.signals, name, Blend(new=new, repeat=repeat))
     return model
 
 

@@ -22,15 +22,27 @@ Labels = Literal["impressions", "sampled", "imported"]
 
 
 class Blend(BaseModel):
-    """The weights of a logit's parts, as validation found them."""
+    """The weights of a logit's parts, as validation found them: signals, sequence model, prior, and 1.
 
-    signals: float = 1.0
-    sequence: float = 1.0
-    prior: float = 0.0
-    shift: float = 0.0
+    The signals say all about an item that the user has had, and less about one that is new to them.
+    """
 
-    def __call__(self, signals: Any, sequence: Any, prior: Any) -> Any:
-        return self.signals * signals + self.sequence * sequence + self.prior * prior + self.shift
+    new: tuple[float, float, float, float] = (1.0, 1.0, 0.0, 0.0)
+    repeat: tuple[float, float, float, float] = (1.0, 1.0, 0.0, 0.0)
+
+    def __call__(
+        self, signals: np.ndarray, sequence: np.ndarray, prior: np.ndarray, is_repeat: np.ndarray
+    ) -> np.ndarray:
+        weights = self._table.take(is_repeat, axis=1)
+        return weights[0] * signals + weights[1] * sequence + weights[2] * prior + weights[3]
+
+    @cached_property
+    def _table(self) -> np.ndarray:
+        return np.array([self.new, self.repeat], np.float32).T.copy()
+
+    def shifted(self, shift: float) -> "Blend":
+        new, repeat = ((*weights[:3], weights[3] + shift) for weights in (self.new, self.repeat))
+        return Blend(new=new, repeat=repeat)
 
 
 class SignalSettings(BaseModel):

@@ -127,7 +127,8 @@ def recipe_for_log(kind: str, dataset: Dataset, **choices: Any) -> Recipe:
         "epochs": min(max(int(enough_steps // steps), 2), 14),
         "dropout": min(round(0.8 * sparsity, 2), traits.most_dropout),
         "weight_decay": round(0.75 * sparsity * min(1.0, 160 / steps), 4),
-        "repeats": dataset.share_of_repeats() > 0.01,
+        # With signals, those predict the repeats, and the sequence model is better spent on new items.
+        "repeats": dataset.share_of_repeats() > 0.01 and not choices.get("signals", True),
     }
     if sparse:
         fitted |= traits.on_sparse_logs

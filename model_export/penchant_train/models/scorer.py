@@ -18,6 +18,7 @@ from penchant.features import spelling
 from penchant.history import Activity
 from penchant.query import Query
 from penchant.signals import CATEGORIES_OF_ITEM
+from penchant.signals.measure import is_repeat
 from penchant.signals.reader import SignalReader
 from penchant.similarity import Neighbours
 from penchant.steps import steps_of
@@ -146,7 +147,8 @@ class Scorer(nn.Module):
             own = self.signals(
                 torch.from_numpy(signals[None]), wanted[None], users, (contexts, np.zeros(1, int))
             )
-            logits = blend(own, values["logits"], self.prior[wanted])
+            parts = (part.numpy() for part in (own, values["logits"], self.prior[wanted]))
+            logits = torch.from_numpy(blend(*parts, is_repeat(signals)))
         logits = self.card.scale * logits + self.card.shift
         return values | {"scores": logits.sigmoid()}
 

@@ -7,6 +7,7 @@ import torch
 
 from penchant.bundle import HeadToHead
 from penchant.model import Model
+from penchant.signals.measure import is_repeat
 from penchant_train.data.dataset import Dataset
 from penchant_train.data.negatives import Negatives
 from penchant_train.data.signals import SignalLog
@@ -88,13 +89,14 @@ def _logits(
     sequence, prior = validation.logits(rows, candidates), scorer.prior.cpu().numpy()[candidates]
     if not (signals and scorer.signals):
         return sequence + prior
-    values = torch.from_numpy(signals.signals(rows, candidates)).to(scorer.prior.device)
+    measured = signals.signals(rows, candidates)
+    values = torch.from_numpy(measured).to(scorer.prior.device)
     contexts = bags_of(scorer.card.context_features, dataset.contexts)
     own = [
         scorer.signals(values[part], candidates[part], dataset.user[rows[part]], (contexts, rows[part]))
         for part in np.array_split(np.arange(len(rows)), candidates.size // 4096 + 1)
     ]
-    return signals.settings.complete(torch.cat(own).cpu().numpy(), sequence, prior)
+    return signals.settings.complete(torch.cat(own).cpu().numpy(), sequence, prior, is_repeat(measured))
 
 
 def _served_scores(

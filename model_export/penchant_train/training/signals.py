@@ -1,18 +1,18 @@
 """Fitting the network over the signals, and blending it with the sequence model."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
-from scipy.optimize import minimize
-from scipy.special import expit
 from torch import Tensor
 from torch.nn import functional
 
-from penchant.bundle import Blend
-from penchant.signals.measure import NAMES
+from penchant.signals.measure import NAMES, is_repeat
 from penchant_train.data.signals import NEGATIVES, SignalLog
 from penchant_train.data.splitting import some_pages
 from penchant_train.models.embedding import bags_of
 from penchant_train.models.signals import SignalModel
+from penchant_train.training.blending import fit_blend
 from penchant_train.training.losses import Objective
 from penchant_train.training.optimiser import Optimiser, Rates
 from penchant_train.training.validation import Validation, shift_for
@@ -48,7 +48,8 @@ class SignalFit:
         targets = np.union1d(training, held)
         self._sample = log.sample(targets, objective.clicks_by_item, against_popularity, self._random)
         self._training, self._held = targets.searchsorted(training), targets.searchsorted(held)
-        self._learns_ids = np.isin(dataset.item[held], dataset.item[training]).mean() >= LASTING_ITEMS
+        lasting = np.isin(dataset.item[held], dataset.item[training]).mean() >= LASTING_ITEMS
+        self._learns_ids = lasting and dataset.has_impressions  # otherwise an id repeats the popularity prior
         self._schedule = self.schedules[0]
         self._contexts = bags_of(scorer.card.context_features, dataset.contexts)
 
@@ -62,18 +63,11 @@ class SignalFit:
         targets, candidates, labels = sample.targets[held], sample.candidates[held], sample.labels[held]
         sequence = validation.logits(targets, candidates) - self._shift
         prior, offsets = self._scorer.prior.cpu().numpy()[candidates], sample.offsets[held]
-        own, own_in_part = (
-            self._predict(model, held, signals) for signals in (sample.complete, sample.partial)
-        )
-
-        def blend(logits: np.ndarray, rows: np.ndarray | slice) -> Blend:
-            return fit_blend(
-                np.stack([logits, sequence, prior], 2)[rows], labels[rows], offsets[rows], self._shift
-            )
-
-        stale = self._is_stale(held)
-        settings.complete = blend(own, slice(None))
-        settings.partial, settings.stale = blend(own_in_part, ~stale), blend(own_in_part, stale)
+        for name, logits, repeats, rows in self._cases(model):
+            parts = np.stack([logits, sequence, prior], 2)
+            blend = fit_blend(parts[rows], repeats[rows], labels[rows], offsets[rows], self._shift)
+            setattr(settings, name, blend)
+        own, repeats = self._predict(model, held, sample.complete), is_repeat(sample.complete[held])
 
         drawn = slice(1 + NEGATIVES)  # the user's own items are harder negatives than the figures are for
 
@@ -83,7 +77,7 @@ class SignalFit:
         def aucs(prefix: str, logits: np.ndarray) -> dict[str, float]:
             return {f"{prefix}_{name}": value for name, value in figures(logits).items() if "auc" in name}
 
-        blended = figures(settings.complete(own, sequence, prior))
+        blended = figures(settings.complete(own, sequence, prior, repeats))
         signals = np.nan_to_num(sample.complete[held], nan=0 if settings.base_rate else -30)
         counters = [
             aucs("baseline", signals[..., NAMES.index(name)]) for name in BASELINES[bool(settings.base_rate)]
@@ -98,20 +92,23 @@ class SignalFit:
         if not settings.base_rate:
             return
         sequence = validation.logits(sample.targets[held], sample.candidates[held]) - self._shift
-        own, own_in_part = (
-            self._predict(model, held, signals) for signals in (sample.complete, sample.partial)
-        )
-        stale = self._is_stale(held)
-        for blend, logits, rows in (
-            (settings.complete, own, slice(None)),
-            (settings.partial, own_in_part, ~stale),
-            (settings.stale, own_in_part, stale),
-        ):
-            if (labels := sample.labels[held][rows]).any() and not labels.all():
-                blend.shift += shift_for(labels.mean(), blend(logits, sequence, 0)[rows])
+        for name, logits, repeats, rows in self._cases(model):
+            blend, labels = getattr(settings, name), sample.labels[held][rows]
+            if labels.any() and not labels.all():
+                blended = blend(logits, sequence, np.zeros_like(logits), repeats)
+                setattr(settings, name, blend.shifted(shift_for(labels.mean(), blended[rows])))
 
-    def _is_stale(self, chosen: np.ndarray) -> np.ndarray:
-        return np.isnan(self._sample.partial[chosen, 0, NAMES.index("item_share_14d")])
+    def _cases(self, model: SignalModel) -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:
+        """Each blend's name, the held targets' logits and repeats, [M, K], and which targets it is for."""
+        sample, held = self._sample, self._held
+        complete, partial = (
+            (self._predict(model, held, signals), is_repeat(signals[held]))
+            for signals in (sample.complete, sample.partial)
+        )
+        stale = np.isnan(sample.partial[held, 0, NAMES.index("item_share_14d")])
+        yield "complete", *complete, np.ones_like(stale)
+        yield "partial", *partial, ~stale
+        yield "stale", *partial, stale
 
     def _held_loss(self, model: SignalModel) -> float:
         labels = self._sample.labels[self._held]
@@ -167,22 +164,3 @@ class SignalFit:
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._scorer.prior.device)
-
-
-def fit_blend(parts: np.ndarray, labels: np.ndarray, offsets: np.ndarray, shift: float) -> Blend:
-    """parts: [..., 3], the logits of the signals, the sequence and the prior; labels, offsets: [...]
-
-    A few validation rows can suggest any weights, so these are drawn towards an even mean.
-    """
-    design = np.c_[parts.reshape(-1, 3), np.ones(labels.size)].astype(float)
-    labels, offsets, even = labels.ravel(), offsets.ravel(), np.array([0.5, 0.5, 0.5, shift])
-    pull = np.array([2.0, 2.0, 2.0, 0.5])
-
-    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
-        logits, gap = design @ weights + offsets, weights - even
-        total = (np.logaddexp(0, logits) - labels * logits).sum() + pull @ gap**2
-        return total, design.T @ (expit(logits) - labels) + 2 * pull * gap
-
-    bounds = [(0.05, None), (0.0, None), (None, None), (None, None)]  # neither may reverse its own order
-    weights = minimize(loss, even, jac=True, bounds=bounds, tol=1e-10).x
-    return Blend(**dict(zip(Blend.model_fields, weights.tolist(), strict=True)))

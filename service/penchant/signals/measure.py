@@ -34,6 +34,11 @@ USER_EVENTS, PAIR, PAIR_EVENTS, CATEGORY, ITEM = map(
 )
 
 
+def is_repeat(signals: np.ndarray) -> np.ndarray:
+    """[..., COUNT] -> [...], whether the user has had the item."""
+    return signals[..., PAIR_EVENTS] >= 0
+
+
 class Moment(NamedTuple):
     """When a request is made, and what can be trusted then."""
 

@@ -11,7 +11,7 @@ from penchant.compiling import compile_kernel
 from penchant.engines.cpu_kernel import DenseKernel
 from penchant.engines.weights import Layer
 from penchant.query import Query
-from penchant.signals.measure import COUNT, PAIR
+from penchant.signals.measure import COUNT, PAIR, is_repeat
 from penchant.signals.reader import SignalReader
 
 
@@ -36,7 +36,7 @@ class SignalNetwork:
         first = self._catalogue.signal.take(rows)
         _first_layer(signals, first, self._bias + profile, *self._curves)
         logits = self._output(self._hidden(first))[:, 0]
-        return blend(logits, sequence, self._catalogue.prior.take(rows)), signals
+        return blend(logits, sequence, self._catalogue.prior.take(rows), is_repeat(signals)), signals
 
 
 def _run_first_layer(

@@ -1,0 +1,37 @@
+"""The weights with which the signals' network and the sequence model are added, from held-out rows."""
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.special import expit, logsumexp, softmax
+
+from penchant.bundle import Blend
+from penchant_train.training.validation import shift_for
+
+PULL = np.array([2.0, 2.0, 2.0, 0.5])  # a few rows can suggest any weights, so they are drawn to an even mean
+BOUNDS = [(0.05, None), (0.0, None), (None, None), (None, None)]  # neither network may reverse its own order
+
+
+def fit_blend(
+    parts: np.ndarray, is_repeat: np.ndarray, labels: np.ndarray, offsets: np.ndarray, shift: float
+) -> Blend:
+    """parts: [M, K, 3], the logits of the signals, the sequence and the prior; the others: [M, K]
+
+    With drawn negatives, K > 1, only the order within a row is fitted, and the level is set afterwards.
+    """
+    terms = np.concatenate([parts, np.ones_like(parts[..., :1])], 2).astype(float)
+    design = np.concatenate([terms * ~is_repeat[..., None], terms * is_repeat[..., None]], 2)
+    even, ranks = np.array([0.5, 0.5, 0.5, shift]), labels.shape[1] > 1
+
+    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        logits, (new, repeat) = design @ weights + offsets, weights.reshape(2, 4)
+        total = (logsumexp(logits, 1) if ranks else np.logaddexp(0, logits)).sum() - logits[labels].sum()
+        errors = (softmax(logits, 1) if ranks else expit(logits)) - labels
+        gap, step = new - even, repeat - new  # repeats, which may be few, are drawn to the new items
+        pull = 2 * np.r_[PULL * (gap - step), PULL * step]
+        return total + PULL @ (gap**2 + step**2), np.tensordot(errors, design, 2) + pull
+
+    weights = minimize(loss, np.r_[even, even], jac=True, bounds=2 * BOUNDS, tol=1e-10).x
+    new, repeat = weights.reshape(2, 4).tolist()
+    if labels.all() or not labels.any():
+        return Blend(new=new, repeat=repeat)
+    return Blend(new=new, repeat=repeat).shifted(shift_for(labels.mean(), design @ weights + offsets))
