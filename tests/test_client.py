@@ -134,6 +134,23 @@ def test_a_retry_stores_nothing_twice_and_keeps_the_order(server, pauses):
     assert "timestamp" not in events[0]
 
 
+def test_impressions_are_stored_once_and_follow_a_login(server, pauses):
+    before = server.metric("penchant_shown_items_total")
+    with connect(server, transport=LosesReplies(httpx.ReadTimeout("lost"))) as client:
+        client.add_impression("visit", np.array([1, 2]), context={"device": "phone"})
+    with connect(server, transport=LosesReplies(httpx.ReadTimeout("lost"))) as client:
+        ranking = client.rank("visit", 3, record=True, split_key="cookie")
+        client.add_event("visit", ranking.items[0])
+        client.merge("member", "visit")
+        assert ([event.item_id for event in client.history("member")], client.history("visit")) == (
+            ranking.items[:1],
+            [],
+        )
+        entry = {"item_id": ranking.items[0], "timestamp": datetime.now(UTC)}
+        assert client.score("x", ["i1"], history=[entry], timestamp=datetime.now(UTC)).history_length == 1
+    assert server.metric("penchant_shown_items_total") == before + 5 and len(pauses) == 2
+
+
 def test_threads_share_a_client(client):
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(lambda _: client.add_event("threaded", "same"), range(40)))

@@ -62,7 +62,8 @@ def add_traffic(url, model, users, clicked, start=NOON, share=0.5, version=1):
         store.add(events, pages)
 
 
-def test_a_split_is_read_out(store_url, tmp_path):
+def test_a_split_is_read_out(store_url, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["penchant", "results", "--store", "redis://:secret@host"])
     new = "<new>"
     add_traffic(store_url, "old", 100, 100, NOON - 9 * DAY, share=1.0)  # a sale, before the test began
     add_traffic(store_url, "old", 200, 40, version=2)
@@ -86,7 +87,7 @@ def test_a_split_is_read_out(store_url, tmp_path):
     text = results(store_url, "--split", f"old=90,{new}=10", "--out", tmp_path / "report")
     assert f"{new} is better than old" in text and "do not fit their weights" in text
     page = (tmp_path / "report" / "report.html").read_text()
-    assert "<svg" in page and new not in page and "&lt;new&gt;" in page
+    assert "<svg" in page and new not in page and "&lt;new&gt;" in page and "secret" not in page
 
 
 def test_models_that_served_at_different_times_are_not_compared(store_url):

@@ -122,6 +122,7 @@ def test_each_alert_fires_for_its_trouble_alone(tmp_path):
 
 def test_the_chart_narrows_the_rules_and_ships_the_dashboard(tmp_path):
     thresholds = {"PenchantErrors": 0.5, "PenchantSlow": 0.05, "PenchantColdUsersJumped": 0.75}
+    thresholds["PenchantCalibrationDrifted"] = 0.4
     monitoring = EVERYTHING["monitoring"] | {"alerts": {"enabled": True, "thresholds": thresholds}}
     resources = render({"monitoring": monitoring}, release="eu")
     spec = resources["PrometheusRule", "eu-penchant-monitoring"]["spec"]

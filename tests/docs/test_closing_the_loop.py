@@ -110,6 +110,5 @@ def test_a_shop_goes_from_clicks_alone_to_a_model_that_retrains_itself(tmp_path)
         )
         assert shell(record.replace("127.0.0.1:8000", f"127.0.0.1:{server.port}")).endswith('{"accepted":1}')
     models = {model["model"]: model for model in readout["models"]}
-    print(models)
     assert models["dien"]["interval"][0] > models["first"]["interval"][1]
     assert models["dien"]["predicted_over_real"] == pytest.approx(1, abs=0.2)

@@ -306,6 +306,26 @@ def test_a_stream_jobs_clicks_do_not_lower_a_rate(redis_url, shared_redis, start
     assert worker.records(["i0"])[0, [SHOWN, CLICKED, EVENTS]] == pytest.approx(2, abs=1e-3)
 
 
+def test_one_read_serves_a_ranking_and_its_shadow(redis_url, scorer, tmp_path, monkeypatch):
+    export(random_scorer(items=len(ITEMS), signals=False), tmp_path, "dien")
+    export(scorer, tmp_path, "signals")
+    exchanges, offered = [], []
+    with asyncio.Runner() as runner:
+        worker = Worker(runner, tmp_path, redis_url, shadow="signals")
+        worker.write(Impression("u", START, ["i1"]))
+        worker.write(Event("u", START, "i0"))
+        client, pipeline = worker.service.store._client, worker.service.scorer
+        replies = client.replies
+        monkeypatch.setattr(client, "replies", lambda *sent: exchanges.append(sent) or replies(*sent))
+        monkeypatch.setattr(pipeline._shadow, "offer", lambda *arguments: offered.append(arguments[2]))
+        caller = Caller(time.perf_counter())
+        result = worker.run(pipeline.answer(ScoringRequest("u", None, k=20, exclude_seen=True), caller))
+        caller.afterwards()
+        worker.run(worker.service.store.close())
+    assert len(exchanges) == 1 and set(result.answer.items) == set(ITEMS[1:])
+    assert result.query.activity is None and offered[0].activity == ([""], [START], ["i1"], [START])
+
+
 def test_a_clock_that_runs_ahead_fades_nothing(store_url, start):
     worker, now = start(store_url), int(time.time() * 1000)
     worker.write(Event("u", now, "i0"))

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import re
 import subprocess
 import traceback
@@ -12,7 +13,7 @@ import pytest
 from redis.crc import key_slot
 
 from penchant.errors import StoreUnavailable, UserError
-from penchant.history import Event, HistoryRule, Item
+from penchant.history import Event, HistoryRule, Impression, Item
 from penchant.stores import open_store
 from penchant.stores.redis.client import EXCHANGES_PER_SHARD
 from penchant.stores.redis.url import parse_url
@@ -277,6 +278,32 @@ def test_the_loss_of_one_shard_is_noticed(tmp_path):
             node.client.flushall()
             assert store.was_emptied()
             store.mark_loaded()
+
+
+@pytest.mark.parametrize("clustered", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_merge_that_is_cut_off_at_any_step_loses_nothing(tmp_path, monkeypatch, clustered):
+    with (cluster if clustered else RedisServer)(tmp_path) as redis, BlockingStore(redis.url) as store:
+        client, steps_left = store.store._client, [math.inf]
+        replies = client.replies
+
+        def failing(*arguments):
+            steps_left[0] -= 1
+            if steps_left[0] < 0:
+                raise StoreUnavailable("cut off")
+            return replies(*arguments)
+
+        monkeypatch.setattr(client, "replies", failing)
+        for steps in range(13):
+            session, user = f"session{steps}", f"user{steps}"
+            store.add([Event(session, 1, "a")], [Impression(session, 1, ["a"])])
+            steps_left[0] = steps
+            with pytest.raises(StoreUnavailable):
+                store.merge_users(session, user)
+            steps_left[0] = math.inf
+            store.merge_users(session, user)
+            assert store.activity(user, 9, 9) == (["a"], ([""], [1], ["a"], [1]))
+            assert store.impressions_at([(user, 1), (session, 1)]) == [[Impression(user, 1, ["a"])], []]
+            assert store.activity(session, 9, 9) == ([], ([], [], [], []))
 
 
 def test_keys_of_format_1_open_whole(redis_url, shared_redis):

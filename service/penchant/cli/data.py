@@ -98,9 +98,7 @@ def ingest(
         attribution_minutes=attribution_minutes,
     )
     kept = [name for text in context or () for name in text.split(",")] if impressions else None
-    gc.set_threshold(
-        200_000
-    )  # rows are tuples with no cycles, and looking for those took a third of the time
+    gc.set_threshold(200_000)  # millions of rows pass, and none is in a cycle
     asyncio.run(ingest_files(open_store(store, options), files or [], items or [], layout, kept))
 
 

@@ -21,7 +21,7 @@ PERIODS = (MINUTE, 10 * MINUTE, HOUR, 6 * HOUR, DAY, 7 * DAY, 28 * DAY)
 
 
 @dataclass
-class Traffic:
+class ModelTraffic:
     model: str | None
     impressions: int  # items shown
     clicks: int
@@ -32,7 +32,7 @@ class Traffic:
     users: int
     behaviors: dict[str, int]  # the items shown that each behaviour followed
     version: int | None = None  # None for all of a model's
-    versions: list["Traffic"] = field(default_factory=list)
+    versions: list["ModelTraffic"] = field(default_factory=list)
 
 
 @dataclass
@@ -58,7 +58,7 @@ class Period:
 
 @dataclass
 class Readout:
-    models: list[Traffic]
+    models: list[ModelTraffic]
     comparisons: list[ArmComparison]
     warnings: list[str]
     young_impressions: int  # counted, though they may yet get a click
@@ -103,7 +103,7 @@ def _sum_pages(db: Database) -> None:
         DROP TABLE shown""")
 
 
-def _model(db: Database, name: str | None) -> Traffic:
+def _model(db: Database, name: str | None) -> ModelTraffic:
     own = "model IS NOT DISTINCT FROM $1"
     traffic = _traffic(db, own, [name])
     newest = f"SELECT DISTINCT version FROM sums WHERE {own} AND version NOT NULL ORDER BY 1 DESC LIMIT $2"
@@ -112,7 +112,7 @@ def _model(db: Database, name: str | None) -> Traffic:
     return traffic
 
 
-def _traffic(db: Database, condition: str, values: list) -> Traffic:
+def _traffic(db: Database, condition: str, values: list) -> ModelTraffic:
     """values: the model, and perhaps the version."""
     rows = f"FROM sums WHERE {condition}"
     by_user = f"SELECT sum(shown)::DOUBLE AS shown, sum(clicks)::DOUBLE AS clicks {rows} GROUP BY user_id"
@@ -125,7 +125,7 @@ def _traffic(db: Database, condition: str, values: list) -> Traffic:
         values,
     ).fetchall()
     counts = int(arm.shown.sum()), int(arm.clicks.sum()), arm.rate, rate_interval(arm)
-    return Traffic(values[0], *counts, predicted, over_real, arm.users, dict(behaviors), *values[1:])
+    return ModelTraffic(values[0], *counts, predicted, over_real, arm.users, dict(behaviors), *values[1:])
 
 
 def _compare(

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from penchant.reporting.report import Plot, Report, Row, Section, Table
 from penchant.reporting.table import shown
-from penchant.results.readout import ArmComparison, Readout, Traffic
+from penchant.results.readout import ArmComparison, ModelTraffic, Readout
 
 NO_MODEL = "(no model)"
 MOST_PLOTTED = 7
@@ -26,15 +26,17 @@ def report_of(readout: Readout) -> Report:
             "Differences in click rate, in points", list(map(_comparison, readout.comparisons)), names=2
         )
         sections.append(Section("A/B", [table] if table.rows else [], conclusion=" ".join(sentences)))
-    return Report("Live results", [*sections, Section("Over time", _plots(readout))], hardware={})
+    sections.append(Section("Over time", _plots(readout)))
+    # Not the whole command line, whose store URL may hold a password.
+    return Report("Live results", sections, command="penchant results", hardware={})
 
 
-def _parts(model: Traffic) -> list[Traffic]:
+def _parts(model: ModelTraffic) -> list[ModelTraffic]:
     whole = len(model.versions) == 1 and model.versions[0].impressions == model.impressions
     return model.versions if whole else [model, *model.versions]
 
 
-def _row(traffic: Traffic) -> Row:
+def _row(traffic: ModelTraffic) -> Row:
     return {
         "model": traffic.model or NO_MODEL,
         "version": "all" if traffic.version is None else str(traffic.version),

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from contextlib import suppress
 from weakref import WeakSet
 
@@ -37,6 +38,7 @@ class LiveCounters:
         self._writer = CounterWriter(store)
         self._exchanging = asyncio.Lock()
         self._recount: asyncio.Task[None] | None = None
+        self._recount_from = 0.0  # a pause after a failure
 
     def serve(self, model: Model) -> None:
         """Without a model that reads them, a worker adds to the counters but keeps no copy."""
@@ -74,15 +76,23 @@ class LiveCounters:
         if not self._readers:
             return
         await self._follow()
-        if self._recount and not self._recount.done() and patience != 0:
-            await asyncio.wait([self._recount], timeout=patience)
+        if patience != 0 and self._count_name is None:
+            if self._recount:
+                await asyncio.wait([self._recount], timeout=patience)
+                patience = 0 if not self._recount.done() else patience
+            deadline = time.monotonic() + (LOADING_SECONDS if patience is None else patience)
+            while await self._store.mark(COUNTED) == LOADING:  # another process is counting
+                if time.monotonic() >= deadline:
+                    break
+                await asyncio.sleep(0.05)
             await self._follow()
 
     async def _follow(self) -> None:
         async with self._exchanging:
             await self._send()  # first, so that each change is in the totals or in `_unsent`, never both
             name = await self._store.mark(COUNTED)
-            if name is None and not (self._recount and not self._recount.done()):
+            idle = not self._recount or self._recount.done()
+            if name is None and idle and time.monotonic() > self._recount_from:
                 self._recount = asyncio.create_task(self._recount_once())
             afresh = name not in (None, LOADING, self._count_name)
             counters, revision = (ItemCounters(), 0) if afresh else (self._counters, self._revision)
@@ -109,7 +119,7 @@ class LiveCounters:
                 log.info("counted the stored events and impressions of %d items", items)
         except StoreUnavailable as error:
             log.warning("the items' counters could not be rebuilt: %s", error)
-            await asyncio.sleep(LOADING_SECONDS)
+            self._recount_from = time.monotonic() + LOADING_SECONDS
 
     async def forget_idle(self) -> None:
         await asyncio.to_thread(self._counters.forget_idle)
