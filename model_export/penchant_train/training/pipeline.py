@@ -22,8 +22,9 @@ from penchant_train.data.neighbours import neighbours_in
 from penchant_train.export.gate import serving_version
 from penchant_train.export.publishing import export
 from penchant_train.models.recipe import recipe_for, recipe_for_log
-from penchant_train.training import comparison, warm_start
+from penchant_train.training import comparison, inheriting
 from penchant_train.training.trainer import Observer, fit
+from penchant_train.training.warm_start import WarmStart
 
 log = logging.getLogger(__name__)
 
@@ -51,9 +52,9 @@ def train(
     """
     old = None
     if start:
-        origin, old = warm_start.load_start(start)
-        recipe = warm_start.inherited_recipe(old, kind, choices)
-        sources, kind = warm_start.inherited_sources(sources, old), recipe.kind
+        origin, old = inheriting.load_start(start)
+        recipe = inheriting.inherited_recipe(old, kind, choices)
+        sources, kind = inheriting.inherited_sources(sources, old), recipe.kind
         models, name = models or origin.parent, name or origin.name
     if not (kind and models):
         raise UserError(
@@ -69,7 +70,7 @@ def train(
         dataset = load_dataset(sources, observer.say)
         configure_torch(dataset)
         if old and dataset.has_impressions == (old.card.labels == "impressions"):
-            scorer = warm_start.go_on(old, dataset, recipe, device, observer, review)
+            scorer = WarmStart(old, dataset, recipe, device).fit(observer, review)
         else:
             if old:
                 observer.say("This log has another kind of labels, so training starts afresh.")

@@ -1,0 +1,71 @@
+"""What `train --from` takes from the model that it names: its checkpoint, its features and its recipe."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from penchant.bundle import Bundle
+from penchant.errors import UserError
+from penchant.names import behavior_name, column_name
+from penchant.repository import open_version
+from penchant.repository.layout import VERSION, address, checkpoint_of, folder_of
+from penchant.repository.storage import storage_of
+from penchant_train.data.dataset import Sources
+from penchant_train.models.recipe import Recipe, recipe_for
+from penchant_train.models.scorer import Scorer
+
+FIELDS = list(Recipe.model_fields)
+SHAPE = [*FIELDS[: FIELDS.index("seed")], "popularity_prior"]  # the settings that the weights depend on
+
+
+def load_start(path: Path) -> tuple[Path, Scorer]:
+    """The folder and the checkpoint of `MODELS/name` as it serves, or of `MODELS/name/version`."""
+    path = path.resolve() if path.name in ("", "..") else path
+    bundle = open_version(path, Bundle)
+    folder = folder_of(path) if VERSION.fullmatch(path.name) and path.name == bundle.path.name else path
+    storage, checkpoint = storage_of(folder), checkpoint_of(folder, bundle.path.name)
+    if not bundle.manifest.trained_on:
+        raise UserError(
+            f"--from: {address(path)} was not trained by Penchant, so it has no recipe to go on with"
+        )
+    if checkpoint.name not in storage.files(checkpoint.parent):
+        raise UserError(f"--from needs {address(checkpoint)}, which is not there. Copy it, or train afresh")
+    with tempfile.TemporaryDirectory() as scratch:
+        return folder, Scorer.load(storage.fetch_file(checkpoint, Path(scratch)))
+
+
+def inherited_sources(sources: Sources, old: Scorer) -> Sources:
+    card = old.card
+    behaviors, inherited = card.history.behaviors, {}
+    if sources.behaviors and set(map(behavior_name, sources.behaviors)) != set(behaviors or ()):
+        raise _cannot_change("--behaviors")
+    if sources.target and behavior_name(sources.target) != card.target:
+        raise _cannot_change("--target")
+    for flag, field, features in (
+        ("--context", "context", card.context_features),
+        ("--item-feature", "item_features", card.item_features),
+        ("--user-feature", "user_features", card.user_features),
+    ):
+        inherited[field] = [f"{feature.name}:{feature.kind}" for feature in features]
+        known = {*map(column_name, inherited[field]), *(feature.name for feature in features)}
+        if added := [text for text in getattr(sources, field) if column_name(text) not in known]:
+            raise _cannot_change(f"{flag} {added[0]}")
+    fields: dict[str, Any] = inherited | {"behaviors": behaviors, "target": card.target}
+    return replace(sources, check_behaviors=False, optional_attributes=True, **fields)
+
+
+def inherited_recipe(old: Scorer, kind: str | None, choices: dict[str, Any]) -> Recipe:
+    """Each generation has the next seed, so that it recalls other rows."""
+    usual = {"seed": (old.recipe.seed + 1) % 2**32, "epochs": int(old.card.metrics.get("epoch", 1))}
+    settings = old.recipe.model_dump(exclude={"kind"}) | usual | choices
+    if kind not in (None, old.recipe.kind):
+        raise _cannot_change(f"--model {kind}")
+    recipe = recipe_for(old.recipe.kind, **settings)
+    if changed := [name for name in SHAPE if getattr(recipe, name) != getattr(old.recipe, name)]:
+        raise _cannot_change(f"the setting {changed[0]}")
+    return recipe
+
+
+def _cannot_change(what: str) -> UserError:
+    return UserError(f"{what} differs from the model that --from goes on with. Leave it out, or train afresh")
