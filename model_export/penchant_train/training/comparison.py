@@ -21,7 +21,7 @@ from penchant_train.models.scorer import Scorer
 from penchant_train.training.validation import Validation
 
 FEWEST_CLICKS, FEWEST_USERS = 30, 10
-MOST_PAGES, MOST_ROWS = 5_000, 50_000
+MOST_PAGES, MOST_ROWS = 3_000, 50_000
 NEGATIVES = 8  # for each click without impressions, drawn by popularity; and as many uniformly
 
 

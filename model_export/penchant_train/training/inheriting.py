@@ -15,6 +15,7 @@ from penchant_train.data.dataset import Sources
 from penchant_train.models.recipe import Recipe, recipe_for
 from penchant_train.models.scorer import Scorer
 
+MOST_EPOCHS_ON_IMPRESSIONS = 2
 FIELDS = list(Recipe.model_fields)
 SHAPE = [*FIELDS[: FIELDS.index("seed")], "popularity_prior"]  # the settings that the weights depend on
 
@@ -57,7 +58,10 @@ def inherited_sources(sources: Sources, old: Scorer) -> Sources:
 
 def inherited_recipe(old: Scorer, kind: str | None, choices: dict[str, Any]) -> Recipe:
     """Each generation has the next seed, so that it recalls other rows."""
-    usual = {"seed": (old.recipe.seed + 1) % 2**32, "epochs": int(old.card.metrics.get("epoch", 1))}
+    epochs = int(old.card.metrics.get("epoch", 1))
+    if old.card.labels == "impressions":
+        epochs = min(epochs, MOST_EPOCHS_ON_IMPRESSIONS)
+    usual = {"seed": (old.recipe.seed + 1) % 2**32, "epochs": epochs}
     settings = old.recipe.model_dump(exclude={"kind"}) | usual | choices
     if kind not in (None, old.recipe.kind):
         raise _cannot_change(f"--model {kind}")
