@@ -42,7 +42,8 @@ class BenchCommand(TyperCommand):
 
 
 @app.command(
-    cls=BenchCommand, epilog=f"{SUITE_LIST}\n\nFor quality on your own log: penchant bench clicks --help"
+    cls=BenchCommand,
+    epilog=f"{SUITE_LIST}\n\nFor quality on your own log: penchant bench clicks|retraining --help",
 )
 def bench(
     suites: Annotated[

@@ -127,7 +127,7 @@ def test_a_local_copy_is_checked_and_old_ones_go(bucket, bundles, tmp_path):
         Model.load(url)
 
 
-def test_a_mistake_is_named_before_any_training(bucket, penchant, monkeypatch):
+def test_a_mistake_is_named_before_any_training(bucket, s3_server, penchant, monkeypatch):
     _, url = bucket
     train = "train --model lr --events absent.csv --out "
     with pytest.raises(BucketRefusal, match="NoSuchBucket"):
@@ -136,6 +136,8 @@ def test_a_mistake_is_named_before_any_training(bucket, penchant, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "another-made-up-secret")
     done = penchant(train + url)
     assert done.code == 2 and "SignatureDoesNotMatch" in done.err and "made-up" not in done.err
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server.url.removeprefix("http://"))
+    assert "must be like https://" in penchant(train + url).err
 
 
 def test_without_the_extra_the_install_line_is_printed(bucket, penchant, monkeypatch):

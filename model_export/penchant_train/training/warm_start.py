@@ -104,7 +104,7 @@ class WarmStart:
         log = SignalLog(self._dataset, self._scorer.categories)
         log.settings.base_rate = earlier.base_rate  # which the network's curves are drawn against
         recalled = some_pages(self._dataset, self._older, len(self._new), self._random)
-        signals = WarmSignalFit(objective, log, np.union1d(recalled, early), held)
+        signals = WarmSignalFit(objective, log, np.union1d(recalled, early), held, self._new)
         if self._counts_gone.sum() > len(self._older) and len(self._older) < len(self._new):
             log.settings.floors, signals.schedules = earlier.floors, (FEATURES_ONLY,)
         return log, signals
@@ -122,10 +122,17 @@ class WarmStart:
 class WarmSignalFit(SignalFit):
     schedules: tuple[tuple[int, Rates], ...] = GENTLE, BRISK
 
-    def __init__(self, objective: Objective, log: SignalLog, training: np.ndarray, held: np.ndarray) -> None:
+    def __init__(
+        self, objective: Objective, log: SignalLog, training: np.ndarray, held: np.ndarray, new: np.ndarray
+    ) -> None:
         super().__init__(objective, log, training, held)
         assert objective.scorer.signals
         self._start = objective.scorer.signals
+        self._new = np.flatnonzero(np.isin(self._sample.targets, new))
+
+    def take_in_newest(self, validation: Validation) -> None:
+        self._held = self._new  # for the click rate, because half of a day is unlike the whole
+        super().take_in_newest(validation)
 
     def _trained(self, chosen: np.ndarray, epochs: int, rates: Rates) -> SignalModel:
         model = copy.deepcopy(self._start)

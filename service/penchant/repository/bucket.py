@@ -21,9 +21,11 @@ from penchant.atomic import atomic_write, commit, draft_in
 from penchant.bundle import MANIFEST, Bundle
 from penchant.errors import BucketRefusal, BucketUnavailable, BundleError
 from penchant.repository.disk import Disk
-from penchant.repository.layout import address, numbered
+from penchant.repository.layout import PIN_FILE, address, numbered
 
 COPIES_KEPT = 3  # of each model: the last ones used
+BUCKET_NAME = re.compile(r"[A-Za-z0-9._-]+")
+ENDPOINT = re.compile(r"https?://[!-~]+")
 REFUSAL = re.compile(r"status code: (30[17]|40[0134]) |Received redirect")
 CAUSE = re.compile(
     r"<Code>(\w+)</Code>|(\d{3} [A-Z][\w ]+)|(Connection refused|TimedOut|timed out|dns error)"
@@ -32,8 +34,11 @@ CAUSE = re.compile(
 
 class S3Bucket:
     def __init__(self, name: str) -> None:
-        if not name:
-            raise BucketRefusal("s3:// needs a bucket, as in s3://bucket/prefix")
+        if not BUCKET_NAME.fullmatch(name):
+            raise BucketRefusal(f"s3:// needs a bucket's name, as in s3://bucket/prefix, not {name[:64]!r}")
+        endpoints = sorted(value for key, value in os.environ.items() if key.startswith("AWS_ENDPOINT"))
+        if not all(map(ENDPOINT.fullmatch, endpoints)):  # on which the library would panic
+            raise BucketRefusal("AWS_ENDPOINT_URL must be like https://storage.example.com:9000")
         # A silent bucket is given up on soon, but a large file may take as long as it needs.
         self._reader, self._writer = (
             S3Store(
@@ -43,14 +48,14 @@ class S3Bucket:
             )
             for seconds, retries in ((5, 2), (120, 8))
         )
-        endpoints = sorted(value for key, value in os.environ.items() if key.startswith("AWS_ENDPOINT"))
         self._service = hashlib.sha256(" ".join(endpoints).encode()).hexdigest()[:8]
 
     def subfolders(self, folder: Path) -> list[str]:
+        copies = list(self.local(folder).glob("*"))  # first, so that none is newer than the listing
         with _asking(folder):
             prefixes = self._reader.list_with_delimiter(_key(folder) or None)["common_prefixes"]
         names = [Path(prefix).name for prefix in prefixes]
-        for copy in self.local(folder).glob("*"):
+        for copy in copies:
             if copy.name not in names:
                 _forget(copy)
         return names
@@ -59,7 +64,9 @@ class S3Bucket:
         return list(self._tags(folder))
 
     def read(self, file: Path) -> bytes:
-        """A small file. It is copied too, so that a pin holds through an outage."""
+        """A pin is copied too, so that it holds through an outage."""
+        if file.name != PIN_FILE:
+            return self._get(file)
         copy = self.local(file)
         try:
             content = self._get(file)
@@ -72,10 +79,12 @@ class S3Bucket:
         return content
 
     def has_manifest(self, version: Path) -> bool:
+        was_copied = self.local(version).exists()
         with suppress(FileNotFoundError), _asking(version):
             self._reader.head(_key(version / MANIFEST))
             return True
-        _forget(self.local(version))
+        if was_copied:
+            _forget(self.local(version))
         return False
 
     has_version = has_manifest

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from penchant import Model
 from penchant.bundle import Card, HeadToHead
@@ -11,6 +12,7 @@ from penchant.features import Feature
 from penchant.history import HistoryRule
 from penchant_train.data.dataset import Sources
 from penchant_train.export.gate import changes_of_meaning, lost_features, shortfalls
+from penchant_train.importers.plain_model import PlainDien
 from penchant_train.training.pipeline import train
 from support.bundles import publish_random
 from support.datasets import shop_sources
@@ -150,3 +152,12 @@ def test_a_baseline_counts_only_if_the_serving_version_beat_it_and_no_comparison
     assert not any(shortfalls(lost, lost, None, 0.005))
     assert not any(shortfalls(lost, won, even, 0.005))
     assert not any(shortfalls(lost, won, None, 0.02))
+
+
+def test_an_import_is_gated_too(penchant, first, tmp_path):
+    shutil.copytree(first, "models")
+    torch.save(PlainDien(3, 9).state_dict(), "dien.pt")
+    line = "import dien.pt --from plain --ids-are-rows --out models --name lr"
+    done = penchant(line)
+    assert done.code == 3 and "an imported model's, where they were click rates" in done.err
+    assert penchant(line + " --force").code == penchant(line).code == 0

@@ -9,25 +9,15 @@ import pytest
 import torch
 
 from penchant import Model
-from penchant.cli import main
 from support.datasets import shop_sources, write_csv
 
 EPOCH = 1_700_000_000
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """A command line -> its exit code, standard output and standard error."""
-    monkeypatch.chdir(tmp_path)
+def run(penchant, tmp_path):
     shop_sources(tmp_path, events=1500, users=100)
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["penchant", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
+    return penchant
 
 
 TRAIN = "train --model dien --out models --epochs 1 --events "
