@@ -139,8 +139,14 @@ def retraining(
     from penchant_bench.retraining import run
     from penchant_train.data.dataset import Sources
 
-    features = {"context": context, "item_features": item_feature, "user_features": user_feature}
-    sources = Sources(events, items, users, **{name: named or () for name, named in features.items()})
+    sources = Sources(
+        events,
+        items,
+        users,
+        context=context or (),
+        item_features=item_feature or (),
+        user_features=user_feature or (),
+    )
     print(run(sources, test, retrainings).text())
 
 

@@ -47,9 +47,8 @@ class LogParts:
         if shuffled:
             labels = np.random.default_rng(0).permutation(part.select("label::INT AS l").fetchnumpy()["l"])
             self._db.register("labels", {"label": labels})
-            part = part.query(
-                "part", "SELECT part.* EXCLUDE label, labels.label FROM part POSITIONAL JOIN labels"
-            )
+            self._db.register("part", part)
+            part = self._db.sql("SELECT part.* EXCLUDE label, labels.label FROM part POSITIONAL JOIN labels")
         path = self._folder / f"{start}-{stop}-{shuffled}.csv"
         part.to_csv(str(path))
         return replace(self._sources, events=path)

@@ -113,7 +113,6 @@ def _served_scores(
             feature.name: None for feature in numeric if not feature.accepts(visit.context.get(feature.name))
         }
         visit = visit._replace(context={**visit.context, **refused})
-        scores[page] = served.score(visit, ids[candidates[page]].ravel().tolist()).reshape(
-            -1, scores.shape[1]
-        )
+        asked = ids[candidates[page]]
+        scores[page] = served.score(visit, asked.ravel().tolist()).reshape(asked.shape)
     return scores

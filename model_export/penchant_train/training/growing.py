@@ -100,7 +100,6 @@ def _grown_card(old: Card, dataset: Dataset) -> Card:
             old.context_features, dataset.contexts, np.flatnonzero(dataset.is_target)
         ),
         "step_behaviors": behaviors,
-        "verdict": None,
     }
     return old.model_copy(update=changes, deep=True)
 

@@ -9,7 +9,7 @@ from penchant.bundle import Bundle
 from penchant.errors import UserError
 from penchant.names import behavior_name, column_name
 from penchant.repository import open_version
-from penchant.repository.layout import VERSION, address, checkpoint_of, folder_of
+from penchant.repository.layout import VERSION, address, checkpoint_of, folder_of, is_held
 from penchant.repository.storage import storage_of
 from penchant_train.data.dataset import Sources
 from penchant_train.models.recipe import Recipe, recipe_for
@@ -33,7 +33,10 @@ def load_start(path: Path) -> tuple[Path, Scorer]:
     if checkpoint.name not in storage.files(checkpoint.parent):
         raise UserError(f"--from needs {address(checkpoint)}, which is not there. Copy it, or train afresh")
     with tempfile.TemporaryDirectory() as scratch:
-        return folder, Scorer.load(storage.fetch_file(checkpoint, Path(scratch)))
+        scorer = Scorer.load(storage.fetch_file(checkpoint, Path(scratch)))
+    if not is_held(bundle.path):  # a hold lasts until the model learns more, or is promoted
+        scorer.card.verdict = None
+    return folder, scorer
 
 
 def inherited_sources(sources: Sources, old: Scorer) -> Sources:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from penchant.bundle import SignalSettings
+from penchant.timestamps import iso_time
 from penchant_train.data.dataset import Dataset
 from penchant_train.data.neighbours import neighbours_in
 from penchant_train.data.signals import SignalLog
@@ -36,6 +37,7 @@ class WarmStart:
         began, ended = old.card.trained_on
         first, last, rows = int(dataset.timestamp.min()), int(dataset.timestamp.max()), len(dataset.item)
         self._span, is_whole = (min(began, first), max(ended, last)), first <= began
+        self._ended = ended
         torch.manual_seed(recipe.seed)
         self._random = np.random.default_rng(recipe.seed)
 
@@ -43,7 +45,6 @@ class WarmStart:
         keep_users = bool(recipe.user_width) and not is_whole
         dataset = self._dataset = with_earlier_entities(dataset, old, keep_users)
         scorer = self._scorer = grown(old, dataset, recipe).to(device)
-        scorer.card.rows = max(old.card.rows or 0, rows)
 
         targets = np.flatnonzero(capped(dataset, self._random)).astype(np.int32)
         is_new = dataset.timestamp[targets] > ended
@@ -63,14 +64,15 @@ class WarmStart:
         """Learn from the earlier half of the new rows, calibrate on the later half, and then take that in."""
         scorer, dataset, older, new = self._scorer, self._dataset, self._older, self._new
         card, recipe, times = scorer.card, scorer.recipe, dataset.timestamp[new]
-        observer.say(f"Going on with {len(new):,} new rows, and recalling some of {len(older):,} older ones.")
+        observer.say(f"Going on with {len(new):,} new rows, after {iso_time(self._ended)}.")
         is_held = times >= np.quantile(times if len(new) else 0, 1 - HELD_SHARE, method="lower")
         early, held = new[~is_held], new[is_held]
         known, everything = np.union1d(older, early), np.union1d(older, new)
         if not (can_judge(dataset, held) and dataset.clicked[known].any()):
             observer.say("They are too few to judge a model by, so it stays as it is until there are more.")
             return scorer.cpu()
-        card.trained_on, card.metrics, card.shift = self._span, {"epoch": recipe.epochs}, 0.0
+        card.trained_on, card.rows = self._span, max(card.rows or 0, len(dataset.item))
+        card.metrics, card.shift, card.verdict = {"epoch": recipe.epochs}, 0.0, None
 
         self._admit(known)
         if dataset.clicked[early].any():

@@ -79,17 +79,19 @@ def test_a_held_version_can_be_inspected_and_promoted(retrain, penchant):
     model = Model.load("models/lr/2")
     assert (model.name, model.version, model.manifest.verdict.outcome) == ("lr", 2, "held")
     assert penchant(f"export {held['checkpoint']} --out models").code == 3  # no way round the gate
+    assert penchant("train --from models/lr/2 --events log.csv").code == 3
     assert (
         penchant(f"export {held['checkpoint']} --out models --force").json["verdict"]["outcome"] == "forced"
     )
 
-    assert penchant("promote models/lr/2").json == {"bundle": "models/lr/5"}  # or 4 would serve on
+    assert penchant("promote models/lr/2").json == {"bundle": "models/lr/6"}  # or 5 would serve on
     assert Model.load("models/lr").manifest.verdict.outcome == "held"
-    assert Path("models/lr/checkpoints/5.pt").read_bytes() == Path(held["checkpoint"]).read_bytes()
+    assert Path("models/lr/checkpoints/6.pt").read_bytes() == Path(held["checkpoint"]).read_bytes()
+    assert penchant("train --from models/lr --events log.csv").code == 0
     for line, cause in (
-        ("models/lr/5", "published already"),
-        ("models/lr/2", "has: models/lr/3"),
-        ("models/lr", "has: models/lr/3"),
+        ("models/lr/6", "published already"),
+        ("models/lr/2", "has: models/lr/4, models/lr/3"),
+        ("models/lr", "has: models/lr/4, models/lr/3"),
         ("nowhere/lr/1", "has: none"),
     ):
         done = penchant(f"promote {line}")
