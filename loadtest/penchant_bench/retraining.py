@@ -24,7 +24,7 @@ from penchant_train.training.pipeline import train
 
 NEWEST_SHARE = 0.1
 SLICE_ROWS = 30_000
-GROWTH = (0.02, 0.05, 0.1, 0.15)  # of a slice, from one retraining to the next, in turn
+GROWTH = (0.02, 0.05, 0.1, 0.15)  # how far each retraining moves on, as a share of a slice
 
 
 class LogParts:

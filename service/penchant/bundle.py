@@ -24,7 +24,7 @@ Labels = Literal["impressions", "sampled", "imported"]
 class Blend(BaseModel):
     """The weights of a logit's parts, as validation found them: signals, sequence model, prior, and 1.
 
-    The signals say all about an item that the user has had, and less about one that is new to them.
+    Repeats have their own weights, because the signals predict them far better than new items.
     """
 
     new: tuple[float, float, float, float] = (1.0, 1.0, 0.0, 0.0)

@@ -17,7 +17,7 @@ from penchant.names import column_name
 from penchant.signals import CATEGORIES_OF_ITEM
 from penchant.vocabulary import RESERVED, UNKNOWN, Vocabulary
 
-MANY_ITEMS = 10_000  # a dict of fewer stays in the CPU's caches
+MANY_ITEMS = 10_000  # below this, a dict of the ids fits in the CPU's caches
 ITEMS_AT_A_TIME = 1000
 
 

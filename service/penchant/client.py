@@ -294,7 +294,7 @@ class Client:
                 wait = max(wait, float(asked)) if asked.isdecimal() else wait
             if not isinstance(failure, Unavailable) or retry >= self._retries or wait > self._longest_wait:
                 raise failure
-            sleep(wait * random.uniform(1, 1.25))  # so that callers who failed together return apart
+            sleep(wait * random.uniform(1, 1.25))  # jitter, so that callers do not all retry at once
             retry += 1
 
 

@@ -16,7 +16,7 @@ NORMAL_SLOWNESS = 5  # times the median before the overload
 
 
 def run(fixtures: Fixtures) -> Section:
-    # A quick run's queue would never fill with its usual short spells and tiny requests.
+    # A quick run's usual short durations and tiny requests would never fill the queue.
     calibration, seconds, spell = map(fixtures.seconds, fixtures.size((3, 30, 4), quick=(25, 100, 150)))
     shape = fixtures.size(fixtures.reference, quick=fixtures.reference._replace(candidates=10_000))
     with fixtures.as_client(), fixtures.serve(fixtures.reference_bundle) as server:

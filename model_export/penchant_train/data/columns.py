@@ -24,7 +24,7 @@ from penchant_train.data.entities import Column, Entities
 
 KINDS = [kind for kind in get_args(FeatureKind) if kind != "linear"]
 KNOTS = 17
-FEW_NUMBERS = 32  # whole numbers this few, such as hours or sizes, each get a row of their own
+FEW_NUMBERS = 32  # up to this many whole numbers, such as hours, are categorical
 
 
 def parse_features(flag: str, declared: Sequence[str], found: Sequence[str]) -> dict[str, str | None]:

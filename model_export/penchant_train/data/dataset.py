@@ -32,7 +32,7 @@ class Sources:
     item_features: Sequence[str] = ()
     user_features: Sequence[str] = ()
     target: str | None = None  # the behaviour to predict; by default, any
-    check_behaviors: bool = True  # a user may misspell one; a trained model's need not all be in a later log
+    check_behaviors: bool = True  # refuse one that the log lacks. A later log may rightly lack some
     optional_attributes: bool = False  # a warm start has the earlier values of item and user features
 
 

@@ -9,16 +9,16 @@ from penchant_train.data.dataset import Dataset
 
 FEWEST_EVENTS = 50
 MOST_USERS, FEWEST_TARGETS = 3_000, 300  # whose last events are held out
-NEWEST_SHARE = {True: 0.15, False: 0.1}  # that is held out of a log with impressions, and without
+NEWEST_SHARE = {True: 0.15, False: 0.1}  # the share held out, by whether the log has impressions
 MOST_HELD = 200_000
-# No user, such as a bot, may weigh more than this, unless many others do too.
+# Caps against bots: on one user's targets for one item, and on a user's targets in all.
 MOST_FOR_A_PAIR, MOST_TIMES_THE_MEAN, MOST_SHARE = 12, 10, 0.01
 
 
 def split(dataset: Dataset, by_time: bool, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """Places of the training targets and of the validation targets. Rows of one time stay together.
 
-    Without `by_time`, users are taken to have no clock in common, so some give up their own last events.
+    Without `by_time`, times are not compared across users, and some users' last events are held out.
     """
     counted = capped(dataset, random)
     if not dataset.has_impressions:

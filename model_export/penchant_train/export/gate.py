@@ -14,10 +14,10 @@ from penchant.repository import fetch_version, pinned_version, wanted_versions
 from penchant.repository.layout import address, folder_of, is_held
 from penchant.repository.storage import storage_of
 
-STANDARD_ERRORS = 2.5  # that a difference must reach, to be no luck of the sample
-TRAINING_NOISE = 0.005  # of AUC: two trainings on one log differ by as much, however many rows judge them
+STANDARD_ERRORS = 2.5  # a smaller difference in AUC counts as sampling noise
+TRAINING_NOISE = 0.005  # the AUC by which two trainings on the same log may differ
 VAGUE = 0.025  # a comparison with a greater standard error cannot clear a version alone
-LEAST_LEAD = 1 / 3  # of the serving version's lead over chance
+LEAST_LEAD = 1 / 3  # a new version must keep this share of the serving one's AUC above 0.5
 MEANINGS = {"impressions": "click rates", "sampled": "ranks only", "imported": "an imported model's"}
 
 
@@ -27,7 +27,7 @@ class Serving(NamedTuple):
 
 
 def serving_version(folder: Path) -> Serving | None:
-    """What servers take. A bad pin leaves them with what they had, most likely the newest."""
+    """The pinned or newest sound version. With a bad pin, servers most likely still have the newest."""
     wanted = (wanted_versions(folder, pin) for pin in (pinned_version(folder), None))
     for version in itertools.chain(*wanted):
         with suppress(BundleError):

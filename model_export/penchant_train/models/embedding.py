@@ -14,7 +14,7 @@ from penchant_train.data.dataset import POSITIONS
 from penchant_train.data.entities import Column
 
 INITIAL_SPREAD = 0.05
-# Adam moves every weight at one rate. These few must go further than the rest, in as many steps.
+# Multipliers that raise these few weights' learning rate, since they must grow larger than the rest.
 BEHAVIOR_PACE, POSITION_PACE = 3.0, 5.0
 
 
@@ -126,7 +126,7 @@ class StepEmbedding(nn.Module):
 
 
 class PositionBias(nn.Module):
-    """What a place on the page adds to a logit in training. Scoring leaves it out, and is calibrated so."""
+    """What a place on the page adds to a logit in training. Scoring and calibration leave it out."""
 
     def __init__(self) -> None:
         super().__init__()

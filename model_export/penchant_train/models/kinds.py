@@ -27,7 +27,7 @@ class ModelKind:
     never_fitted: Settings = field(default_factory=dict)  # defaults that hold for every log
     on_sparse_logs: Settings = field(default_factory=dict)
     most_dropout: float = 0.8
-    steps: int = 3300  # of the optimiser on a dense log, beyond which more epochs gain little
+    steps: int = 3300  # optimiser steps after which a dense log gains little from more epochs
     equal_widths: bool = False  # items, users and the context are fields of one width
     scores_by_taste: bool = False  # so the next-item loss alone can train it
     candidate_width: "Callable[[Recipe], int] | None" = None  # if candidates have vectors of their own
@@ -53,7 +53,7 @@ KINDS = {
             "auxiliary_negatives": 1400,
             "auxiliary_rivals": 256,
         },
-        # Its usual rates, under a sparse log's weight decay, leave nothing learned for long.
+        # At its usual rates, a sparse log's weight decay would erase what it learns.
         on_sparse_logs={"learning_rate": 3e-3, "embedding_rate": 1e-2},
         most_dropout=0.6,
         steps=5500,

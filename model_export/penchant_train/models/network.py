@@ -21,7 +21,7 @@ AXES = {
     "attention": "BTC",
 }
 STAGE_OUTPUTS = {"attend": "attention", "evolve": "interest", "pool": "interest", "head": "logits"}
-FADING = 0.8  # the power of its age with which an item's weight falls, before training
+FADING = 0.8  # an item's initial weight is (1 + age) ** -FADING
 
 
 class Network(nn.Module, ABC):

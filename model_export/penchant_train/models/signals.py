@@ -32,7 +32,7 @@ class SignalModel(nn.Module):
             )
             for entities, features in ((items, card.item_features), (users, card.user_features))
         )
-        self.user.trained[:] = False  # a user is their features and their counters
+        self.user.trained[:] = False  # no vector for a user's id: features and counters describe them
         self.context = FeatureEmbedding(card.context_features, width, HIDDEN_VALUES)
         self.position = PositionBias()
         self.first = nn.Linear(COUNT * (1 + SEGMENTS), width)

@@ -51,7 +51,7 @@ class S3Bucket:
         self._service = hashlib.sha256(" ".join(endpoints).encode()).hexdigest()[:8]
 
     def subfolders(self, folder: Path) -> list[str]:
-        copies = list(self.local(folder).glob("*"))  # first, so that none is newer than the listing
+        copies = list(self.local(folder).glob("*"))  # before the listing, which could miss a newer copy
         with _asking(folder):
             prefixes = self._reader.list_with_delimiter(_key(folder) or None)["common_prefixes"]
         names = [Path(prefix).name for prefix in prefixes]
@@ -169,7 +169,7 @@ def _key(path: Path) -> str:
 
 
 def _forget(copy: Path) -> None:
-    """Or a version that was rolled back would serve again, after a restart during an outage."""
+    """Drop a removed version's copy, or it would serve again after a restart during an outage."""
     if (copy / MANIFEST).exists():
         shutil.rmtree(copy, ignore_errors=True)
 

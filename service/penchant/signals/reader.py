@@ -25,7 +25,7 @@ class SignalReader:
         categories: Callable[[np.ndarray], np.ndarray],
     ) -> None:
         """categories: item rows [N] -> [N, CATEGORIES_OF_ITEM]"""
-        #: A server puts its own in their place, which follow the store. Empty ones count as missing.
+        #: A server replaces these with counters that follow the store. Empty ones count as missing.
         self.counters = ItemCounters()
         self.attribution = ATTRIBUTION_MINUTES * MINUTE
         self._settings, self._floors = settings, np.array(settings.floors)

@@ -10,7 +10,7 @@ from penchant.hashing import ABSENT, slot_of
 from penchant.signals import DAY, EVENT_WINDOW, HOUR, IMPRESSION_WINDOW
 from penchant.signals.credits import NO_IMPRESSION, attribute
 
-# A tally's fields. The times are NaN until there is such a row, and so is all that needs an unknown time.
+# A tally's fields. A time is NaN until there is such a row. A field that needs an unknown time is NaN too.
 SHOWN, SHOWN_HOUR, CLICKED, CLICKED_HOUR, EVENTS, EVENTS_HOUR, EVENTS_MONTH, TARGETS, VISITS = range(9)
 FIRST_SHOWN, LAST_SHOWN, LAST_EVENT = range(9, 12)
 FIELDS = 12

@@ -85,7 +85,7 @@ class Batcher(Generic[Call, Result]):
             finally:
                 _device.release()
         if not outcome.done():
-            _post(self._launch_next)  # a turn for every call, so none is left behind or waits for company
+            _post(self._launch_next)  # one launch for each call, so none waits for a batch to fill
         return outcome.result()
 
     def together(self, calls: list[Call]) -> list[Result]:
