@@ -60,12 +60,13 @@ def _run_first_layer(
         for signal in range(0 if at < 0 else PAIR, PAIR if at < 0 else COUNT):
             value = signals[max(at, 0), signal]
             if value == value:
-                place = min(max((value - grid[signal, 0]) * grid[signal, 1], zero), last)
+                curve = np.uint64(signal)
+                place = min(max((value - grid[curve, 0]) * grid[curve, 1], zero), last)
                 knot = min(np.uint64(place), np.uint64(last - 1))
                 share = place - np.float32(knot)
-                below, above = curves[signal, knot], curves[signal, knot + np.uint64(1)]
-                for unit in range(width):
-                    sums[unit] += below[unit] + share * (above[unit] - below[unit])
+                for unit in range(width):  # by whole indices: Numba's slices would take most of the time
+                    below, above = curves[curve, knot, unit], curves[curve, knot + np.uint64(1), unit]
+                    sums[unit] += below + share * (above - below)
         if at < 0:
             common = sums.copy()
             continue
