@@ -45,6 +45,7 @@ class Impression(NamedTuple):
     model: str | None = None
     version: int | None = None
     traffic_share: float | None = None  # the model's, in the A/B split of that moment
+    request_hash: str | None = None  # of the ranking that recorded it, by which a retry is known
 
 
 class Activity(NamedTuple):

@@ -1,5 +1,6 @@
 """`penchant ingest` and `penchant dump`, on both stores."""
 
+import gzip
 import subprocess
 import sys
 from datetime import date, timedelta
@@ -77,7 +78,7 @@ def test_users_that_span_batches_are_whole_and_trimmed(penchant, store, tmp_path
 
 @pytest.mark.slow
 def test_a_log_spreads_over_a_cluster(penchant, tmp_path):
-    users = [f"é{n}" for n in range(50)] + ["{tag}", "{}"]
+    users = [f"é{n}" for n in range(50)] + ["{tag}", "a{}"]
     log = write(tmp_path / "log.csv", "user_id,item_id,timestamp", *(f"{user},a,{NOON}" for user in users))
     with cluster(tmp_path) as servers, BlockingStore(servers.url) as store:
         assert penchant("ingest", log, "--store", servers.url, "--keep-events", 5)[0] == 0
@@ -153,14 +154,23 @@ def test_a_dumped_catalogue_restores_exactly(penchant, store, store_url, tmp_pat
     store.add([Event("u", 1, "a")])
     store.put_items(items)
     assert penchant("dump", "--out", "events.csv", "--items", "items.jsonl")[0] == 0
-    assert penchant("ingest", "--items", "items.jsonl", "--namespace", "copy")[0] == 0
-    with BlockingStore(store_url, namespace="copy") as copy:
-        assert list(copy.catch_up()[0].values()) == items
+    (tmp_path / "items.jsonl.gz").write_bytes(gzip.compress((tmp_path / "items.jsonl").read_bytes()))
+    for name in ("items.jsonl", "items.jsonl.gz"):
+        assert penchant("ingest", "--items", name, "--namespace", name)[0] == 0
+        with BlockingStore(store_url, namespace=name) as copy:
+            assert list(copy.catch_up()[0].values()) == items
 
     (tmp_path / "cut.jsonl").write_bytes((tmp_path / "items.jsonl").read_bytes()[:-9])
     code, _, err = penchant("ingest", "--items", "cut.jsonl", "--namespace", "cut")
     with BlockingStore(store_url, namespace="cut") as cut:
         assert (code, "line 12" in err, cut.catch_up()[0]) == (2, True, {})
+
+
+def test_an_item_with_too_many_attributes_says_what_was_stored(penchant, store, tmp_path):
+    store.put_items([Item("full", {f"a{n}": n for n in range(256)})])
+    items = write(tmp_path / "items.csv", "item_id,brand", *(f"a{n},x" for n in range(200)), "full,x")
+    code, _, err = penchant("ingest", "--items", items)
+    assert (code, "first 200 items" in " ".join(err.split()), len(store.catch_up()[0])) == (2, True, 201)
 
 
 def test_training_reads_a_dumped_catalogue(tmp_path):

@@ -84,12 +84,26 @@ def test_a_recorded_ranking_is_stored_once_and_its_click_is_counted(server, stor
     page = Impression(
         "u", NOON, first["items"], None, first["scores"], None, first["request_id"], "dien", 1, 1.0
     )
-    assert page in store.impressions() and store.activity("u", 9, 9)[1].shown == sorted(first["items"])
+    assert [each._replace(request_hash=None) for each in store.impressions()] == [page]
+    assert store.activity("u", 9, 9)[1].shown == sorted(first["items"])
     for behavior in ("click", "click", "buy"):
         click(server, "u", first["items"][0], NOON + 5, behavior)
     click(server, "u", first["items"][1], NOON + 31 * MINUTE)
     eventually(lambda: server.metric(names[1], model="dien") > before[1])
     assert [server.metric(name, model="dien") for name in names] == [before[0] + 3, before[1] + 1]
+
+
+def test_a_retry_gets_the_ranking_that_was_recorded(store, store_url, tmp_path):
+    publish_random(tmp_path / "models", signals=True)
+    with running(make_app(tmp_path / "models", tmp_path, store=store_url, store_timeout=20)) as server:
+        question = {"user_id": "u", "k": 3, "record": True, "timestamp": NOON}
+        first = server.post("/v1/rank", **question)
+        click(server, "u", first["items"][0], NOON - 1)  # so that a new ranking would differ
+        again = server.post("/v1/rank", **question)
+        assert (again["items"], again["scores"]) == (first["items"], first["scores"])
+        assert len(store.impressions()) == 1
+        beside = server.post("/v1/rank", **question, exclude=first["items"])  # another list on that page
+        assert store.activity("u", 9, 9)[1].shown == sorted(first["items"] + beside["items"])
 
 
 def test_recording_needs_a_full_key(models, tmp_path):
@@ -161,7 +175,7 @@ def test_a_deletion_lasts(server, store, store_url, tmp_path):
 
     new = dump(store_url, tmp_path / "new.csv")
     assert "u1" not in new.read_text() and "u1" not in "".join(store.deletions(0))
-    for namespace, files in (("default", [old]), ("restored", [new, old, new])):
+    for namespace, files in (("default", [old]), ("restored", [new, old, new]), ("in_order", [old, new])):
         for file in files:
             ingest(store_url, file, namespace=namespace)
         with BlockingStore(store_url, namespace=namespace) as copy:
@@ -170,6 +184,10 @@ def test_a_deletion_lasts(server, store, store_url, tmp_path):
     click(server, "u1", "a", NOON + 1)
     click(server, "u1", "later", time.time() + 1)
     assert [event.item_id for event in store.events("u1")] == ["later"]
+    for file in (old, dump(store_url, tmp_path / "newest.csv")):
+        ingest(store_url, file, namespace="returned")
+    with BlockingStore(store_url, namespace="returned") as copy:
+        assert (copy.everything(), copy.impressions()) == (store.everything(), store.impressions())
 
 
 def test_a_dump_joins_clicks_to_their_impressions(server, store_url, tmp_path):
@@ -210,10 +228,11 @@ def test_a_dump_joins_clicks_to_their_impressions(server, store_url, tmp_path):
 
 @pytest.mark.parametrize("name", ["log.csv", "log.tsv.gz", "log.jsonl", "log.parquet"])
 def test_a_dump_with_impressions_restores_exactly(store, store_url, tmp_path, name):
-    odd = ["007", "17850.0", " a", 'say "hi",\r\n', "NULL", "😀"]
-    context = {"hour": "07", "it's": "1,5", "userid": "x", "context_score": "NA", "tags": "a|b"}
+    odd = ["007", "17850.0", " a", 'say "hi",\r\n', "NULL", "😀", "=1+1", "'=1+1", "''@a", "'a", "-1.5"]
+    context = {"hour": "07", "it's": "1,5", "userid": "x", "context_score": "NA", "tags": "a|b", "q": "+x"}
     pages = [
-        Impression(user, NOON, odd, None, [0.1 + 0.2] * 6, context, "r,1", "dien", 2, 0.1) for user in odd
+        Impression(user, NOON, odd, None, [0.1 + 0.2] * len(odd), context, "r,1", "dien", 2, 0.1)
+        for user in odd
     ]
     pages += [Impression("u", 5, ["b", "a"], [3, None]), Impression("u", int(time.time() * 1000), ["a"])]
     events = [
@@ -227,6 +246,14 @@ def test_a_dump_with_impressions_restores_exactly(store, store_url, tmp_path, na
     with BlockingStore(store_url, namespace="copy") as copy:
         assert (copy.everything(), copy.deletions(0)) == (sorted(events), store.deletions(0))
         assert copy.impressions() == store.impressions() and len(copy.impressions()) == len(pages)
+
+
+def test_a_dumps_cells_are_no_formulas(server, store_url, tmp_path):
+    show(server, "=u", ["@i"], context={"query": " =1+1", "shift": -1.5}, model="-m()", request_id="+r")
+    click(server, "=u", "@i", NOON, "=b")
+    columns = "user_id", "item_id", "behavior", "query", "model", "request_id", "shift"
+    [row] = rows_of(dump(store_url, tmp_path / "log.csv"), *columns)
+    assert [cell[0] for cell in row[:-1]] == ["'"] * 6 and row[-1] == "-1.5"
 
 
 def test_ingest_keeps_only_the_named_context(store, store_url, tmp_path):

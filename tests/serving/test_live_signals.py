@@ -13,7 +13,7 @@ from penchant.cli.ingesting import ingest_files
 from penchant.datafiles import Layout
 from penchant.errors import StoreUnavailable
 from penchant.hashing import keys_of
-from penchant.history import Event, Impression
+from penchant.history import Event, Impression, Item
 from penchant.serving.request import Caller, ScoringRequest
 from penchant.serving.service import Service
 from penchant.serving.settings import Settings
@@ -21,7 +21,7 @@ from penchant.signals import DAY, HOUR, IMPRESSION_WINDOW, MINUTE
 from penchant.signals.counters import CLICKED, EVENTS, FIRST, OVERALL, SHOWN, SPANS
 from penchant.signals.measure import NAMES
 from penchant.stores import StoreOptions, open_store
-from penchant.stores.counting import COUNTED, LOADING, recount
+from penchant.stores.counting import COUNTED, LOADING, counted_load, recount
 from penchant_train.data.dataset import Sources, load_dataset
 from penchant_train.data.signals import SignalLog
 from penchant_train.export.publishing import export
@@ -198,6 +198,57 @@ def test_a_deleted_user_leaves_the_counters(store_url, start):
     assert start(store_url).records(["i0", OVERALL])[:, SHOWN:] == pytest.approx(1)
 
 
+def test_a_merge_joins_a_click_to_the_sessions_impression(store_url, start):
+    worker = start(store_url)
+    worker.write(Impression("session", START, ["i0", "i1"]))
+    for user_id, item_id in (("account", "i0"), ("account", "i1"), ("session", "i1")):
+        worker.write(Event(user_id, START, item_id))
+    for _ in range(2):
+        worker.run(worker.service.recorder.merge_users("session", "account"))
+        assert worker.records(["i0", "i1"])[:, SHOWN:] == pytest.approx(1)
+
+
+def test_loads_that_overlap_count_once(store_url, start):
+    async def overlap(store):
+        async with counted_load(store) as first:
+            await first.add(await store.add([Event("u", START, "i0")]))
+            async with counted_load(store) as second:
+                await second.add(await store.add([Event("v", START, "i0")]))
+            await first.add(await store.add([Event("w", START, "i0")]))
+
+    with BlockingStore(store_url) as store:
+        store.add([Event("earlier", START, "i0")])
+        store.run(recount(store.store))
+        store.run(overlap(store.store))
+    assert start(store_url).records(["i0"])[0, EVENTS] == 4
+
+
+def test_impressions_from_before_a_users_events_do_not_count_those_again(store_url, start):
+    worker = start(store_url)
+    worker.write(Event("u", START + 30 * DAY, "i0"))
+    pages = [Impression("u", START + days * DAY, [f"x{n}" for n in range(1000)]) for days in (0, 29)]
+    worker.run(worker.service.recorder.add_impressions(pages))
+    worker.write(Impression("u", START + 31 * DAY, ["i1"]))
+    assert worker.records(["i0"])[0, EVENTS] == 1
+
+
+def test_workers_that_write_an_impression_and_its_click_at_once_join_them(store_url, start):
+    async def race(number):
+        page, event = Impression(f"u{number}", START, ["i0"]), Event(f"u{number}", START + 1, "i0")
+        writes = [first.add_impressions([page]), second.add_events([event], [])]
+        writes += [second.add_impressions([page._replace(timestamp=START + 2)])]
+        await asyncio.gather(*writes[number % 3 :], *writes[: number % 3])
+
+    workers = start(store_url), start(store_url)
+    first, second = (worker.service.recorder for worker in workers)
+    for number in range(60):
+        workers[0].run(race(number))
+    for worker in workers:
+        worker.exchange()
+    [record] = start(store_url).records(["i0"])
+    assert record[[SHOWN, CLICKED, EVENTS]] == pytest.approx([120, 60, 60], abs=0.01)
+
+
 def test_a_malformed_history_stops_no_recount_and_can_be_deleted(redis_url, shared_redis, start):
     shared_redis.client.zadd("penchant:v1:default:user:bad", {"scarf": 15})
     shared_redis.client.zadd("penchant:v1:default:user:good", {f"i0\0\0{START}": START})
@@ -304,6 +355,34 @@ def test_a_stream_jobs_clicks_do_not_lower_a_rate(redis_url, shared_redis, start
         worker.write(Impression("returns", START + 10 + number, ["i1"]))
         worker.exchange()
     assert worker.records(["i0"])[0, [SHOWN, CLICKED, EVENTS]] == pytest.approx(2, abs=1e-3)
+
+
+def test_a_posted_event_does_not_hide_a_stream_jobs_click(redis_url, shared_redis, start):
+    worker = start(redis_url)
+    worker.write(Impression("u", START, ["i0"]))
+    shared_redis.client.zadd("penchant:v1:default:user:u", {f"i0\0\0{START + 5}": START + 5})
+    worker.write(Event("u", START + 9, "i1", "buy"))
+    worker.write(Impression("u", START + 10, ["i2"]))
+    assert worker.records(["i0"])[0, [SHOWN, CLICKED, EVENTS]] == pytest.approx(1, abs=1e-3)
+
+
+def test_a_new_worker_knows_of_a_loss_and_the_store_gets_back_what_was_removed(
+    redis_url, shared_redis, start, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path))
+    old, removed = start(redis_url), [Item("i0", {}, available=False), Item.deletion("i1")]
+    old.run(old.service.store.put_items(removed))
+    old.run(old.service.recorder.delete_user("gone"))
+    old.run(old.service.registry.follow_catalogue())
+    shared_redis.client.flushall()
+    old.run(old.service.watch_for_loss())
+
+    new = start(redis_url)
+    assert new.service.scorer.store_emptied and new.service.recorder.deletions.time_of("gone")
+    assert [new.run(new.service.store.item(item.item_id)) for item in removed] == removed
+    new.run(new.service.store.mark_loaded())
+    new.run(new.service.watch_for_loss())
+    assert not new.service.scorer.store_emptied and not list(tmp_path.iterdir())
 
 
 def test_one_read_serves_a_ranking_and_its_shadow(redis_url, scorer, tmp_path, monkeypatch):

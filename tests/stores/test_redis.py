@@ -15,6 +15,8 @@ from redis.crc import key_slot
 from penchant.errors import StoreUnavailable, UserError
 from penchant.history import Event, HistoryRule, Impression, Item
 from penchant.stores import open_store
+from penchant.stores.counting import recount
+from penchant.stores.deletions import Deletions
 from penchant.stores.redis.client import EXCHANGES_PER_SHARD
 from penchant.stores.redis.url import parse_url
 from support.programs import find_program
@@ -241,8 +243,15 @@ def test_the_documented_acl_allows_everything(tmp_path, clustered):
                 store.add(one_click_each(1))
                 store.append([Event("u0", 2, "a")])
                 store.put_items([Item("a", retention)])
+                store.add([], [Impression("session", 1, ["a"])])
+                store.merge_users("session", "u0")
+                assert store.run(recount(store.store)) and store.run(store.store.counters.changed(0)).ids
+                store.run(store.store.counters.forget_idle())
+                assert len(store.impressions()) == len(store.impressions_at([("u0", 1)])[0]) == 1
                 store.expire()
-                store.delete_user("u0")
+                store.delete_user("u0", 1)
+                store.run((deletions := Deletions(store.store)).delete("u0"))
+                store.run(deletions.follow())
                 assert not store.was_emptied()
                 store.mark_loaded()
                 assert store.history("u1", RULE) == ["i1"]

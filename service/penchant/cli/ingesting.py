@@ -18,7 +18,7 @@ from penchant.features import spelling
 from penchant.history import Event, Impression, Item
 from penchant.names import column_name
 from penchant.stores import Store, check_timestamp
-from penchant.stores.counting import counted_load
+from penchant.stores.counting import counted_load, recount
 from penchant.stores.deletions import DELETION, Deletions
 
 ROWS_PER_BATCH = 10_000  # few enough that a server's writes find gaps between the batches
@@ -118,8 +118,8 @@ def _read_log(db: Database, paths: list[Path], layout: Layout, context: Sequence
 
 async def _load_log(store: Store, db: Database, log: Log) -> None:
     deletions = Deletions(store)
-    await deletions.follow()
-    await deletions.add(sorted(set(log.deletions).difference(deletions.all())))
+    if await deletions.restore(log.deletions) and await deletions.enforce():  # an older log came first
+        await recount(store)
     stored = f"{log.shown or 'false'} OR label IS DISTINCT FROM 0"
     [rows] = one_row(db, f"SELECT count(*) FROM {log.table.name} WHERE {stored}")
     if rows < log.table.rows:
@@ -202,8 +202,14 @@ def _page_items(rows: list[tuple]) -> tuple[Any, Any, Any]:
 async def _load_items(store: Store, items: Iterator[Item], total: int) -> None:
     with progress_bar() as progress:
         task = progress.add_task("items", total=total)
+        done = 0
         while batch := list(itertools.islice(items, ITEMS_PER_BATCH)):
-            await store.put_items(batch)
+            try:
+                await store.put_items(batch)
+            except UserError as error:
+                stored = f"The first {counted(done, 'item')} and no events were stored"
+                raise UserError(f"{error}, and run this again. {stored}") from None
+            done += len(batch)
             progress.advance(task, len(batch))
     print(f"ingested {counted(total, 'item')} into {place_of(store)}")
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import orjson
 
 from penchant.atomic import atomic_write
+from penchant.datafiles.files import UNPACKING_ERRORS, open_unpacked
 from penchant.errors import UserError
 from penchant.history import MAX_ID_BYTES, Item
 
@@ -34,22 +35,24 @@ def is_catalogue_dump(path: Path) -> bool:
     try:
         if not path.is_file():  # a pipe can be read only once
             return False
-        with path.open("rb") as file:
+        with open_unpacked(path) as file:
             return file.read(len(MARK)) == MARK
-    except OSError:
+    except (OSError, *UNPACKING_ERRORS):
         return False  # the usual reader explains it
 
 
 def read_catalogue(path: Path) -> Iterator[Item]:
-    with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            try:
+    number = 1
+    try:
+        with open_unpacked(path) as file:
+            for line in file:
                 if line.strip():
                     yield _item(orjson.loads(b"{" + line.removeprefix(MARK)))
-            except (ValueError, KeyError):
-                raise UserError(
-                    f"{path}: line {number:,} is not as `penchant dump` wrote it. Copy the file again"
-                ) from None
+                number += 1
+    except (ValueError, KeyError, OSError, *UNPACKING_ERRORS):
+        raise UserError(
+            f"{path}: line {number:,} is not as `penchant dump` wrote it. Copy the file again"
+        ) from None
 
 
 def _item(record: dict) -> Item:

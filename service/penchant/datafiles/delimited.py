@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from penchant.datafiles.database import literal
 from penchant.datafiles.files import MAX_LINE_BYTES, File
+from penchant.datafiles.formulas import restored
 from penchant.datafiles.layout import EVENTS, Kind, Layout
 from penchant.datafiles.sources import (
     MAX_COLUMNS,
@@ -131,7 +132,7 @@ def _columns(header: Header, layout: Layout, kind: Kind, verbatim: bool) -> list
     for at, name in enumerate(names):
         cell, heading = f"c{at}", header.cells[at].strip(SPACE)
         if verbatim:
-            columns.append(SourceColumn(name, cell, f"to_json({cell})"))
+            columns.append(SourceColumn(name, restored(cell), f"to_json({restored(cell)})"))
             continue
         text = tidied(cell, BLANKS)
         if layout.preset.typed_header and heading.endswith("_seq") and at not in titles:

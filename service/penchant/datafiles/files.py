@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TextIO
+from typing import IO, Any, TextIO
 
 from penchant.datafiles import archives
 from penchant.datafiles.database import literal
@@ -58,6 +58,10 @@ def _packing(path: Path) -> str:
     with path.open("rb") as stream:
         start = stream.read(8)
     return next((name for magic, name in PACKINGS.items() if start.startswith(magic)), "uncompressed")
+
+
+def open_unpacked(path: Path) -> IO[bytes]:
+    return OPENERS.get(_packing(path), open)(path, "rb")
 
 
 def is_parquet(path: Path) -> bool:

@@ -5,17 +5,17 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from penchant.datafiles.database import connect, literal, one_row
+from penchant.datafiles.formulas import defused
 from penchant.datafiles.writing import copy_options, draft_of
 
 COLUMNS = "{user_id: 'VARCHAR', items: 'VARCHAR[]', scores: 'FLOAT[]'}"
-FORMULA = r"(?s)^(\s*[=+@]|\s*-.*\D|[\t\r])"  # how a cell starts that a spreadsheet would run
 
 
 def write_rankings(path: Path, lines: Iterable[bytes]) -> int:
     """From JSON Lines of user_id, items and scores: a row for each item. Returns how many."""
     options = copy_options(path)
     ids = ", ".join(
-        f"{_defused(name) if 'csv' in options else name} AS {name}" for name in ("user_id", "item_id")
+        f"{defused(name) if 'csv' in options else name} AS {name}" for name in ("user_id", "item_id")
     )
     with draft_of(path) as draft:
         spool = draft.with_name("spool")  # DuckDB parses a file far faster than it binds Python values
@@ -30,7 +30,3 @@ def write_rankings(path: Path, lines: Iterable[bytes]) -> int:
             return one_row(
                 db, f"COPY (SELECT * REPLACE ({ids}) FROM ({rows})) TO {literal(str(draft))} ({options})"
             )[0]
-
-
-def _defused(column: str) -> str:
-    return f"if(regexp_matches({column}, {literal(FORMULA)}), '''' || {column}, {column})"

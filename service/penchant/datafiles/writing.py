@@ -11,6 +11,7 @@ import duckdb
 from penchant.atomic import atomic_write
 from penchant.datafiles import dumps
 from penchant.datafiles.database import Database, connect, literal, one_row, quoted
+from penchant.datafiles.formulas import defused
 from penchant.datafiles.store_log import StoreLog, load_store_log
 from penchant.errors import UserError
 
@@ -53,9 +54,14 @@ def write_dump(path: str | Path, log: StoreLog, deletions: Sequence[str] = ()) -
             rows, order = _joined_rows(db, log.young_from), "label IS NULL, position,"
         if deletions:
             rows = _with_deletions(db, rows, deletions)
+        cells = [f"{time} AS timestamp"]
+        if "csv" in options:
+            columns = db.execute(f"DESCRIBE {rows}").fetchall()
+            texts = [quoted(name) for name, type_, *_ in columns if type_ == "VARCHAR"]
+            cells += [f"{defused(name)} AS {name}" for name in texts]
         db.execute(f"""COPY (
-            SELECT * REPLACE ({time} AS timestamp) FROM ({rows}) AS log
-            ORDER BY user_id, log.timestamp, {order} item_id, behavior
+            SELECT * REPLACE ({", ".join(cells)}) FROM ({rows}) AS log
+            ORDER BY log.user_id, log.timestamp, {order} log.item_id, log.behavior
         ) TO {literal(str(draft))} ({options})""")
     return counts
 

@@ -1,9 +1,12 @@
 """The /v1 routes."""
 
+import hashlib
 import time
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 from fastapi import Response
 
 from penchant.errors import StoreUnavailable, UserError
@@ -101,7 +104,7 @@ async def merge_user(user_id: PathId, body: schemas.MergeRequest, service: Curre
     """Move a session's events and impressions to this user. After a failure, send it again."""
     if body.source == user_id:
         raise Refusal("invalid", "from: this is the user's own id. Name the session that they had before")
-    await service.store.merge_users(body.source, user_id)
+    await service.recorder.merge_users(body.source, user_id)
     return schemas.Merged(merged=body.source, into=user_id)
 
 
@@ -133,13 +136,22 @@ async def _record(
     scores = list(map(float, map(str, result.answer.scores)))  # with the digits that the reply has
     shown = result.answer.items, None, scores, _spelled(body.context)
     page = Impression(body.user_id, timestamp, *shown, exchange.request_id, model.name, model.version, share)
+    if body.timestamp is not None:
+        asked = repr(body.for_serving()).encode()
+        page = page._replace(request_hash=hashlib.blake2b(asked, digest_size=6).hexdigest())
     try:
-        await service.recorder.add_impressions([page])
+        first = await service.recorder.add_ranking(page)
     except StoreUnavailable:
         if service.settings.when_store_down == "fail":
             raise
         return result._replace(degraded=True)
-    return result
+    if first is page:
+        return result
+    # The first attempt has moved the signals, so a new ranking would record items that nobody saw.
+    answer = replace(result.answer, items=first.items, scores=np.array(first.scores, np.float32))
+    if list(first.items) != list(result.answer.items):
+        answer.attention = answer.signals = None
+    return result._replace(answer=answer)
 
 
 def _spelled(context: Attributes | None) -> dict[str, str] | None:

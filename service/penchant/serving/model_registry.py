@@ -46,7 +46,7 @@ class ModelRegistry:
         self._store = store
         self._counters = counters
         self._pins = settings.pinned_versions()
-        self._withdrawn: set[str] = set()  # for the next version, should the store lose them
+        self._withdrawn: dict[str, bool] = {}  # should the store lose them: whether each was deleted
         self._successors: dict[str, Loaded] = {}  # sound, but yet to catch up with the catalogue
         self._faults: list[Exception] = []
         self._loader = ThreadPoolExecutor(1, "penchant-loader")  # one thread, so one malloc arena
@@ -96,18 +96,26 @@ class ModelRegistry:
         for loaded in list(self.serving.values()):
             await self._catch_up(loaded)
 
+    def withdrawals(self) -> list[Item]:
+        return [
+            Item.deletion(item_id) if deleted else Item(item_id, {}, available=False)
+            for item_id, deleted in self._withdrawn.items()
+        ]
+
     async def _catch_up(self, loaded: Loaded) -> None:
         cursor = loaded.cursor
         if cursor is None:
-            withdrawn = [Item(item_id, {}, available=False) for item_id in self._withdrawn]
-            await asyncio.to_thread(loaded.model.update_items, withdrawn)
+            await asyncio.to_thread(loaded.model.update_items, self.withdrawals())
         while True:
             items, cursor = await self._store.changed_items(cursor)
             if not items:
                 loaded.cursor = cursor
                 return
-            self._withdrawn -= {item.item_id for item in items if item.available}
-            self._withdrawn |= {item.item_id for item in items if item.available is False}
+            for item in items:
+                if item.available:
+                    self._withdrawn.pop(item.item_id, None)
+                elif item.available is False:
+                    self._withdrawn[item.item_id] = item.is_deletion
             await asyncio.to_thread(loaded.model.update_items, items)
 
     def _install(self, name: str, loaded: Loaded) -> None:

@@ -46,17 +46,37 @@ class Recorder:
         if impressions := self.deletions.surviving(impressions):
             self._note(await self._store.add((), impressions))
 
+    async def add_ranking(self, page: Impression) -> Impression:
+        """Returns it, or if its request is a retry, the page that the first attempt stored."""
+        if page.request_hash:
+            [stored] = await self._store.impressions_at([page[:2]])
+            if first := next((each for each in stored if each.request_hash == page.request_hash), None):
+                return first
+        await self.add_impressions([page])
+        return page
+
     async def delete_user(self, user_id: str) -> None:
         """What they added to the items' counters goes too, so that a bot or a load test leaves no trace."""
-        try:
-            rows = all_added(
-                user_id, *await self._store.activity(user_id, MOST_ROWS_RECOUNTED, MOST_ROWS_RECOUNTED)
-            )
-        except MalformedHistory:  # deleting the user is the remedy for that
-            rows = Written(user_id, (), ())
+        rows = await self._rows_of(user_id)
         await self.deletions.delete(user_id)
         if rows.added:
             self._counters.add(WrittenRows.of([rows]), -1)
+
+    async def merge_users(self, source: str, target: str) -> None:
+        """The counters follow, because one's click may belong to the other's impression."""
+        moved, own = await self._rows_of(source), await self._rows_of(target)
+        await self._store.merge_users(source, target)
+        items = {row[0] for row in moved.added}
+        if earlier := [row for row in own.added if row[0] in items]:
+            self._counters.add(WrittenRows.of([moved._replace(earlier=earlier)]))
+            self._counters.add(WrittenRows.of([moved]), -1)
+
+    async def _rows_of(self, user_id: str) -> Written:
+        try:
+            most = MOST_ROWS_RECOUNTED
+            return all_added(user_id, *await self._store.activity(user_id, most, most))
+        except MalformedHistory:  # deleting the user is the remedy for that
+            return Written(user_id, (), ())
 
     def _note(self, written: list[Written]) -> None:
         self._written += written

@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import math
+import os
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import suppress
 from functools import wraps
+from pathlib import Path
 
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
@@ -18,6 +20,7 @@ from penchant.serving.recorder import Recorder
 from penchant.serving.scoring import ScoringPipeline
 from penchant.serving.settings import Settings
 from penchant.stores import open_store
+from penchant.stores.deletions import Deletions
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +42,10 @@ class Service(Collector):
         self.store_up: bool | None = None  # None until it has been asked
         self.draining = False
         self._refused = False  # the last poll failed for the store's settings, not for its absence
+        self._must_restore = False
+        # It tells a worker that replaces another, which cannot see the loss for itself.
+        folder = os.environ.get(metrics.SHARED_FOLDER)
+        self._loss_file = Path(folder, "store-emptied") if folder else None
 
     @property
     def caught_up(self) -> bool:
@@ -51,7 +58,7 @@ class Service(Collector):
         await self._follow_catalogue()
         try:
             if self.store_up:
-                await self._watch_for_loss()
+                await self.watch_for_loss()
                 await self.counters.follow(recount_patience)
             if self.store_up and not await self.store.sample_users(1):
                 log.warning("the store is empty, so no user has a history. `penchant ingest` loads a log")
@@ -64,7 +71,7 @@ class Service(Collector):
             asyncio.create_task(_repeat(self._follow_catalogue, self.settings.poll_interval)),
             asyncio.create_task(_repeat(self.registry.follow_folders, self.settings.poll_interval)),
             asyncio.create_task(_repeat(metrics.restore_shared_files, self.settings.poll_interval)),
-            asyncio.create_task(_repeat(self._watch_for_loss, self.settings.poll_interval)),
+            asyncio.create_task(_repeat(self.watch_for_loss, self.settings.poll_interval)),
             asyncio.create_task(_repeat(self._refuse_eviction, EVICTION_INTERVAL)),
             asyncio.create_task(_repeat(self.store.expire, expiry_interval, at_once=True)),
             asyncio.create_task(_repeat(_to_the_end(self.recorder.flush), SENDING_INTERVAL)),
@@ -106,9 +113,13 @@ class Service(Collector):
                 "and items when it is full. Set maxmemory-policy noeviction, or pass --allow-eviction"
             )
 
-    async def _watch_for_loss(self) -> None:
-        emptied = await self.store.was_emptied()
+    async def watch_for_loss(self) -> None:
+        emptied = await self.store.was_emptied(bool(self._loss_file and self._loss_file.exists()))
+        if self._loss_file:
+            with suppress(FileNotFoundError):
+                self._loss_file.touch() if emptied else self._loss_file.unlink()
         if emptied and not self.scorer.store_emptied:
+            self._must_restore = True
             log.error(
                 "the store at %s has lost its data: it was flushed, or restarted empty. Replies are marked "
                 "as degraded until `penchant ingest` loads a log, or this server restarts",
@@ -117,6 +128,15 @@ class Service(Collector):
         elif self.scorer.store_emptied and not emptied:
             log.info("the store has been loaded again")
         self.scorer.store_emptied = emptied
+        if self._must_restore:
+            await self._restore_removals()
+            self._must_restore = False
+
+    async def _restore_removals(self) -> None:
+        """Or a restart would bring back withdrawn items, and an older backup deleted users."""
+        await Deletions(self.store).restore(self.recorder.deletions.all())
+        await self.registry.follow_catalogue()  # some may be on sale again by now
+        await self.store.put_items(self.registry.withdrawals())
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         yield GaugeMetricFamily(

@@ -179,7 +179,8 @@ class Store(ABC):
         """Move all that `source` did and was shown. If this is interrupted, a repeat finishes it."""
 
     @abstractmethod
-    async def delete_user(self, user_id: str) -> None: ...
+    async def delete_user(self, user_id: str, before: int | None = None) -> None:
+        """All of their rows, or those with an earlier timestamp than `before`."""
 
     @abstractmethod
     async def add_deletions(self, deletions: Sequence[str]) -> None:
@@ -248,8 +249,8 @@ class Store(ABC):
         """The setting, if any, that lets the store drop our data to make room."""
         return None
 
-    async def was_emptied(self) -> bool:
-        """True if the store has lost its data since the first call, and no log has been loaded since."""
+    async def was_emptied(self, earlier: bool = False) -> bool:
+        """True if it lost its data since the first call, or `earlier`, and no log has been loaded since."""
         return False
 
     async def mark_loaded(self) -> None:  # noqa: B027

@@ -17,6 +17,7 @@ from penchant.stores.writes import Written
 
 # A mark. It names the last whole count, or says that a load is under way. Absent, it asks for a recount.
 COUNTED, LOADING = "counted", "loading"
+LOADER = "loader"  # a mark that names the load or recount that began last. Only that one writes its counts
 LOADING_SECONDS = 60.0  # then the mark of a load that has died lapses
 RECORDS_PER_WRITE = 500
 MOST_CREDITS_HELD = 4_000_000
@@ -142,35 +143,44 @@ class CountedLoad:
 
     def __init__(self, store: Store) -> None:
         self.changes = CounterChanges(store.options.attribution)
-        self._store, self._renewed = store, time.monotonic()
+        self._store, self._name, self._renewed = store, secrets.token_hex(8), time.monotonic()
+
+    async def begin(self) -> str | None:
+        """Returns what the mark `COUNTED` was."""
+        await self._store.set_mark(LOADER, self._name)
+        return await self._store.set_mark(COUNTED, LOADING, LOADING_SECONDS)
+
+    async def is_latest(self) -> bool:
+        return await self._store.mark(LOADER) in (self._name, None)
 
     async def add(self, written: Iterable[Written]) -> None:
         if rows := [each for each in written if each.added]:
             await asyncio.to_thread(lambda: self.changes.add(WrittenRows.of(rows)))
-        if time.monotonic() > self._renewed + LOADING_SECONDS / 4:
+        if time.monotonic() > self._renewed + LOADING_SECONDS / 4 and await self.is_latest():
             self._renewed = time.monotonic()
             await self._store.set_mark(COUNTED, LOADING, LOADING_SECONDS)
 
     async def finish(self, count_name: str | None) -> int:
         """With the name of the count that this adds to, or else in the place of all that was counted."""
         ids, records = await asyncio.to_thread(self.changes.totals)
-        await self._store.set_mark(COUNTED, LOADING, LOADING_SECONDS)
-        if count_name is None:
-            await self._store.counters.clear()
-        writer = CounterWriter(self._store)
-        writer.queue(ids, records)
-        await writer.send()
-        await self._store.set_mark(COUNTED, count_name or secrets.token_hex(8))
+        if await self.is_latest():  # or else the later one ends in a recount, which finds these rows too
+            await self._store.set_mark(COUNTED, LOADING, LOADING_SECONDS)
+            if count_name is None:
+                await self._store.counters.clear()
+            writer = CounterWriter(self._store)
+            writer.queue(ids, records)
+            await writer.send()
+            await self._store.set_mark(COUNTED, count_name or self._name)
         return max(len(ids) - 1, 0)
 
 
 @asynccontextmanager
 async def counted_load(store: Store) -> AsyncIterator[CountedLoad]:
-    """If the load is interrupted, or the store was not wholly counted before it, a recount follows."""
-    before = await store.set_mark(COUNTED, LOADING, LOADING_SECONDS)
+    """A recount follows if the store was not wholly counted, or the load is cut off or overlaps another."""
+    before = await (load := CountedLoad(store)).begin()
     whole = before not in (None, LOADING) or await _is_empty(store)
-    yield (load := CountedLoad(store))
-    if whole:
+    yield load
+    if whole and await load.is_latest():
         await load.finish(None if before in (None, LOADING) else before)
     else:
         await recount(store)
@@ -178,8 +188,7 @@ async def counted_load(store: Store) -> AsyncIterator[CountedLoad]:
 
 async def recount(store: Store) -> int:
     """Rebuild the counters from the stored rows, and return how many items have any."""
-    await store.set_mark(COUNTED, LOADING, LOADING_SECONDS)
-    load = CountedLoad(store)
+    await (load := CountedLoad(store)).begin()
     async for written in store.all_rows():
         await load.add(written)
     return await load.finish(None)

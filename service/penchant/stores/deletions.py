@@ -51,6 +51,23 @@ class Deletions:
             await self._store.add_deletions(deletions[start : start + DELETIONS_PER_PAGE])
         self._note(deletions)
 
+    async def restore(self, deletions: Sequence[str]) -> bool:
+        """Add those that the store lacks, and say if there were any."""
+        await self.follow()
+        missing = sorted(set(deletions).difference(self.all()))
+        await self.add(missing)
+        return bool(missing)
+
+    async def enforce(self) -> bool:
+        """Remove any stored rows from before their user's deletion, and say if there were any."""
+        found = False
+        async for written in self._store.all_rows():
+            for user_id, _, rows, *_ in written:
+                if (at := self.time_of(user_id)) and any(row[1] < at for row in rows):
+                    await self._store.delete_user(user_id, at)
+                    found = True
+        return found
+
     async def follow(self) -> None:
         while True:
             page = await self._store.deletions(start := max(self._read - 1, 0))

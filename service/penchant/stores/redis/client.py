@@ -88,8 +88,9 @@ class RedisClient:
 
     def _only_shard(self, commands: Sequence[Command]) -> Hashable:
         """None if the keys lie on several."""
-        shards = {self.shard(words[3 if words[0] == "EVAL" else 1]) for words in commands}
-        return shards.pop() if len(shards) == 1 else None
+        shards = (self.shard(words[3 if words[0] == "EVAL" else 1]) for words in commands)
+        first = next(shards)
+        return None if first is None or any(shard != first for shard in shards) else first
 
     def _unavailable(self, error: Exception) -> StoreUnavailable:
         cause = QUOTED_ARGUMENTS.sub("", str(error)).rstrip(". ") or f"no answer within {self._timeout:g} s"

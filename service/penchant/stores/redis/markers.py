@@ -14,14 +14,14 @@ class LossMarkers:
         self._keys = [f"{prefix}marker:{number}" for number in range(CLUSTER_MARKERS if clustered else 1)]
         self._first_seen: list[str] | None = None
 
-    async def lost(self) -> bool:
+    async def lost(self, earlier: bool) -> bool:
         """The values are random, because a server that starts after a loss sets the markers again."""
         values = await self._read()
         if self._first_seen is None:
             if None in values:
                 await self._client.pipeline([("SET", key, secrets.token_hex(8), "NX") for key in self._keys])
                 values = await self._read()
-            self._first_seen = values
+            self._first_seen = [LOADED] * len(values) if earlier else values
         return any(
             value not in (first, LOADED) for first, value in zip(self._first_seen, values, strict=True)
         )

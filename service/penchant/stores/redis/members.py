@@ -3,7 +3,8 @@
     user      ITEM NUL BEHAVIOR NUL TIMESTAMP, for each event. Other programs write this too
     pages     the JSON of each impression
     shown     ITEM NUL TIMESTAMP, for each item of those
-    counted   one member, scored as the newest event that the counters hold. Only beside impressions
+    counted   MARK, scored as the newest event that the counters hold, and STARTED, once that covers the
+              events from before the user's first impression. Only beside impressions
 
 Redis orders equal scores by their members' bytes, and NUL sorts before any byte of an id, so the events
 are in history order.
@@ -18,6 +19,7 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 from penchant.history import Event
 from penchant.stores.base import MalformedHistory
 
+MARK, STARTED = "", "started"
 MALFORMED = (
     "a history in Redis holds a member that is not ITEM NUL BEHAVIOR NUL MILLISECONDS: "
     "mend the program that wrote it, and remove the member or delete the user"

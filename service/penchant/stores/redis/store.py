@@ -24,7 +24,15 @@ from penchant.stores.redis.catalogue import RedisCatalogue
 from penchant.stores.redis.client import RedisClient
 from penchant.stores.redis.counters import RedisCounters
 from penchant.stores.redis.markers import LossMarkers
-from penchant.stores.redis.members import events_of, fields_of, slot_tags, times_of, user_keys, user_of_pages
+from penchant.stores.redis.members import (
+    MARK,
+    events_of,
+    fields_of,
+    slot_tags,
+    times_of,
+    user_keys,
+    user_of_pages,
+)
 from penchant.stores.redis.reads import SharedReads
 from penchant.stores.redis.topology import Command
 from penchant.stores.redis.url import parse_url
@@ -126,8 +134,11 @@ class RedisStore(Store):
     async def merge_users(self, source: str, target: str) -> None:
         await self._writer.move(user_keys(self._prefix, source), user_keys(self._prefix, target))
 
-    async def delete_user(self, user_id: str) -> None:
-        await self._client.pipeline([("UNLINK", key) for key in user_keys(self._prefix, user_id)])
+    async def delete_user(self, user_id: str, before: int | None = None) -> None:
+        keys = user_keys(self._prefix, user_id)
+        await self._client.pipeline(
+            [("UNLINK", key) if before is None else _drop_before(key, before) for key in keys]
+        )
 
     async def add_deletions(self, deletions: Sequence[str]) -> None:
         await self._client.call("RPUSH", self._prefix + "deletions", *deletions)
@@ -194,7 +205,7 @@ class RedisStore(Store):
                 return
             users = [user_keys(self._prefix, user_of_pages(key)) for key in page]
             keys = [key for own in users for key in (own.shown, own.pages, own.counted)]
-            await self._client.pipeline([("ZREMRANGEBYSCORE", key, "-inf", f"({oldest}") for key in keys])
+            await self._client.pipeline([_drop_before(key, oldest) for key in keys])
         self._pages_sweep = sweep
 
     async def _expire_users(self) -> None:
@@ -231,8 +242,8 @@ class RedisStore(Store):
         replies = [(await self._client.replies([("INFO", section)], primary))[0] for primary in primaries]
         return [reply for reply in replies if not isinstance(reply, StoreUnavailable)]
 
-    async def was_emptied(self) -> bool:
-        return await self._markers.lost()
+    async def was_emptied(self, earlier: bool = False) -> bool:
+        return await self._markers.lost(earlier)
 
     async def mark_loaded(self) -> None:
         await self._markers.mark_loaded()
@@ -282,13 +293,17 @@ class RedisStore(Store):
                 items, activity = _activity(events, shown)
                 written.append(all_added(user_id, items, activity))
                 if events and shown:
-                    counted.append(("ZADD", own.counted, "GT", activity.times[-1], ""))
+                    counted.append(("ZADD", own.counted, "GT", activity.times[-1], MARK))
         await self._client.pipeline(counted)
         return written
 
     async def close(self) -> None:
         await self._reads.finish()
         await self._client.close()
+
+
+def _drop_before(key: str, timestamp: int) -> Command:
+    return ("ZREMRANGEBYSCORE", key, "-inf", f"({timestamp}")
 
 
 def _in_lower_case(fields: list[str]) -> list[str]:

@@ -27,6 +27,8 @@ from penchant.stores.redis.url import RedisUrl
 Command = tuple[Any, ...]  # its words
 
 SENTINEL_RECHECK_SECONDS = 0.5
+# Their replies need no parser, and finding redis-py's for each takes as long as reading the reply.
+UNPARSED = frozenset({"ZADD", "ZRANGE", "ZREVRANGEBYSCORE", "PERSIST", "PEXPIRE"})
 # `RedisClient` retries, holds the deadline and bounds the connections.
 SETTINGS: dict[str, Any] = {
     "retry": Retry(NoBackoff(), 0),
@@ -107,11 +109,15 @@ class PooledTopology(Topology):
     async def execute(self, commands: Sequence[Command], primary: Any = None) -> list[Any]:
         connection = self._idle.pop() if self._idle else await self._pool.get_connection()
         replies: list[Any] = []
+        parse = self._redis.parse_response
         try:
             await connection.send_packed_command(b"".join(map(pack_command, commands)), check_health=False)
             for words in commands:
                 try:
-                    replies.append(await self._redis.parse_response(connection, words[0], **_decoding(words)))
+                    if words[0] in UNPARSED:
+                        replies.append(await connection.read_response())
+                    else:
+                        replies.append(await parse(connection, words[0], **_decoding(words)))
                 except ResponseError as error:
                     replies.append(error)
         except BaseException:

@@ -13,7 +13,7 @@ from typing import Any
 from penchant.errors import StoreUnavailable
 from penchant.stores.base import StoreOptions
 from penchant.stores.redis.client import RedisClient
-from penchant.stores.redis.members import UserKeys, user_keys
+from penchant.stores.redis.members import MARK, STARTED, UserKeys, user_keys
 from penchant.stores.redis.topology import Command
 from penchant.stores.writes import MOST_EARLIER_ROWS, ROWS_PER_WRITE, Row, UserWrite, Written, page_text
 
@@ -61,19 +61,19 @@ class RedisWriter:
         plan: Plan = {
             "near events": ("ZREVRANGEBYSCORE", keys.events, *near),
             "near shown": ("ZREVRANGEBYSCORE", keys.shown, *near),
+            "counted": ("ZRANGE", keys.counted, 0, -1, "WITHSCORES"),
         }
-        if write.impressions or not write.events:
-            plan["counted"] = ("ZSCORE", keys.counted, "")
         # Newest first, because Redis looks for a member's place from the oldest end of a small set.
         if pages := write.impressions[::-1]:
             shown = [(page.timestamp, f"{item}\0{page.timestamp}") for page in pages for item in page.items]
-            plan["start counting"] = ("ZADD", keys.counted, "NX", write.first - 1, "")
+            plan["newest event"] = ("ZRANGE", keys.events, -1, -1)
+            plan["start counting"] = ("ZADD", keys.counted, "NX", write.first - 1, MARK)
             plan["pages"] = _zadd(keys.pages, [(page.timestamp, page_text(page)) for page in pages])
             plan["shown"] = _zadd(keys.shown, shown)
         if events := write.events[::-1]:
             members = [(at := str(time), f"{item}\0{behavior}\0{at}") for _, time, item, behavior in events]
             plan["events"] = _zadd(keys.events, members)
-            plan["count"] = ("ZADD", keys.counted, "XX", "GT", events[0][1], "")
+            plan["count"] = ("ZADD", keys.counted, "XX", "GT", events[0][1], MARK)
             plan |= self._retention(keys.events)
         return plan
 
@@ -85,26 +85,31 @@ class RedisWriter:
         return plan
 
     async def _exchange(self, batch: Sequence[tuple[UserWrite, Plan]]) -> list[Written]:
-        replies = iter(await self._client.pipeline([words for _, plan in batch for words in plan.values()]))
+        flat = iter(await self._client.pipeline([words for _, plan in batch for words in plan.values()]))
+        replies = [(write, dict(zip(plan, flat, strict=False))) for write, plan in batch]
+        claims = {at: claim for at, each in enumerate(replies) if (claim := self._claim(*each))}
+        won = dict(zip(claims, await self._client.pipeline(list(claims.values())), strict=True))
         written = []
-        for write, plan in batch:
-            reply = {name: next(replies) for name in plan}
-            streamed = await self._claim_streamed(write, reply) if "counted" in reply else []
+        for at, (write, reply) in enumerate(replies):
+            streamed = _streamed(write, reply, won.get(at)) if reply["counted"] else []
             retried = self._take_uncounted(write) if self._uncounted else []
             if streamed or retried or reply.get("events") or reply.get("shown"):
                 written.append(_outcome(write, reply, streamed, retried))
         return [each for each in written if each.added]
 
-    async def _claim_streamed(self, write: UserWrite, reply: dict[str, Any]) -> list[Row]:
-        """Events past the counted one came from another program. Left out, they would lower the rates."""
-        counted, newest = reply["counted"], _rows(reply["near events"][:1], True)
-        if not newest or newest[0][1] <= (write.first - 1 if counted is None else counted):
-            return []
-        key = user_keys(self._prefix, write.user_id).counted
-        moved = await self._client.call("ZADD", key, "XX", "GT", "CH", newest[0][1], "")
-        if counted is None or not (moved or write.events):
-            return []
-        return [row for row in _rows(reply["near events"], True) if row[1] > counted]
+    def _claim(self, write: UserWrite, reply: dict[str, Any]) -> Command | None:
+        """What moves the mark past events that it did not cover. Of several workers, one changes it."""
+        if (counted := _counted(reply)) is not None:
+            newest = _rows(reply["near events"][:1], True)
+            if not newest or newest[0][1] <= counted:
+                return None
+            marks: tuple = (newest[0][1], MARK)
+        elif write.impressions:  # the user's first, so the events that they had are taken as counted
+            newest = _rows(reply["newest event"], True)
+            marks = (newest[0][1] if newest else write.first - 1, MARK, write.last, STARTED)
+        else:
+            return None
+        return ("ZADD", user_keys(self._prefix, write.user_id).counted, "GT", "CH", *marks)
 
     async def move(self, source: UserKeys, target: UserKeys) -> None:
         """A member leaves only once it has arrived, and one that is written meanwhile is moved too."""
@@ -113,23 +118,35 @@ class RedisWriter:
             while scored := await self._client.call("ZRANGE", old, 0, ROWS_PER_WRITE - 1, "WITHSCORES"):
                 commands = [_zadd(new, zip(scored[1::2], scored[::2], strict=True))]
                 if name == "events":
-                    commands += [("ZADD", target.counted, "XX", "GT", scored[-1], "")]
+                    commands += [("ZADD", target.counted, "XX", "GT", scored[-1], MARK)]
                     commands += self._retention(new).values()
                 await self._client.pipeline(commands)
                 await self._client.call("ZREM", old, *scored[::2])
         await self._client.call("UNLINK", source.counted)
 
 
+def _counted(reply: dict[str, Any]) -> float | None:
+    """The mark before this write, if it can be trusted."""
+    members = reply["counted"]
+    return float(members[members.index(MARK) + 1]) if STARTED in members and MARK in members else None
+
+
+def _streamed(write: UserWrite, reply: dict[str, Any], won_claim: int | None) -> list[Row]:
+    """Events past the mark came from another program. Left out, they would lower the rates."""
+    if won_claim is None or (counted := _counted(reply)) is None:
+        return []
+    last = math.inf if won_claim else write.events[-1][1] if write.events else counted
+    return [row for row in _rows(reply["near events"], True) if counted < row[1] <= last]
+
+
 def _outcome(write: UserWrite, reply: dict[str, Any], streamed: list[Row], retried: list[Row]) -> Written:
     oldest = _rows(reply["oldest"], True) if reply.get("trimmed") else []
-    if not (reply["near events"] or reply["near shown"] or oldest):
+    items = write.items().union([row[0] for row in streamed]) if streamed else write.items()
+    did = [member for member in reply["near events"] if member.partition("\0")[0] in items]
+    saw = [member for member in reply["near shown"] if member.partition("\0")[0] in items]
+    if not (did or saw or oldest):
         return write.outcome((), None)
-    items = write.items().union(row[0] for row in streamed)
-    near = {
-        is_event: [member for member in reply[name] if member.partition("\0")[0] in items]
-        for is_event, name in ((True, "near events"), (False, "near shown"))
-    }
-    earlier = list({*_rows(near[True], True), *_rows(near[False], False)}.difference(streamed, retried))
+    earlier = list({*_rows(did, True), *_rows(saw, False)}.difference(streamed, retried))
     written = write.outcome(earlier, oldest[0][1] if oldest else None)
     return written._replace(added=[*{*written.added, *streamed}], streamed=True) if streamed else written
 

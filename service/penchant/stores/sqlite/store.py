@@ -1,5 +1,6 @@
 """Histories in an SQLite file. The primary key is the history order, so a read is one short range scan."""
 
+import math
 import sqlite3
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -40,6 +41,7 @@ USERS_PER_BATCH = 100
 IDLE_USERS_PER_BATCH = 200  # few enough that other writes find gaps between the transactions
 IDLE_BATCHES_PER_CALL = 500
 
+OF_PAGES = ("shown", "impressions")  # tables
 USER = "namespace = ?1 AND user_id = ?2"
 NEWEST = f"""
     SELECT timestamp, item_id, behavior FROM events WHERE {USER}
@@ -174,7 +176,7 @@ class SqliteStore(Store):
 
     async def merge_users(self, source: str, target: str) -> None:
         def move(db: sqlite3.Connection) -> None:
-            for table in ("events", "shown", "impressions"):
+            for table in ("events", *OF_PAGES):
                 query = f"UPDATE OR REPLACE {table} SET user_id = ?3 WHERE {USER}"
                 if db.execute(query, (self._namespace, source, target)).rowcount and table == "events":
                     self._retain(target, db)
@@ -182,8 +184,13 @@ class SqliteStore(Store):
 
         await self._file.write(move)
 
-    async def delete_user(self, user_id: str) -> None:
-        await self._file.write(partial(self._delete, ("events", "users", "shown", "impressions"), [user_id]))
+    async def delete_user(self, user_id: str, before: int | None = None) -> None:
+        def delete(db: sqlite3.Connection) -> None:
+            self._drop_before(("events", *OF_PAGES), math.inf if before is None else before, [user_id], db)
+            if not db.execute(NEWEST, (self._namespace, user_id, 1)).fetchall():
+                self._delete(("users",), [user_id], db)
+
+        await self._file.write(delete)
 
     def _delete(self, tables: Sequence[str], users: list[str], db: sqlite3.Connection) -> None:
         for table in tables:
@@ -277,7 +284,7 @@ class SqliteStore(Store):
         if (seconds := self.options.expire_idle_seconds) is not None:
             await self._sweep(IDLE, time.time() - seconds, partial(self._delete, ("events", "users")))
         if (oldest := self.options.oldest_impression()) is not None:
-            await self._sweep(OLD_PAGES, oldest, partial(self._drop_impressions, oldest))
+            await self._sweep(OLD_PAGES, oldest, partial(self._drop_before, OF_PAGES, oldest))
 
     async def _sweep(
         self, users: str, limit: float, drop: Callable[[list[str], sqlite3.Connection], None]
@@ -289,9 +296,11 @@ class SqliteStore(Store):
             # Chosen again under the write lock, in case one of them has just come back.
             await self._file.write(lambda db: drop([user for (user,) in db.execute(users, values)], db))
 
-    def _drop_impressions(self, before: int, users: list[str], db: sqlite3.Connection) -> None:
+    def _drop_before(
+        self, tables: Sequence[str], before: float, users: list[str], db: sqlite3.Connection
+    ) -> None:
         rows = [(self._namespace, user, before) for user in users]
-        for table in ("shown", "impressions"):
+        for table in tables:
             db.executemany(f"DELETE FROM {table} WHERE {USER} AND timestamp < ?3", rows)
 
     async def all_events(self) -> AsyncIterator[list[Event]]:
