@@ -14,7 +14,7 @@ def as_id(value: object) -> str:
     """The text of an id, of any length. Enough for looking one up."""
     if isinstance(value, (str, int, Integral)) and not isinstance(value, bool):
         return str(value)
-    raise UserError(f"an id is a string or an integer, not {type(value).__name__}")
+    raise UserError("an id is a string or an integer")
 
 
 def as_ids(values: Iterable[Any]) -> list[str]:

@@ -18,6 +18,15 @@ def test_help_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 
+@pytest.mark.parametrize("line", ["train --model lr --out m", "evaluate m", "study --out s"])
+def test_without_the_extra_a_command_prints_the_install_line(line, tmp_path):
+    absent = ["torch", "onnx", "scipy", "sklearn", "matplotlib", "jinja2", "filelock"]
+    script = f"import sys; sys.modules.update(dict.fromkeys({absent})); import penchant.cli as c; c.main()"
+    command = [sys.executable, "-c", script, *line.split(), "--events", "log.csv"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2 and "pip install '.[train]'" in done.stderr
+
+
 @pytest.mark.slow
 def test_the_wheel_runs_the_demo_without_torch(tmp_path):
     programs = tmp_path / "venv" / "bin"

@@ -114,6 +114,7 @@ def test_wrong_paths_and_methods_get_errors_of_the_same_form(app):
     assert "error" in app.http.get("/v1/scores").json()
     response = app.http.get("/v1/score")
     assert (response.status_code, response.headers["allow"]) == (405, "POST")
+    assert "percent-encode" in app.http.get("/v1/users/%ff/history").json()["error"]
     for user in ("%ff", "%00", "x" * 129):
         assert app.http.get(f"/v1/users/{user}/history").json()["error"].startswith("user_id: ")
     assert app.http.delete("/v1/users/u1/history").status_code == 405

@@ -11,7 +11,9 @@ from penchant.errors import Unavailable, UserError, VersionHeld
 EXTRA_OF_MODULE = {
     "torch": "train",
     "onnx": "train",
+    "scipy": "train",
     "sklearn": "train",
+    "filelock": "train",
     "matplotlib": "train",
     "jinja2": "train",
     "obstore": "s3",

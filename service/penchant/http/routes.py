@@ -44,6 +44,13 @@ async def _service(request: Request) -> Service:
     return request.app.state.service
 
 
+def _decoded_id(sent: str) -> str:
+    try:
+        return check_id(unquote(sent, errors="strict"))
+    except UnicodeError:
+        raise ValueError("percent-encode it as UTF-8") from None
+
+
 class _IdInPath(PathConvertor):
     # An id may hold a "/", but DELETE /v1/users/7/history must not "delete" the user 7/history.
     regex = "[^/]*|.*(?<!/history)"
@@ -56,9 +63,7 @@ FULL_KEY = Depends(RequireKey(Access.FULL))
 CurrentExchange = Annotated[Exchange, Depends(_exchange)]
 CurrentService = Annotated[Service, Depends(_service)]
 # For a path's {name:penchant_id}, which arrives still percent-encoded.
-PathId = Annotated[
-    str, Field(min_length=1), AfterValidator(lambda sent: check_id(unquote(sent, errors="strict")))
-]
+PathId = Annotated[str, Field(min_length=1), AfterValidator(_decoded_id)]
 
 
 class _ParsedRequest(Request):
