@@ -13,8 +13,8 @@ import penchant
 import penchant_train
 from penchant.cli import build_app
 from penchant.simulation import Shop, write
-from penchant_bench.peers import deepctr_race
-from penchant_bench.peers.deepctr_race import TrainingResult, race, verdict
+from penchant_bench.deepctr_race import TrainingResult, race, verdict
+from penchant_bench.peers import deepctr_dien
 from penchant_train.data.dataset import Sources
 from penchant_train.evaluation.cases import draw_cases
 from penchant_train.evaluation.holdout import load_holdout
@@ -147,8 +147,8 @@ def test_the_pictures_paths_end_at_the_interest_that_is_scored(runs):
 
 
 def test_the_race_trains_both_libraries(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(deepctr_race, "STEPS", 3)
-    monkeypatch.setattr(deepctr_race, "BATCH", 128)  # or so small a log gives too few steps to learn from
+    monkeypatch.setattr(deepctr_dien, "STEPS", 3)
+    monkeypatch.setattr(deepctr_dien, "BATCH", 128)  # or so small a log gives too few steps to learn from
     log = Shop(users=300, items=48).events(3000)
     last = np.diff(log["user_id"], append=-1) != 0
     events = write(tmp_path / "events.csv", {name: column[~last] for name, column in log.items()})
