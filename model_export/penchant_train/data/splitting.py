@@ -23,6 +23,11 @@ def split(dataset: Dataset, by_time: bool, random: np.random.Generator) -> tuple
     counted = capped(dataset, random)
     if not dataset.has_impressions:
         _check_sequences(dataset)
+    elif not np.ptp(dataset.timestamp):
+        raise UserError(
+            "every row has the same time, so there are no later ones to validate on. "
+            "Name a finer time with --column timestamp=NAME"
+        )
     by_time = by_time or dataset.has_impressions
     late = _newest(dataset, counted) if by_time else _last_events(dataset, random)
     if not dataset.has_impressions and not _can_validate(dataset, counted, late):
@@ -37,7 +42,7 @@ def split(dataset: Dataset, by_time: bool, random: np.random.Generator) -> tuple
             "The newest rows, which validate, and the rest, which train, each need clicks and non-clicks"
         )
     if not (training.any() and held.any()):
-        raise UserError(f"too little data: {counted.sum()} events to predict leave none to validate on")
+        raise UserError(f"too little data to both train and validate. Events to predict: {counted.sum()}")
     return np.flatnonzero(training).astype(np.int32), np.flatnonzero(held).astype(np.int32)
 
 
@@ -62,10 +67,12 @@ def capped(dataset: Dataset, random: np.random.Generator) -> np.ndarray:
 
 def _check_sequences(dataset: Dataset) -> None:
     has_history = dataset.end > dataset.start
-    if has_history.sum() < FEWEST_EVENTS or np.ptp(dataset.item) < 2:
+    if np.ptp(dataset.item) < 2:
+        raise UserError("too little data: training needs three different items. Check --column item_id=NAME")
+    if has_history.sum() < FEWEST_EVENTS:
         raise UserError(
             f"too little data: {has_history.sum()} of {len(has_history)} events follow an earlier one by the "
-            f"same user. Training needs {FEWEST_EVENTS} of those, and three items. Events with one timestamp "
+            f"same user. Training needs {FEWEST_EVENTS} of those. Events with one timestamp "
             "do not follow each other: name a finer time with --column timestamp=NAME, "
             "or what orders them with --column order=NAME"
         )

@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -29,6 +29,7 @@ from penchant_train.training.warm_start import WarmStart
 log = logging.getLogger(__name__)
 
 EVENTS_WORTH_THREADS = 2_000_000  # smaller logs train in batches too small to share between cores
+COMMON_REPEATS = 0.1  # of the events
 MEANING = {
     True: "Scores are click rates, calibrated on the newest impressions.",
     False: "The log has no non-clicks, so negatives were drawn: scores rank items, and are not click rates.",
@@ -77,7 +78,8 @@ def train(
             recipe = recipe_for_log(kind, dataset, **choices)
             scorer = fit(dataset, recipe, device, observer, checkpoints, review)
             scorer.neighbours = neighbours_in(dataset)
-        observer.say(MEANING[dataset.has_impressions])
+        for line in _conclusions(scorer.card.metrics, dataset):
+            observer.say(line)
     checkpoint = checkpoints / f"unpublished-{secrets.token_hex(4)}.pt"
     scorer.save(checkpoint)  # first, so that a failed export does not cost the training
     try:
@@ -91,6 +93,27 @@ def train(
         "checkpoint": address(checkpoint_of(folder, bundle.name)),
         "validation": scorer.card.metrics,
     }
+
+
+def _conclusions(metrics: Mapping[str, float], dataset: Dataset) -> Iterator[str]:
+    # The pooled AUC also rewards telling keen users from idle ones, which puts no page in a better order.
+    name = "page_auc" if "page_auc" in metrics else "auc"
+    if not dataset.has_impressions:
+        measure, counter = "against drawn items", "recent popularity or the user's own repeats"
+    else:
+        measure = "within a page" if name == "page_auc" else "over all impressions"
+        counter = "each item's recent click rate"
+    line = f"On held-out rows, the AUC {measure} is {metrics[name]:.3f}, where chance gives 0.5."
+    if (baseline := metrics.get(f"baseline_{name}")) is not None:
+        line += f" Ranking by {counter} alone gives {baseline:.3f}"
+        line += "." if metrics[name] > baseline else ", so the model does no better than a counter."
+    yield line
+    yield MEANING[dataset.has_impressions]
+    if (repeats := dataset.share_of_repeats()) > COMMON_REPEATS:
+        yield (
+            f"{repeats:.0%} of the events are on an item that the user had before. "
+            'Rank with "exclude_seen": false, or those items are left out.'
+        )
 
 
 def torch_device(device: str) -> str:

@@ -50,8 +50,8 @@ class LoadedTable:
             )
         if self.tied:
             clauses.append(
-                f"{self.tied:,} events are tied in time with another of their user, and go by item id "
-                "unless --column order=NAME orders them"
+                f"{self.tied:,} events are tied in time with another of their user. "
+                "If a column gives their order, pass --column order=NAME"
             )
         return "; ".join([*clauses, *self.notes])
 

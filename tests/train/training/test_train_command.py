@@ -10,6 +10,7 @@ import torch
 
 from penchant import Model
 from support.datasets import shop_sources, write_csv
+from support.impression_logs import HEADER, pages, write_log
 
 EPOCH = 1_700_000_000
 
@@ -68,6 +69,54 @@ def test_labels_that_are_all_one_mean_sampled_negatives(run, tmp_path):
     assert Model.load("models/dien").manifest.labels == "sampled"
 
 
+def test_it_sets_the_order_within_a_page_beside_a_counter(penchant, tmp_path):
+    write_log(tmp_path / "log.csv", pages(0, 300))
+    done = penchant(TRAIN + "log.csv")
+    figures = done.json["validation"]
+    assert f"within a page is {figures['page_auc']:.3f}" in done.err
+    assert f"click rate alone gives {figures['baseline_page_auc']:.3f}" in done.err
+    assert ("no better" in done.err) == (figures["page_auc"] <= figures["baseline_page_auc"])
+
+
+@pytest.mark.parametrize(("items", "advised"), [(7, True), (97, False)])
+def test_it_says_to_keep_seen_items_where_repeats_are_common(penchant, tmp_path, items, advised):
+    write_csv(tmp_path / "log.csv", [(at % 9, at % items, EPOCH + at) for at in range(200)])
+    done = penchant(TRAIN + "log.csv --no-signals")
+    assert done.code == 0 and ('"exclude_seen": false' in done.err) == advised
+
+
+@pytest.mark.parametrize("spell", [lambda label, at: "ny"[label], lambda label, at: label * (1.5 + at)])
+def test_a_column_that_gives_the_label_away_stops_training(penchant, tmp_path, spell):
+    rows = [(*row, spell(row[3], at)) for at, row in enumerate(pages(0, 200))]
+    write_csv(tmp_path / "log.csv", rows, (*HEADER, "dwell"))
+    line = TRAIN + "log.csv --no-signals --context device --context dwell"
+    stopped = penchant(line)
+    assert stopped.code == 2 and "the column dwell" in stopped.err and "--allow-leak" in stopped.err
+    assert penchant(line + " --allow-leak").code == 0
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        pytest.param(lambda at: (0, at % 17, EPOCH + at, 1), None, id="one user"),
+        pytest.param(lambda at: (at // 10, at % 17, at % 10, 1), None, id="positions as times"),
+        pytest.param(lambda at: (at, at, EPOCH + at, at % 2), None, id="nothing comes twice"),
+        pytest.param(lambda at: (at % 9, 0, EPOCH + at, 1), "three different items", id="one item"),
+        pytest.param(lambda at: (at % 9, at % 17, EPOCH, 1), "one timestamp", id="events of one time"),
+        pytest.param(lambda at: (at % 9, at, EPOCH, at % 2), "the same time", id="impressions of one time"),
+    ],
+)
+def test_an_odd_log_trains_or_is_refused_with_its_cause(penchant, tmp_path, row, cause):
+    write_csv(tmp_path / "log.csv", map(row, range(100)), HEADER[:4])
+    done = penchant(TRAIN + "log.csv")
+    if cause:
+        assert done.code == 2 and cause in done.err
+    else:
+        assert all(
+            0 < score < 1 for score in Model.load(done.json["bundle"]).score(0, [1, "new"], history=[2])
+        )
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -80,6 +129,8 @@ def test_labels_that_are_all_one_mean_sampled_negatives(run, tmp_path):
         (TRAIN + "events.csv --items items.csv --item-feature title:numeric", "no number"),
         (TRAIN + "events.csv --items strangers.csv", "lists no item of the log"),
         (TRAIN + "events.csv --behaviors buy", "'buy'"),
+        (TRAIN + "events.csv --target buy", "--target"),
+        ("train --model dine --out models --events events.csv", "dien, rtcn"),
         (TRAIN + "events.csv --history-length 0", "history_length"),
         (TRAIN + "events.csv --name ../up", "name"),
         (TRAIN + "events.csv --config typo.toml", "widht"),
