@@ -49,7 +49,8 @@ class SignalSettings(BaseModel):
     base_rate: float  # of clicks on impressions; 0 for a log of clicks alone
     floors: list[list[float]]  # the least traffic that the items' counters are trusted with
     complete: Blend = Blend()
-    partial: Blend = Blend()  # when some signals are missing
+    clicks_only: Blend = Blend()  # when impressions have stopped arriving
+    plain_ids: Blend = Blend()  # when the caller gives the history, and nothing else is known of the user
     stale: Blend = Blend()  # when the items' counters are too quiet to be read at all
 
 

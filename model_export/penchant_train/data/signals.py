@@ -33,6 +33,7 @@ class SignalSample:
     offsets: np.ndarray  # [M, K] added to a logit, so that it does not depend on how negatives were drawn
     complete: np.ndarray  # [M, K, signals]
     partial: np.ndarray  # [M, K, signals]
+    shortfalls: np.ndarray  # [M] what `partial` lacks, as a row of WITHHELD
 
 
 class SignalLog:
@@ -80,13 +81,15 @@ class SignalLog:
         if not dataset.has_impressions:
             candidates, offsets = self._with_negatives(targets, clicks, against_popularity, random)
             labels = np.broadcast_to(np.arange(candidates.shape[1]) == 0, candidates.shape).copy()
-        complete, partial = (self.signals(targets, candidates, chance) for chance in (None, random))
-        return SignalSample(targets, candidates, labels, offsets, complete, partial)
+        pages = dataset.pages(targets)
+        shortfalls = random.integers(len(WITHHELD), size=pages[-1] + 1)[pages]
+        complete, partial = self.signals(targets, candidates), self.signals(targets, candidates, shortfalls)
+        return SignalSample(targets, candidates, labels, offsets, complete, partial, shortfalls)
 
     def signals(
-        self, targets: np.ndarray, candidates: np.ndarray, random: np.random.Generator | None = None
+        self, targets: np.ndarray, candidates: np.ndarray, shortfalls: np.ndarray | None = None
     ) -> np.ndarray:
-        """targets: [M] ascending; candidates: [M, K] -> [M, K, signals]. With `random`, pages fall short."""
+        """targets: [M] ascending; candidates: [M, K]; shortfalls: [M] -> [M, K, signals]"""
         dataset = self._dataset
         times = dataset.timestamp[targets].astype(float)
         starts = np.flatnonzero(np.diff(dataset.pages(targets), prepend=-1))
@@ -98,8 +101,8 @@ class SignalLog:
             for start, end in (self._shown_ranges, (dataset.start, dataset.end))
         )
         pages = Pages(times, times.copy(), spans[order], shown, events, np.zeros((len(first), 4), bool))
-        if random is not None:
-            self._fall_short(pages, random)
+        if shortfalls is not None:
+            self._fall_short(pages, shortfalls[starts[order]])
         signals = replay(
             pages,
             candidates.ravel(),
@@ -114,8 +117,8 @@ class SignalLog:
         )
         return signals.reshape(*candidates.shape, -1)
 
-    def _fall_short(self, pages: Pages, random: np.random.Generator) -> None:
-        way = random.integers(len(WITHHELD), size=len(pages.times))
+    def _fall_short(self, pages: Pages, way: np.ndarray) -> None:
+        random = np.random.default_rng(0)
         pages.withheld[:] = WITHHELD[way]
         began = self._credits.times[0]
         stopped = pages.times - (pages.times - began) * random.random(len(way)) ** 2

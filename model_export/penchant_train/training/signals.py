@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from penchant.signals.measure import NAMES, is_repeat
-from penchant_train.data.signals import NEGATIVES, SignalLog
+from penchant_train.data.signals import NEGATIVES, PLAIN_IDS, SignalLog
 from penchant_train.data.splitting import some_pages
 from penchant_train.models.embedding import bags_of
 from penchant_train.models.signals import SignalModel
@@ -28,6 +28,7 @@ BASELINES = {
     True: ("item_rate_15m", "item_rate_2h", "item_rate_1d", "item_rate_14d"),
     False: ("item_share_2h", "item_share_1d", "item_share_14d", "pair_events_30d"),
 }
+DAILY_SWING = 0.08  # in log-odds. The newest hours may differ this much from the rest, and it does not last
 PARTIAL_SHARE = 0.2  # of the targets, which are seen with signals stale or missing
 
 
@@ -88,15 +89,21 @@ class SignalFit:
     def take_in_newest(self, validation: Validation) -> None:
         """Learn again from all the rows. Both networks have then moved, so the click rate is set again."""
         sample, held, settings = self._sample, self._held, self._settings
-        model = self._scorer.signals = self._trained(np.arange(len(sample.targets)), *self._schedule)
+        everything = np.arange(len(sample.targets))
+        model = self._scorer.signals = self._trained(everything, *self._schedule)
         if not settings.base_rate:
             return
         sequence = validation.logits(sample.targets[held], sample.candidates[held]) - self._shift
+        recent, overall = (
+            shift_for(sample.labels[rows].mean(), self._predict(model, rows, sample.complete))
+            for rows in (held, everything)
+        )
+        passing = float(np.clip(recent - overall, -DAILY_SWING, DAILY_SWING))
         for name, logits, repeats, rows in self._cases(model):
             blend, labels = getattr(settings, name), sample.labels[held][rows]
             if labels.any() and not labels.all():
                 blended = blend(logits, sequence, np.zeros_like(logits), repeats)
-                setattr(settings, name, blend.shifted(shift_for(labels.mean(), blended[rows])))
+                setattr(settings, name, blend.shifted(shift_for(labels.mean(), blended[rows]) - passing))
 
     def _cases(self, model: SignalModel) -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:
         """Each blend's name, the held targets' logits and repeats, [M, K], and which targets it is for."""
@@ -106,8 +113,10 @@ class SignalFit:
             for signals in (sample.complete, sample.partial)
         )
         stale = np.isnan(sample.partial[held, 0, NAMES.index("item_share_14d")])
+        plain = sample.shortfalls[held] == PLAIN_IDS
         yield "complete", *complete, np.ones_like(stale)
-        yield "partial", *partial, ~stale
+        yield "clicks_only", *partial, ~stale & ~plain
+        yield "plain_ids", *partial, ~stale & plain
         yield "stale", *partial, stale
 
     def _held_loss(self, model: SignalModel) -> float:

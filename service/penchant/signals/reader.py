@@ -66,8 +66,11 @@ class SignalReader:
                 now, self.attribution, self._settings.base_rate, knows_shown, impressions_flow, events_flow
             ),
         )
-        knows_user = knows_shown and impressions_flow if uses_shown else query.activity is not None
-        settings = self._settings
-        return signals, (
-            settings.complete if knows_user else settings.partial
-        ) if events_flow else settings.stale
+        if not events_flow:
+            return signals, self._settings.stale
+        if not (knows_shown if uses_shown else query.activity):
+            return signals, self._settings.plain_ids
+        return (
+            signals,
+            self._settings.clicks_only if uses_shown and not impressions_flow else self._settings.complete,
+        )
