@@ -12,6 +12,7 @@ import xlsxwriter
 
 from penchant.amounts import plain_number
 from penchant.datafiles import Layout, archives, connect, read_events, read_items, ties
+from penchant.datafiles.files import OPENERS
 from penchant.errors import UserError
 from penchant.names import behavior_name
 
@@ -327,6 +328,24 @@ def test_an_archive_that_unpacks_past_the_limit_is_refused(read, save, monkeypat
     monkeypatch.setattr(archives, "ALWAYS_ALLOWED_BYTES", 2**20)
     with pytest.raises(UserError, match="over 200 times its size and over 1 MB"):
         read(save(pack({"log.csv": LOG + "u,a,1\n" * 2**18})))
+
+
+@pytest.mark.parametrize("packing", ["gzip", "zstd", "bzip2", "xz"])
+def test_compressed_text_has_the_same_limit(read, tmp_path, monkeypatch, packing):
+    monkeypatch.setattr(archives, "ALWAYS_ALLOWED_BYTES", 2**20)
+    with OPENERS[packing](tmp_path / "log", "wt") as log:
+        log.write(LOG + "u,a,1\n" * 2**18)
+    with pytest.raises(UserError, match="over 200 times its size"):
+        read(tmp_path / "log")
+
+
+def test_a_workbook_with_a_far_off_cell_is_refused(read, tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "log.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_row("A1", HEADER.split(","))
+        sheet.write("XFD1048576", "x")
+    with pytest.raises(UserError, match="far-off cell"):
+        read(tmp_path / "log.xlsx")
 
 
 def test_a_workbooks_first_sheet(read, tmp_path):

@@ -4,6 +4,7 @@ import csv
 import shutil
 import tarfile
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -22,11 +23,15 @@ def check_size(archive: Path, unpacked_bytes: int) -> None:
         )
 
 
+def checked_chunks(archive: Path, stream: IO[bytes]) -> Iterator[bytes]:
+    while chunk := stream.read(2**20):
+        check_size(archive, stream.tell())
+        yield chunk
+
+
 def unpack_stream(archive: Path, stream: IO[bytes], to: Path) -> None:
     with to.open("wb") as copy:
-        while chunk := stream.read(2**20):
-            check_size(archive, copy.tell() + len(chunk))
-            copy.write(chunk)
+        copy.writelines(checked_chunks(archive, stream))
 
 
 def unpack_tar(archive: Path, stream: IO[bytes], to: Path) -> str:
@@ -85,7 +90,9 @@ def save_first_sheet(workbook: Path, to: Path) -> list[str]:
             if sheet.height:
                 csv.writer(copy).writerows(map(_cell_text, row) for row in sheet.iter_rows())
     except CalamineError as error:
-        raise UserError(f"the workbook cannot be read ({error}). Save the sheet as CSV.") from None
+        raise UserError(
+            f"the workbook cannot be read ({error}). Clear any far-off cell, or save the sheet as CSV."
+        ) from None
     return names
 
 

@@ -82,6 +82,9 @@ def _unpack(path: Path, to: Path) -> str | None:
             if packing in ("bzip2", "xz"):
                 archives.unpack_stream(path, stream, to)
                 return path.stem
+            if packing != "uncompressed":  # DuckDB reads it in place, and knows no limit
+                for _ in archives.checked_chunks(path, stream):
+                    pass
     return None
 
 
