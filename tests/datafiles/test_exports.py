@@ -362,3 +362,22 @@ def test_a_workbooks_first_sheet(read, tmp_path):
     assert "only the sheet 'March' is read, of 2" in table.summary()
     with pytest.raises(UserError, match="lost digits"):
         read(workbook(1234567890123456789))
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        "2,2,1709287200,2",
+        "2,2,it's \\ soon,1",
+        "2,2,0,1",
+        "1.23457E+11,2,1709287200,1",
+        f'2,"{"é" * 99}",1709287200,1',
+    ],
+)
+def test_a_refused_cell_is_shown_with_its_file_and_line(read, tmp_path, row):
+    start = 'An export\nuser_id,item_id,timestamp,label,note\n2,2,1709287200,0,"two\nlines"\n\n'
+    (tmp_path / "parts").mkdir()
+    for name, last in (("a.csv", ""), ("b.csv", row)):
+        (tmp_path / "parts" / name).write_text(start + last, encoding="utf-8")
+    with pytest.raises(UserError, match=r"b\.csv: in line 6, the "):
+        read(tmp_path / "parts")

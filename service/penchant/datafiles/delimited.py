@@ -11,6 +11,7 @@ from penchant.datafiles.database import literal
 from penchant.datafiles.files import MAX_LINE_BYTES, File
 from penchant.datafiles.formulas import restored
 from penchant.datafiles.layout import EVENTS, Kind, Layout
+from penchant.datafiles.messages import SHOWN
 from penchant.datafiles.sources import (
     MAX_COLUMNS,
     SPACE,
@@ -29,8 +30,9 @@ SEPARATORS = (",", "\t", ";", "|", "::")
 BLANKS = ("", "NULL", "null", "\\N", "NaN", "N/A", "n/a", "#N/A", "<NA>")  # as exports write a missing value
 
 
-def delimited_sources(file: File, lines: Sequence[str], layout: Layout, kind: Kind) -> Iterator[Source]:
-    """The file as it is, if it may be tidy, and then a tidy copy. `lines` are its first."""
+def delimited_sources(file: File, layout: Layout, kind: Kind) -> Iterator[Source]:
+    """The file as it is, if it may be tidy, and then a tidy copy."""
+    lines = file.first_lines()
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
     header = _find_header(lines, layout, kind)
     check_width(header.cells)
@@ -53,6 +55,19 @@ def delimited_sources(file: File, lines: Sequence[str], layout: Layout, kind: Ki
         condition = _no_rows_in_cells(header, lines[0]) if quoting and not is_dump else "true"
         yield source(file, header.separator, '"' if quoting else "", condition)
     yield source(tidy_copy(file, header, quoting, trusted=is_dump), ",", '"')
+
+
+def line_of_cell(file: File, layout: Layout, kind: Kind, column: str, value: str) -> int | None:
+    """The first line on which our `column` holds `value`, as far as messages show it."""
+    header = _find_header(file.first_lines(), layout, kind)
+    places = layout.find([_name(cell, layout) for cell in header.cells], kind).get(column, [])
+    with file.open(errors="replace") as text:
+        for number, line in enumerate(text, 1):
+            if value in line and number > header.above + header.written:
+                cells = next(records([line], header.separator))
+                if any(cells[at].strip(SPACE)[:SHOWN] == value for at in places if at < len(cells)):
+                    return number
+    return None
 
 
 def _no_rows_in_cells(header: Header, first_line: str) -> str:

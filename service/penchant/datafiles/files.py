@@ -4,7 +4,9 @@ import bz2
 import codecs
 import glob
 import gzip
+import io
 import lzma
+import re
 import shutil
 import sys
 import tarfile
@@ -27,6 +29,7 @@ else:
     from backports import zstd
 
 MAX_LINE_BYTES = 2_000_000
+START_LINES, START_CHARACTERS = 100, 2**18  # where the header must be
 LONG_ROW = "a row is over 2 MB long. Remove the column that makes it so, or use Parquet."
 UNPACKING_ERRORS = (
     EOFError,
@@ -127,6 +130,16 @@ class File:
     def open(self, errors: str = "strict") -> TextIO:
         encoding = "utf-8-sig" if self.encoding == "utf-8" else self.encoding
         return OPENERS[self.packing](self.path, "rt", encoding=encoding, errors=errors, newline="")
+
+    def first_lines(self) -> list[str]:
+        with self.open() as text:
+            return io.StringIO(text.read(START_CHARACTERS), newline="").readlines()[:START_LINES]
+
+    def is_delimited(self) -> bool:
+        """Neither Parquet nor JSON."""
+        if self.packing == "parquet" or {".json", ".jsonl", ".ndjson"} & set(self.suffixes):
+            return False
+        return not re.match(r'\s*(\[\s*)?\{\s*"', "".join(self.first_lines()))
 
     def copy(self, name: str, write: Callable[[TextIO, TextIO], None]) -> "File":
         """A plain UTF-8 file, which `write(text, copy)` makes from this one."""

@@ -1,8 +1,6 @@
 """Load one or more files into one table, under our names and with each cell checked."""
 
-import io
 import itertools
-import re
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -19,8 +17,6 @@ from penchant.datafiles.nested import follow_paths, row_per_item
 from penchant.datafiles.paths import named, partition_names
 from penchant.datafiles.rows import NESTED, rows_query
 from penchant.datafiles.sources import PARQUET_PATH, Source, json_source, parquet_source, partition_column
-
-START_LINES, START_CHARACTERS = 100, 2**18  # where the header must be
 
 
 @dataclass(frozen=True)
@@ -65,11 +61,9 @@ def _sources(db: Database, file: File, run: list[Path], layout: Layout, kind: Ki
     """Ways to read the file, the fastest first."""
     if file.packing == "parquet":
         return [parquet_source(db, [file.path, *run[1:]])]
-    with file.open() as text:
-        lines = io.StringIO(text.read(START_CHARACTERS), newline="").readlines()[:START_LINES]
-    if {".json", ".jsonl", ".ndjson"} & set(file.suffixes) or re.match(r'\s*(\[\s*)?\{\s*"', "".join(lines)):
-        return [json_source(db, file, layout, kind)]
-    return delimited_sources(file, lines, layout, kind)
+    if file.is_delimited():
+        return delimited_sources(file, layout, kind)
+    return [json_source(db, file, layout, kind)]
 
 
 def _with_partitions(source: Source, run: list[Path]) -> Source:

@@ -11,6 +11,7 @@ from penchant.datafiles.files import LONG_ROW, UNPACKING_ERRORS, File
 from penchant.errors import UserError
 
 DAMAGED = "Check that the file is whole, or export it again."
+SHOWN = 60  # characters of a refused cell
 JSON_SEARCHED = 2**25  # characters of one JSON value in which a fault's line is looked for
 
 

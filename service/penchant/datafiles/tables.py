@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from penchant.datafiles.database import Database, among, has_row, one_row, quoted, rewrite
 from penchant.datafiles.layout import EVENTS, ITEMS, USERS, Kind, Layout
+from penchant.datafiles.lines import with_line
 from penchant.datafiles.loading import Part, load_files
 from penchant.datafiles.messages import explained
 from penchant.datafiles.numbers import gaps, settle_numbers
@@ -63,7 +64,7 @@ def read_events(
 
     features: the extras that will be used. Their numbers are made plain, and none is taken for a label.
     """
-    with explained(named(paths)):
+    with with_line(paths, layout, EVENTS), explained(named(paths)):
         table, parts = _read(db, paths, layout, EVENTS)
         labelled = ["label" in part.names for part in parts]
         if not all(labelled):
@@ -101,7 +102,7 @@ def read_users(
 def _read_attributes(
     db: Database, paths: Paths, layout: Layout, kind: Kind, features: Collection[str] | None
 ) -> LoadedTable:
-    with explained(named(paths)):
+    with with_line(paths, layout, kind), explained(named(paths)):
         table, _ = _read(db, paths, layout, kind)
         numeric = settle_numbers(db, table.name, _measures(table, features), layout.decimal_mark)
         merged = _merge(db, table, kind.required[0])
