@@ -276,3 +276,10 @@ def test_impressions_have_a_retention_of_their_own(store, store_url):
         keeping.expire()
     assert store.impressions() == [Impression("u", now - DAY, ["a"])] and len(store.everything()) == 1
     assert store.activity("u", 9, 9)[1].shown_times == [now - DAY]
+
+
+def test_the_first_report_of_an_impression_stands(store):
+    first, later = Impression("u", NOON, ["a", "b"], model="dien"), Impression("u", NOON + 1, ["a"])
+    for pages in ([first], [Impression("u", NOON, ["b"]), first, later]):
+        store.add([], pages)
+    assert store.impressions() == [first, later]

@@ -232,7 +232,7 @@ def test_impressions_from_before_a_users_events_do_not_count_those_again(store_u
     assert worker.records(["i0"])[0, EVENTS] == 1
 
 
-def test_workers_that_write_an_impression_and_its_click_at_once_join_them(store_url, start):
+def racing_writes_are_joined(store_url, start):
     async def race(number):
         page, event = Impression(f"u{number}", START, ["i0"]), Event(f"u{number}", START + 1, "i0")
         writes = [first.add_impressions([page]), second.add_events([event], [])]
@@ -247,6 +247,16 @@ def test_workers_that_write_an_impression_and_its_click_at_once_join_them(store_
         worker.exchange()
     [record] = start(store_url).records(["i0"])
     assert record[[SHOWN, CLICKED, EVENTS]] == pytest.approx([120, 60, 60], abs=0.01)
+
+
+def test_workers_that_write_an_impression_and_its_click_at_once_join_them(store_url, start):
+    racing_writes_are_joined(store_url, start)
+
+
+@pytest.mark.slow
+def test_and_so_do_workers_on_a_cluster(start, tmp_path):
+    with cluster(tmp_path) as servers:
+        racing_writes_are_joined(servers.url, start)
 
 
 def test_a_malformed_history_stops_no_recount_and_can_be_deleted(redis_url, shared_redis, start):
@@ -355,6 +365,17 @@ def test_a_stream_jobs_clicks_do_not_lower_a_rate(redis_url, shared_redis, start
         worker.write(Impression("returns", START + 10 + number, ["i1"]))
         worker.exchange()
     assert worker.records(["i0"])[0, [SHOWN, CLICKED, EVENTS]] == pytest.approx(2, abs=1e-3)
+
+
+def test_a_busy_worker_still_finds_a_stream_jobs_clicks(redis_url, shared_redis, start, monkeypatch):
+    monkeypatch.setattr("penchant.serving.recorder.SECOND_LOOKS", ())
+    monkeypatch.setattr("penchant.serving.recorder.MOST_REMEMBERED", 1)
+    worker = start(redis_url)
+    for user_id in ("u", "v"):
+        worker.write(Impression(user_id, START, ["i0"]))
+    shared_redis.client.zadd("penchant:v1:default:user:u", {f"i0\0\0{START}": START})
+    worker.exchange()
+    assert worker.records(["i0"])[0, CLICKED] == 1
 
 
 def test_a_posted_event_does_not_hide_a_stream_jobs_click(redis_url, shared_redis, start):

@@ -32,8 +32,7 @@ class Recorder:
         self._clicked: deque[tuple[str, int, str]] = deque(maxlen=MOST_REMEMBERED)  # user, time and item
         self._streamed = False  # another program writes events too
         self._second_looks: dict[float, deque[tuple[float, str, int]]] = {
-            delay: deque(maxlen=MOST_REMEMBERED)
-            for delay in (*SECOND_LOOKS, store.options.attribution / 1000)
+            delay: deque() for delay in (*SECOND_LOOKS, store.options.attribution / 1000)
         }
 
     async def add_events(self, timed: Sequence[Event], untimed: Sequence[Event]) -> None:
@@ -129,7 +128,8 @@ class Recorder:
         """A stream job's clicks are found at their user's next impression, but some users never return."""
         due = {}
         for delay, looks in self._second_looks.items():
-            while looks and looks[0][0] + delay < time.monotonic():
+            # Under heavy traffic a look comes early, rather than never.
+            while len(looks) > MOST_REMEMBERED or (looks and looks[0][0] + delay < time.monotonic()):
                 _, user_id, timestamp = looks.popleft()
                 due[user_id] = timestamp
         if moments := list(due.items())[: None if self._streamed else 10]:  # a sample tells if there is one

@@ -5,7 +5,7 @@ make that certain, but Cluster refuses both for as long as the user's slot is mo
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -68,7 +68,8 @@ class RedisWriter:
             shown = [(page.timestamp, f"{item}\0{page.timestamp}") for page in pages for item in page.items]
             plan["newest event"] = ("ZRANGE", keys.events, -1, -1)
             plan["start counting"] = ("ZADD", keys.counted, "NX", write.first - 1, MARK)
-            plan["pages"] = _zadd(keys.pages, [(page.timestamp, page_text(page)) for page in pages])
+            for at, page in enumerate(write.impressions):
+                plan[f"page {at}"] = ("ZADD", keys.pages, page.timestamp, page_text(page))
             plan["shown"] = _zadd(keys.shown, shown)
         if events := write.events[::-1]:
             members = [(at := str(time), f"{item}\0{behavior}\0{at}") for _, time, item, behavior in events]
@@ -88,7 +89,13 @@ class RedisWriter:
         flat = iter(await self._client.pipeline([words for _, plan in batch for words in plan.values()]))
         replies = [(write, dict(zip(plan, flat, strict=False))) for write, plan in batch]
         claims = {at: claim for at, each in enumerate(replies) if (claim := self._claim(*each))}
-        won = dict(zip(claims, await self._client.pipeline(list(claims.values())), strict=True))
+        undoing = [
+            ("ZREM", plan[name][1], plan[name][3])
+            for (write, plan), (_, reply) in zip(batch, replies, strict=True)
+            if write.impressions
+            for name in _needless_pages(write, reply)
+        ]
+        won = dict(zip(claims, await self._client.pipeline([*claims.values(), *undoing]), strict=False))
         written = []
         for at, (write, reply) in enumerate(replies):
             streamed = _streamed(write, reply, won.get(at)) if reply["counted"] else []
@@ -123,6 +130,14 @@ class RedisWriter:
                 await self._client.pipeline(commands)
                 await self._client.call("ZREM", old, *scored[::2])
         await self._client.call("UNLINK", source.counted)
+
+
+def _needless_pages(write: UserWrite, reply: dict[str, Any]) -> Iterator[str]:
+    """The names in the plan of those that only say a stored page in other words. The first one stands."""
+    stored = set(reply["near shown"])
+    for at, page in enumerate(write.impressions):
+        if reply[f"page {at}"] and all(f"{item}\0{page.timestamp}" in stored for item in page.items):
+            yield f"page {at}"
 
 
 def _counted(reply: dict[str, Any]) -> float | None:
