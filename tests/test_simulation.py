@@ -48,6 +48,17 @@ def test_clicks_follow_the_stated_rates_and_the_context():
     assert roc_auc_score(log["label"], log["click_rate"]) > 0.75
 
 
+def test_an_item_that_was_passed_over_is_clicked_less():
+    log = Shop(users=300).pages(10_000)
+    order = np.lexsort((log["timestamp"], log["item_id"], log["user_id"]))
+    user, item, time, label = (log[name][order] for name in ("user_id", "item_id", "timestamp", "label"))
+    same_pair = (np.diff(user) == 0) & (np.diff(item) == 0)
+    assert (np.diff(time)[same_pair] > 0).all()
+    passed_over = same_pair & (np.diff(time) == 60_000) & (label[:-1] == 0)
+    assert label[1:][passed_over].mean() < 0.5 * label[1:][~same_pair].mean()
+    assert label.mean() == pytest.approx(log["click_rate"].mean(), abs=0.01)
+
+
 @pytest.mark.parametrize("name", ["it's.csv", "log.parquet"])
 def test_a_written_log_reads_back(tmp_path, name):
     log = Shop().impressions(500)

@@ -62,6 +62,7 @@ class Scores:
     degraded: bool = False  # the store was down or had lost its data, so history is missing
     history: list[str] | None = None  # with `explain`
     attention: list[list[float]] | None = None  # [C, T], with `explain`, if the model has any
+    signals: list[dict[str, float]] | None = None  # likewise, the live signals behind each score
 
 
 @dataclass(frozen=True, kw_only=True)

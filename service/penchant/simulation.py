@@ -7,6 +7,7 @@
 There are three things for a model to learn. A shopper stays in one category for a few events, then moves
 on to the next one or returns to a favourite, which itself changes now and then. An item is often followed
 by its companion. And a few items in each category are far more popular than the rest.
+In `pages` there is a fourth: a shopper tires of an item that is shown again and again.
 """
 
 from collections.abc import Iterator
@@ -38,6 +39,8 @@ STAY, MOVE_ON = 0.72, 0.12  # otherwise interest returns to the favourite
 NEW_FAVOURITE = 0.03
 COMPANION = 0.35
 PLACEMENTS = {"top": 0.9, "side": 0.0, "footer": -0.9}  # added to the log-odds of a click
+PAGE_SIZE, PAGES_A_VISIT = 4, 7
+FATIGUE = 0.8  # comes off the log-odds of a click each time that an item is passed over
 START = 1_735_689_600_000  # 2025-01-01, in milliseconds
 SPAN = 90 * 86_400_000
 
@@ -103,6 +106,39 @@ class Shop:
             "label": (random.random(count) < rate).astype(np.int8),
             "click_rate": rate,
         }
+
+    def pages(self, count: int) -> Columns:
+        """user_id, item_id, timestamp, label and the true click_rate, for about `count` pages of items.
+
+        A visit is a few pages, a minute apart. Some items of a page stay on the next one.
+        """
+        random, rows = np.random.default_rng([self.seed, 2]), []
+        appeal = random.normal(0, 0.4, self.items)
+        passed_over = np.zeros((self.users, self.items), np.int8)
+        last_click = np.full(self.users, -self.items)
+        for _, users, interests, times in self._visits(-(-count // PAGES_A_VISIT), random):
+            user, interest = users[:, None], interests[:, None]
+            item = np.zeros((len(users), PAGE_SIZE), np.int64)
+            for page in range(PAGES_A_VISIT):
+                near, stays = random.random((2, *item.shape)) < 0.5
+                category = np.where(near, interest, random.integers(self.categories, size=item.shape))
+                item = np.where(
+                    stays & (page > 0), item, self._pick(category.ravel(), random).reshape(item.shape)
+                )
+                odds = -4.0 + 4.0 * (item % self.categories == interest) + appeal[item]
+                odds += 1.5 * (item == last_click[user] + self.categories) - FATIGUE * passed_over[user, item]
+                rate = 1 / (1 + np.exp(-odds))
+                distinct = ~np.tril(item[:, :, None] == item[:, None, :], -1).any(2)
+                label = distinct & (random.random(item.shape) < rate)
+                passed_over[users[(missed := distinct & ~label).nonzero()[0]], item[missed]] += 1
+                clicker, place = label.nonzero()
+                last_click[users[clicker]] = item[clicker, place]
+                columns = np.broadcast_arrays(user, item, times[:, None] + 60_000 * page, label, rate)
+                rows.append([column[distinct] for column in columns])
+            passed_over[users] //= 2  # it wears off between visits
+        names = "user_id", "item_id", "timestamp", "label", "click_rate"
+        log = dict(zip(names, map(np.concatenate, zip(*rows, strict=True)), strict=True))
+        return log | {"label": log["label"].astype(np.int8)}
 
     def _visits(self, count: int, random: np.random.Generator) -> Iterator[tuple[np.ndarray, ...]]:
         """A step at a time, for the users who are still active: their rows, ids, interests and times."""

@@ -4,6 +4,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -75,9 +76,8 @@ def test_the_examples_on_its_docs_page_name_what_it_knows(shop, path, schema):
 
 
 def test_the_quickstart_is_true(shop):
-    before, stored, after, scored = (
-        paste(line, shop.folder) for line in examples("quickstart.md", "sh", shop)
-    )
+    *lines, passed_over = examples("quickstart.md", "sh", shop)
+    before, stored, after, scored = (paste(line, shop.folder) for line in lines)
 
     def best_category(ranking):
         return shop.post("/console/labels", item_ids=ranking["items"])["items"][0]["category"]
@@ -86,6 +86,43 @@ def test_the_quickstart_is_true(shop):
     assert best_category(before) != best_category(after) == "Camping"
     assert (scored["model"], scored["unknown_items"]) == ("rtcn", [])
     assert scored["scores"][0] > scored["scores"][1]
+    first, second, third = (paste(passed_over, shop.folder)["scores"][0] for _ in range(3))
+    assert first > second > third
+
+
+@pytest.mark.parametrize("model", ["dien", "rtcn"])
+def test_an_item_that_is_shown_again_and_again_without_a_click_falls(shop, model):
+    user, scores = {"dien": "shopper-11", "rtcn": "shopper-12"}[model], []
+    [best] = shop.post("/v1/rank", user_id=user, model=model, k=1)["items"]
+    for times_shown in range(5):
+        reply = shop.post("/v1/score", user_id=user, model=model, candidates=[best], explain=True)
+        assert reply["signals"][0].get("pair_shown", 0) == times_shown
+        scores.append(reply["scores"][0])
+        shop.post("/v1/impressions", impressions=[{"user_id": user, "items": [best]}])
+    assert scores == sorted(scores, reverse=True) and scores[-1] < 0.8 * scores[0]
+    assert shop.post("/v1/rank", user_id=user, model=model, k=1)["items"] != [best]
+
+
+def test_signals_are_explained_in_plain_units(shop):
+    item, now = "classic-tent", round(time.time())
+    pages = [{"user_id": "plain", "items": [item], "timestamp": now - age} for age in (7200, 600)]
+    shop.post("/v1/impressions", impressions=pages)
+    shop.post("/v1/events", events=[{"user_id": "plain", "item_id": item, "timestamp": now - 590}])
+    [signals] = shop.post("/v1/score", user_id="plain", candidates=[item], timestamp=now, explain=True)[
+        "signals"
+    ]
+    counts = {
+        "pair_shown": 2,
+        "pair_events": 1,
+        "pair_targets": 1,
+        "user_shown": 2,
+        "user_events": 1,
+    }
+    ages = {"pair_first_shown_seconds": 7200, "pair_last_shown_seconds": 600, "user_last_event_seconds": 590}
+    assert {name: signals[name] for name in counts | ages} == counts | ages
+    assert signals["pair_shown_1h"] == pytest.approx(0.5**2 + 0.5 ** (1 / 6), abs=1e-3)  # by its half-life
+    assert signals["pair_rate"] == pytest.approx((1 + signals["user_rate"]) / 3, abs=1e-3)
+    assert signals["pair_events_30d"] == pytest.approx(1, abs=1e-3) and signals["category_share"] == 0.5
 
 
 def test_the_python_examples_run(shop, tmp_path):

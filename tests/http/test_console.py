@@ -102,7 +102,15 @@ def stored(server, user):
 
 
 def weights_shown(page):
-    return [float(text) for text in page.locator("#events .weight").all_inner_texts() if text]
+    rows = page.locator("#events li").evaluate_all(
+        "rows => rows.map(r => [r.children[1].innerText, r.lastChild.innerText])"
+    )
+    return sorted((title, weight) for title, weight in rows if weight)
+
+
+def weights_of(server, reply, place):
+    weights = (f"{weight:.2f}" for weight in reply["attention"][place])
+    return sorted(zip(titles(server, reply["history"]), weights, strict=True))
 
 
 def centre(locator):
@@ -145,7 +153,7 @@ def test_it_shows_the_history_and_what_each_model_answers(browser, demo):
         assert heats == pytest.approx([weight / max(weights) for weight in weights])
         second.hover()
         expect(page.locator("#history")).to_contain_text("Attention for")
-        assert weights_shown(page) == pytest.approx(weights[::-1], abs=0.0051)
+        assert weights_shown(page) == weights_of(demo, reply, 1)
 
 
 def test_in_the_demo_a_click_is_recorded_and_ranked_again_by_keyboard_too(browser, demo):
@@ -165,6 +173,59 @@ def test_in_the_demo_a_click_is_recorded_and_ranked_again_by_keyboard_too(browse
         assert titles(demo, stored(demo, "newcomer"))[1:] == [title]
         page.get_by_role("button", name="Next user").click()
         expect(page.get_by_label("User", exact=True)).to_have_value("shopper-01")
+
+
+def test_a_filter_narrows_every_ranking_and_a_wrong_one_is_explained(browser, demo):
+    demo.post(
+        "/v1/items",
+        items=[{"item_id": item, "size": size} for item, size in (("classic-tent", 0), ("vintage-easel", 9))],
+    )
+    eventually(
+        lambda: all(
+            demo.http.post(
+                "/v1/rank", json={"user_id": "u", "model": model, "filter": {"size": 9}}
+            ).is_success
+            for model in ("dien", "rtcn")
+        )
+    )
+    with console(browser, demo) as page:
+        pick(page, "filterer")
+
+        def apply(attribute, values):
+            page.get_by_label("Filter by attribute").fill(attribute)
+            page.get_by_label("Filter values").fill(values)
+            page.keyboard.press("Enter")
+
+        apply("category", "Coffee|Games")
+        expect(page.locator(".item .detail")).to_have_text([re.compile("Coffee|Games")] * 20)
+        apply("size", "..0")
+        expect(page.locator(".item .name")).to_have_text(["Classic Tent"] * 2)
+        apply("colour", "red")
+        expect(card(page, "dien")).to_contain_text("filter.colour: no item has")
+        apply("colour", "")
+        expect(page.locator(".item")).to_have_count(20)
+
+
+@pytest.mark.parametrize(("user", "options"), [("shopper-09", {}), ("shopper-10", PHONE)])
+def test_an_item_shows_its_signals_and_companions_and_falls_when_passed_over(browser, demo, user, options):
+    ranking = demo.post("/v1/rank", user_id=user, k=1)
+    similar = demo.post("/v1/similar", item_ids=ranking["items"], k=6)["items"]
+    with console(browser, demo, **options) as page:
+        pick(page, user)
+        inspector, writes = page.locator("#inspector"), writes_from(page)
+        card(page, "dien").get_by_role("button", name="Inspect").first.click()
+        expect(inspector.locator("h2")).to_be_in_viewport()
+        expect(inspector.locator(".offer")).to_have_text(titles(demo, similar))
+        for times in ("1", "2"):
+            page.get_by_role("button", name="Record an impression").press("Enter")
+            expect(inspector.get_by_title("pair_shown", exact=True).locator("dd")).to_have_text(times)
+        scores = list(map(float, re.findall(r"0\.\d+", inspector.locator(".trail").inner_text())))
+        assert (
+            scores[0] == pytest.approx(ranking["scores"][0], abs=1e-3) and scores[0] > scores[1] > scores[2]
+        )
+        assert not writes and page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        pick(page, "another")
+        expect(inspector).to_be_hidden()
 
 
 def test_models_stand_side_by_side_or_stacked_and_follow_the_colour_scheme(browser, demo):
@@ -327,7 +388,7 @@ def test_tapping_a_strip_shows_its_weights_and_writes_nothing(browser, demo):
         expect(page.locator("#history")).to_contain_text("tap a strip")
         for place in (1, 8):
             card(page, "dien").locator(".strip").nth(place).tap()
-            assert weights_shown(page) == pytest.approx(reply["attention"][place][::-1], abs=0.0051)
+            assert weights_shown(page) == weights_of(demo, reply, place)
             expect(page.locator("#events")).to_be_in_viewport(ratio=0.9)
         assert not writes
 
@@ -379,6 +440,9 @@ def test_ids_and_titles_stay_text(browser, live):
         expect(card(page, "dien")).to_contain_text(MARKUP * 2)
         expect(card(page, "dien")).to_contain_text(f"A {MARKUP}")  # its id was pasted with spaces
         assert page.evaluate("document.documentElement.scrollWidth") <= 340
+        card(page, "dien").get_by_role("button", name=f"Inspect A {MARKUP}").click()
+        expect(page.locator("#inspector h2")).to_have_text(f"A {MARKUP}")
+        expect(page.get_by_role("button", name="Record an impression")).to_have_count(0)
         card(page, "dien").locator(".item").first.click()
         expect(page.get_by_role("dialog")).to_contain_text(ODD_USER)
         assert page.locator("main img, main b, dialog img, dialog b").count() == 0

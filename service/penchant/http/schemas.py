@@ -50,7 +50,7 @@ class ScoringBody(Body):
     """The moment for which ages and counters are worked out. The default is now."""
     context: Context | None = None
     explain: bool = False
-    """Add the history used, and the attention over it."""
+    """Add the history used, the attention over it, and the live signals."""
 
     def _request(self, candidates: Sequence[str] | None, **ranking: Any) -> ScoringRequest:
         history, activity = self.history or (None, None)
@@ -198,6 +198,8 @@ class ScoreReply(Reply):
     """With `explain`: the items used, oldest first."""
     attention: list[list[float]] | None = None
     """With `explain`: a row for each score, a column for each history item. Null if the model has none."""
+    signals: list[dict[str, float]] = []
+    """With `explain`, if the model reads live signals: those behind each score, less any that are missing."""
 
 
 class RankReply(ScoreReply):

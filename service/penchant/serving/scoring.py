@@ -22,6 +22,7 @@ from penchant.serving.traffic_split import TrafficSplit
 from penchant.stores import Store
 
 MOST_ATTENTION_WEIGHTS = 1_000_000  # about 12 MB of JSON
+MOST_SIGNAL_SETS = 1000  # they are spelled out on the event loop
 
 
 class Past(NamedTuple):
@@ -57,6 +58,10 @@ class Result(NamedTuple):
         if self.query.explain:
             attention = None if answer.attention is None else answer.attention.copy(order="C")
             reply.update(history=answer.history, attention=attention)
+            if answer.signals is not None:
+                from penchant.signals.plain import in_plain_units  # Numba is slow to import
+
+                reply["signals"] = in_plain_units(answer.signals)
         return reply
 
 
@@ -143,8 +148,7 @@ class ScoringPipeline:
             check_count("k", replies, settings.max_candidates, "--max-candidates")
             query.filter, query.most_work = request.filter, settings.max_rank_work
             query.similar_to = request.similar_to
-        if request.explain and replies * model.rule.length > MOST_ATTENTION_WEIGHTS:
-            most = MOST_ATTENTION_WEIGHTS // model.rule.length
+        if request.explain and replies > (most := _most_explained(model)):
             raise Refusal(
                 "too_large", f"explain: {model.name} explains {most:,} scores at most. Ask for fewer"
             )
@@ -177,6 +181,13 @@ class ScoringPipeline:
         query = replace(live.query, context=_own_context(shadow, context or {}))
         query.history, query.activity = shadow.rule.select(*past)
         self._shadow.offer(shadow, live.model.name, query, live.answer)
+
+
+def _most_explained(model: Model) -> int:
+    return min(
+        MOST_ATTENTION_WEIGHTS // model.rule.length,
+        MOST_SIGNAL_SETS if model.signals else MOST_ATTENTION_WEIGHTS,
+    )
 
 
 def _own_context(model: Model, context: Attributes) -> Attributes:

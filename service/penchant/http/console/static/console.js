@@ -1,10 +1,13 @@
-// What the console shows, and when. `api.js` asks the server, `views.js` draws, and `recording.js` writes.
+// What the console shows, and when. `api.js` asks the server, `views.js` and `inspector.js` draw,
+// and `recording.js` writes.
 
 import { call, hasKey, useKey } from "./api.js";
-import { confirmed, ignoreDoubleClicks, record } from "./recording.js";
+import { drawInspector } from "./inspector.js";
+import { confirmed, ignoreDoubleClicks, record, recordImpression } from "./recording.js";
 import { $, drawHistory, drawRankings, element, offer, titleOf } from "./views.js";
 
 const SHOWN = 10;
+const SIMILAR = 6;
 const SHORTLIST = 200;
 const KEY_REFUSALS = {
   401: "This key was not accepted. Check it, and try again.",
@@ -17,6 +20,8 @@ const state = {
   wanted: null, // the user in the URL
   shown: null, // the user whose history is on the page
   candidates: null,
+  filter: null,
+  inspected: null, // a model, an item, and the scores that it has had for the user on the page
   clockOffset: 0, // the server's clock less the browser's, in milliseconds
   turn: 0,
   writing: false,
@@ -71,6 +76,7 @@ async function start() {
   $("next").hidden = users.length < 2;
   $("users").replaceChildren(...users.map((user) => element("option", { value: user })));
   $("offers").replaceChildren(...items.map((item) => offer(item, choose)));
+  $("categories").replaceChildren(...items.filter((item) => item.category).map((item) => element("option", { value: item.category })));
   followUrl();
 }
 
@@ -84,6 +90,7 @@ function followUrl() {
   state.wanted = $("user").value = userInUrl() || (state.users[0] ?? "someone-new");
   history.replaceState(null, "", urlOf(state.wanted));
   $("confirm").close();
+  if (state.wanted !== state.shown) closeInspector();
   refresh();
 }
 
@@ -100,6 +107,7 @@ function refresh(recorded) {
     try {
       const view = await load(state.wanted);
       if (!overtaken()) draw(view, recorded);
+      if (!overtaken()) await refreshInspector();
     } catch (error) {
       if (!overtaken()) throw error;
     } finally {
@@ -121,7 +129,8 @@ async function load(user) {
 }
 
 async function rank(model, user) {
-  const request = { user_id: user, model: model.name, k: SHOWN, candidates: state.candidates, explain: true };
+  const { candidates, filter } = state;
+  const request = { user_id: user, model: model.name, k: SHOWN, candidates, filter, explain: true };
   try {
     return { ...(await call("v1/rank", request)), info: model };
   } catch (error) {
@@ -133,7 +142,7 @@ function draw(view, recorded) {
   const ranker = view.rankings.find((ranking) => !ranking.error)?.info.name;
   state.shown = view.user;
   drawHistory(view);
-  drawRankings(view, { choose, ranker, retry: () => refresh(), shortlist: () => attempt(() => shortlist(ranker)) });
+  drawRankings(view, { choose, inspect, ranker, retry: () => refresh(), shortlist: () => attempt(() => shortlist(ranker)) });
   const ranked = ranker && view.rankings.every((ranking) => !ranking.error || ranking.tooLarge);
   const advice = state.demo ? "Click any item, and both models rank again." : "Nothing is written unless you confirm it.";
   $("status").textContent = recorded ? `Recorded ${recorded}, ${ranked ? "and ranked again" : "but ranking failed"}.` : advice;
@@ -144,18 +153,62 @@ function restrict(candidates) {
   return refresh();
 }
 
+/** `a|b` is any of these values, and `10..50` a range, of which either end may be left out. */
+function typedFilter() {
+  const [name, text] = [$("attribute").value.trim(), $("values").value.trim()];
+  if (!name || !text) return null;
+  const [, min, max] = text.match(/^(-?\d+(?:\.\d+)?)?\s*\.\.\s*(-?\d+(?:\.\d+)?)?$/) ?? [];
+  return { [name]: min || max ? { min: min && Number(min), max: max && Number(max) } : text.split("|") };
+}
+
 /** Let a cheap model pick the candidates for a costly one. */
 async function shortlist(model) {
   $("narrow").open = true;
   if (!model) return $("candidates").focus();
   const typed = $("candidates").value;
-  const { items } = await call("v1/rank", { user_id: state.shown, model, k: SHORTLIST });
+  const { items } = await call("v1/rank", { user_id: state.shown, model, k: SHORTLIST, filter: state.filter });
   if ($("candidates").value !== typed || !$("narrow").open) return;
   $("candidates").value = items.join("\n");
   await restrict(items);
 }
 
+// Inspecting one item
+
+function inspect(model, item) {
+  state.inspected = { model, item, scores: [] };
+  return attempt(async () => {
+    await refreshInspector();
+    $("inspector").focus();
+  }, `Could not inspect ${titleOf(item)}.`);
+}
+
+async function refreshInspector() {
+  const { inspected, shown: user } = state;
+  if (!inspected) return;
+  const [model, ids] = [inspected.model, [inspected.item.item_id]];
+  const [scored, similar] = await Promise.all([
+    call("v1/score", { user_id: user, model, candidates: ids, explain: true }),
+    call("v1/similar", { item_ids: ids, model, k: SIMILAR }),
+  ]);
+  const { items } = await call("console/labels", { item_ids: similar.items });
+  if (inspected !== state.inspected) return;
+  const score = scored.scores[0].toPrecision(3);
+  if (score !== inspected.scores.at(-1)) inspected.scores.push(score);
+  const passOver = state.demo && (() => attempt(() => showInVain(user, inspected.item)));
+  drawInspector({ ...inspected, signals: scored.signals?.[0], similar: items }, { choose, passOver, close: closeInspector });
+}
+
+function closeInspector() {
+  state.inspected = null;
+  $("inspector").hidden = true;
+}
+
 // Recording
+
+async function showInVain(user, item) {
+  await recordImpression(user, item.item_id);
+  if (user === state.wanted) await refresh(`an impression of ${titleOf(item)}`);
+}
 
 async function choose(item) {
   const [user, title] = [state.shown, titleOf(item)];
@@ -191,6 +244,10 @@ onSubmit("unlock", () => {
   attempt(start);
 });
 onSubmit("pick", () => visit(typedUser()));
+onSubmit("filter", () => {
+  state.filter = typedFilter();
+  refresh();
+});
 onSubmit("restrict", () => restrict($("candidates").value.split("\n").map((id) => id.trim()).filter(Boolean)));
 $("next").onclick = () => visit(state.users[(state.users.indexOf(state.wanted) + 1) % state.users.length]);
 $("narrow").ontoggle = () => !$("narrow").open && state.candidates && restrict([]);

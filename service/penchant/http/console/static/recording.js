@@ -1,4 +1,4 @@
-// The console's only write: an event that the user meant, stored once.
+// The console's only writes: an event that the user meant, stored once, and in the demo an impression.
 
 import { call } from "./api.js";
 import { $ } from "./views.js";
@@ -15,6 +15,10 @@ export async function record(user, item, now) {
   if (!unconfirmed.has(key)) unconfirmed.set(key, new Date(now).toISOString());
   await call("v1/events", { events: [{ user_id: user, item_id: item, timestamp: unconfirmed.get(key) }] });
   unconfirmed.delete(key);
+}
+
+export function recordImpression(user, item) {
+  return call("v1/impressions", { impressions: [{ user_id: user, items: [item] }] });
 }
 
 export function confirmed(user, title) {

@@ -14,7 +14,7 @@ export function element(tag, properties = {}, ...children) {
   return made;
 }
 
-const span = (className, ...children) => element("span", { className }, ...children);
+export const span = (className, ...children) => element("span", { className }, ...children);
 
 /** A colour for each category, which lets the eye follow a drifting interest. */
 function dot(category) {
@@ -24,11 +24,11 @@ function dot(category) {
   return made;
 }
 
-function name(item) {
+export function name(item) {
   return element("bdi", { className: "name", title: item.item_id }, titleOf(item));
 }
 
-const detail = (text) => element("bdi", { className: "detail", title: text }, text);
+export const detail = (text) => element("bdi", { className: "detail", title: text }, text);
 
 export function offer(item, choose) {
   return element("button", { className: "offer records", onclick: () => choose(item) }, dot(item.category), name(item));
@@ -90,13 +90,17 @@ function refusal({ info, error, tooLarge }, { ranker, shortlist, retry }) {
 function rowsRead({ info, history }, { events, rows }) {
   const counts = ({ behavior }) => !behavior || !info.behaviors || info.behaviors.includes(behavior);
   const kept = [...events.keys()].filter((at) => counts(events[at]));
+  const unread = new Set(kept);
   return history.map((item, step) => {
-    const at = kept[kept.length - history.length + step];
-    return events[at]?.item_id === item ? rows[at] : null;
+    // A model has an order of its own for the events of one time.
+    const time = events[kept[kept.length - history.length + step]]?.timestamp;
+    const at = kept.find((at) => unread.has(at) && events[at].timestamp === time && events[at].item_id === item);
+    unread.delete(at);
+    return rows[at];
   });
 }
 
-function rankedItem(ranking, place, read, { labels, choose }) {
+function rankedItem(ranking, place, read, { labels, choose, inspect }) {
   const item = labels.get(ranking.items[place]);
   const weights = ranking.attention?.[place] ?? [];
   const about = ranking.unknown_items.includes(item.item_id) ? "unknown to this model" : item.category;
@@ -108,7 +112,8 @@ function rankedItem(ranking, place, read, { labels, choose }) {
     span("score", ranking.scores[place].toPrecision(3)),
   );
   button.dataset.place = `${ranking.info.name}/${place}`;
-  const row = element("li", {}, button);
+  const more = { className: "inspect", ariaLabel: `Inspect ${titleOf(item)}`, title: "Signals and similar items" };
+  const row = element("li", {}, button, element("button", { ...more, onclick: () => inspect(ranking.info.name, item) }, "i"));
   if (!weights.length) return row;
 
   // DIN's weights are not normalised, and may be negative.
@@ -149,13 +154,14 @@ function heated(target, heat) {
   return target;
 }
 
-function footer({ info, stages, attention, history_length: steps, degraded }) {
+function footer({ info, stages, attention, history_length: steps, degraded, shortlist }) {
   const total = stages.reduce((sum, stage) => sum + stage.ms, 0);
   const times = [...stages, { name: "total ms", ms: total }].map((stage) =>
     element("div", {}, element("dt", {}, stage.name), element("dd", {}, stage.ms.toFixed(2))),
   );
   const notes = [
     degraded ? "The store is down or was emptied, so history is missing." : `Read ${steps} event${steps === 1 ? "" : "s"}.`,
+    shortlist && `Scored a shortlist of ${shortlist.toLocaleString("en")} items in full.`,
     attention && steps && "Strips are attention, oldest to newest: what moved the state, not causal contribution.",
     !attention && steps && "This model has no attention to show.",
     info.scores === "click_rate" ? "Scores are click rates." : "Scores rank items, and are not click rates.",
