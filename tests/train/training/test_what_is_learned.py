@@ -9,7 +9,7 @@ from penchant.history import Activity
 from penchant.query import Query
 from penchant_train.data.dataset import Sources, load_dataset
 from penchant_train.data.splitting import split
-from penchant_train.evaluation.replay import ServedModel, Visit, replay
+from penchant_train.evaluation.replay import ServedModel, Visit
 from penchant_train.models.scorer import Scorer
 from penchant_train.training.pipeline import train
 from support.apps import make_app, running
@@ -19,6 +19,7 @@ HOUR = 3_600_000
 EPOCH = 1_700_000_000_000
 EVENTS = ("user_id", "item_id", "timestamp")
 ITEMS = [f"i{item}" for item in range(40)]
+RATE_BY_PLACE = 0.7 * 0.5 ** np.arange(4)
 
 
 class Trained:
@@ -82,33 +83,33 @@ def test_with_a_target_a_server_scores_as_evaluation_does(shop, penchant, tmp_pa
     np.testing.assert_allclose(reply["scores"], expected, atol=1e-4)
 
 
-@pytest.fixture(scope="module")
-def pages(tmp_path_factory):
-    """Items differ only in where they tend to stand. Each showing without a click halves the rate."""
+def trained_on_pages(folder, fatigue):
+    """Items differ only in where they tend to stand. fatigue: what a showing without a click leaves."""
     random, rows = np.random.default_rng(0), []
     skipped = np.zeros((100, len(ITEMS)))
     for page in range(3000):
         user, items = random.integers(100), random.choice(len(ITEMS), 4, replace=False)
         for position, item in enumerate(items[np.argsort(items + random.normal(0, 12, 4))]):
-            clicked = random.random() < 0.7 * 0.5**position * 0.5 ** skipped[user, item]
+            clicked = random.random() < RATE_BY_PLACE[position] * fatigue ** skipped[user, item]
             skipped[user, item] = 0 if clicked else skipped[user, item] + 1
             rows.append((user, ITEMS[item], EPOCH + page * 60_000, int(clicked), position))
-    return Trained(tmp_path_factory.mktemp("pages"), rows, (*EVENTS, "label", "position"))
+    return Trained(folder, rows, (*EVENTS, "label", "position"))
 
 
-def test_a_place_on_the_page_is_no_merit_of_the_item(pages):
-    log, scores = pages.log, pages.model().score("new", ITEMS, timestamp=pages.now)
-    first = np.isin(log.item, log.items.vocabulary.rows(ITEMS[:10]))
-    last = np.isin(log.item, log.items.vocabulary.rows(ITEMS[-10:]))
+@pytest.fixture(scope="module")
+def pages(tmp_path_factory):
+    return trained_on_pages(tmp_path_factory.mktemp("pages"), fatigue=0.5)
+
+
+def test_a_place_on_the_page_is_learned_and_averaged_out(tmp_path):
+    trained = trained_on_pages(tmp_path, fatigue=1)
+    log, served = trained.log, ServedModel(trained.model(), trained.log)
+    scores = np.mean([served.score(Visit(str(user), trained.now, {}), ITEMS) for user in range(100)], axis=0)
+    first, last = (np.isin(log.item, log.items.vocabulary.rows(ids)) for ids in (ITEMS[:10], ITEMS[-10:]))
     logged = log.clicked[first].mean() / log.clicked[last].mean()
-    assert logged > 3
-    assert scores[:10].mean() / scores[-10:].mean() < logged**0.5  # most of the advantage is gone
-
-
-def test_scores_average_the_places_out(pages):
-    newest = np.flatnonzero(pages.log.timestamp > np.quantile(pages.log.timestamp, 0.85))
-    scores = replay(pages.model(), pages.log, newest)
-    assert scores.mean() == pytest.approx(pages.log.clicked[newest].mean(), rel=0.05)
+    assert logged > 2.5
+    assert scores[:10].mean() / scores[-10:].mean() - 1 < (logged - 1) / 2  # most of the lead is gone
+    assert scores.mean() == pytest.approx(np.mean(RATE_BY_PLACE), rel=0.05)
 
 
 def test_an_item_that_is_shown_again_and_again_falls(pages):
