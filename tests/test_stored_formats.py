@@ -8,12 +8,17 @@ import numpy as np
 import pytest
 
 from penchant import Model
-from penchant.history import Event, Item
+from penchant.history import Activity, Event, Item
+from penchant.query import Query
+from penchant.signals.counters import OVERALL, records_of
+from penchant.signals.credits import credits_of
 from penchant_train.export.publishing import export
 from penchant_train.models.scorer import Scorer
 from support.stores import BlockingStore
 
-FOLDERS = sorted((Path(__file__).parent / "stored").iterdir())
+STORED = Path(__file__).parent / "stored"
+MODELS = sorted(path.with_suffix("") for path in STORED.glob("*/*.pt"))
+NOW = 1_700_000_000_000
 REQUEST = {
     "user_id": "u1",
     "candidates": ["i3", "i4", "new"],
@@ -21,21 +26,41 @@ REQUEST = {
     "context": {"device": "phone", "hour": 7},
 }
 
-pytestmark = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 
-
-@pytest.mark.parametrize("kind", ["dien", "rtcn", "deepfm"])
-def test_bundles_and_checkpoints_give_the_scores_that_they_gave(folder, kind, tmp_path):
-    expected = json.loads((folder / "scores.json").read_text())[kind]
-    for bundle in (folder / kind, export(Scorer.load(folder / f"{kind}.pt"), tmp_path)):
+@pytest.mark.parametrize("model", MODELS, ids=lambda model: f"{model.parent.name}-{model.name}")
+def test_bundles_and_checkpoints_give_the_scores_that_they_gave(model, tmp_path):
+    expected = json.loads((model.parent / "scores.json").read_text())[model.name]
+    for bundle in (model, export(Scorer.load(model.with_suffix(".pt")), tmp_path)):
         for engine in ("fused", "onnx"):
             np.testing.assert_allclose(
                 Model.load(bundle, engine=engine).score(**REQUEST), expected, atol=1e-5
             )
 
 
-def test_a_sqlite_store_opens_whole(folder, tmp_path):
-    with BlockingStore(f"sqlite:///{shutil.copy(folder / 'store.sqlite', tmp_path)}") as store:
+def live_scores(model):
+    """Every signal has a value here, so a change in the meaning of any would show."""
+    pairs, is_event = np.arange(600) // 3, np.arange(600) % 3 == 2
+    credits = credits_of(pairs, NOW - 9000.0 * np.arange(600)[::-1], is_event, 1.8e6)
+    model.signals.reader.counters.put(
+        [*(f"i{n}" for n in range(5)), OVERALL], records_of(pairs % 5, 5, credits)
+    )
+    times = [NOW - 5_000_000, NOW - 70_000, NOW - 70_000]
+    activity = Activity(["view", "buy", "view"], times, ["i3", "i4", "i2"], [NOW - 5_001_000, *times[1:]])
+    query = Query(
+        "u1", REQUEST["candidates"], ["i3", "i2", "i7"], activity=activity, timestamp=NOW, explain=True
+    )
+    answer = model.answer(query)
+    assert not np.isnan(answer.signals[0]).any()
+    return answer.scores
+
+
+def test_live_signals_mean_what_they_meant():
+    expected = json.loads((STORED / "format-2" / "scores.json").read_text())["dien, live"]
+    np.testing.assert_allclose(live_scores(Model.load(STORED / "format-2" / "dien")), expected, atol=1e-5)
+
+
+def test_a_sqlite_store_opens_whole(tmp_path):
+    with BlockingStore(f"sqlite:///{shutil.copy(STORED / 'format-1' / 'store.sqlite', tmp_path)}") as store:
         assert store.everything() == [
             Event("u1", 1700000000000, "i1", "view"),
             Event("u1", 1700000001000, "i2"),

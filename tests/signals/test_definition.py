@@ -1,0 +1,100 @@
+"""The signals against cases worked out by hand, and the counters' algebra."""
+
+import numpy as np
+import pytest
+
+from penchant.bundle import SignalSettings
+from penchant.hashing import keys_of
+from penchant.history import Activity
+from penchant.query import Query
+from penchant.signals import DAY, HOUR, MINUTE
+from penchant.signals.counters import EMPTY, OVERALL, SPANS, ItemCounters, merged, records_of
+from penchant.signals.credits import Credits, credits_of
+from penchant.signals.measure import NAMES
+from penchant.signals.reader import SignalReader
+from penchant.vocabulary import Vocabulary
+
+NOW = 1_700_000_000_000
+ITEMS = Vocabulary(["a", "b", "c"])
+CATEGORIES = np.array([[0], [0], [2], [2], [3]], np.int32)  # "a" and "b" share one
+
+
+def signals_of(item, history=(), activity=None, rows=(), floor=0.0):
+    """rows: other users' (user, time, is_event) for the item "a"."""
+    settings = SignalSettings(base_rate=0.1, floors=[[floor] * SPANS] * 3)
+    read = SignalReader(settings, None, ITEMS, CATEGORIES.__getitem__)
+    if rows:
+        credits = credits_of(*map(np.array, zip(*rows, strict=True)), 30 * MINUTE)
+        read.counters.put(["a", OVERALL], records_of(np.zeros(len(rows), int), 1, credits))
+    query = Query("u", [item], history, activity=activity, timestamp=NOW)
+    return dict(zip(NAMES, np.exp(read(query, [item], ITEMS.rows([item]))[0][0]).tolist(), strict=True))
+
+
+def odds(clicked, shown, prior):
+    rate = (clicked + 5 * prior) / (shown + 5)
+    return rate / (1 - rate)
+
+
+def test_an_items_counts_halve_with_each_half_life():
+    found = signals_of(
+        "a", rows=[(user, NOW - 2 * HOUR, False) for user in range(8)] + [(0, NOW - 2 * HOUR, True)]
+    )
+    assert found["item_shown_2h"] == pytest.approx(1 + 4)
+    assert found["item_shown_15m"] == pytest.approx(1 + 8 / 2**8)
+    assert found["item_rate_2h"] == pytest.approx(odds(0.5, 4, 0.1), rel=1e-5)
+    assert found["item_age"] == pytest.approx(1 + 7200, rel=1e-5)
+
+
+def test_counters_below_the_trained_traffic_are_missing_and_not_zero():
+    found = signals_of("a", rows=[(0, NOW - DAY, False), (0, NOW - DAY, True)], floor=1)
+    assert all(np.isnan(value) for name, value in found.items() if name.startswith("item"))
+
+
+def test_a_click_counts_in_a_rate_only_within_the_window_of_its_impression():
+    shown = ["a", "b", "c"], [NOW - 3 * HOUR, NOW - HOUR, NOW - HOUR]
+    activity = Activity(["", ""], [NOW - 2 * HOUR, NOW - 50 * MINUTE], *shown)
+    found = signals_of("a", ["a", "b"], activity)
+    assert found["user_rate"] == pytest.approx(odds(1, 3, 0.1), rel=1e-5)
+    assert (found["pair_shown"], found["pair_events"], found["category_shown"]) == pytest.approx((1, 1, 2))
+    assert found["pair_last_shown"] == pytest.approx(1 + 3 * 3600, rel=1e-5)
+    assert found["category_last_event"] == pytest.approx(1 + 50 * 60, rel=1e-5)
+
+
+def test_plain_ids_give_counts_and_no_ages():
+    found = signals_of("a", ["a", "b", "a"])
+    assert found["pair_events"] == pytest.approx(2)
+    assert np.isnan([found["pair_last_event"], found["user_shown"], found["pair_shown"]]).all()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_records_add_up_in_any_order_and_a_repeated_row_counts_once(seed):
+    random = np.random.default_rng(seed)
+    pairs, times, is_event = (
+        random.integers(40, size=300),
+        random.integers(900, size=300) * MINUTE,
+        random.random(300) < 0.4,
+    )
+    credits = credits_of(pairs, times, is_event, 30 * MINUTE)
+    whole = records_of(pairs % 4, 4, credits)
+
+    again = random.permutation(np.r_[np.arange(300), np.arange(100)])
+    repeated = credits_of(pairs[again], times[again], is_event[again], 30 * MINUTE)
+    np.testing.assert_allclose(records_of(pairs[again] % 4, 4, repeated), whole)
+
+    total, part_of = np.tile(EMPTY, (5, 1)), random.integers(3, size=len(credits.rows))
+    for part in range(3):
+        total = merged(total, records_of(pairs % 4, 4, Credits(*(each[part_of == part] for each in credits))))
+    np.testing.assert_allclose(total, whole)
+
+
+def test_the_table_keeps_every_record_as_it_grows_and_forgets():
+    counters, ids = ItemCounters(), [f"i{at}" for at in range(500)]
+    records = np.tile(EMPTY, (500, 1))
+    records[:, 0] = np.arange(500) * DAY
+    for start in range(0, 500, 7):
+        counters.put(ids[start : start + 7], records[start : start + 7])
+    np.testing.assert_array_equal(counters.take(keys_of(ids)), records)
+    counters.forget_idle()
+    records[:409] = EMPTY
+    assert len(counters) == 91
+    np.testing.assert_array_equal(counters.take(keys_of(ids)), records)
