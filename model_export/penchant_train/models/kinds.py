@@ -26,6 +26,7 @@ class ModelKind:
     defaults: Settings = field(default_factory=dict)
     never_fitted: Settings = field(default_factory=dict)  # defaults that hold for every log
     on_sparse_logs: Settings = field(default_factory=dict)
+    on_very_sparse_catalogues: Settings = field(default_factory=dict)  # where whole lists are ranked
     most_dropout: float = 0.8
     steps: int = 3300  # optimiser steps after which a dense log gains little from more epochs
     equal_widths: bool = False  # items, users and the context are fields of one width
@@ -38,7 +39,8 @@ class ModelKind:
 
 
 KINDS = {
-    "dien": ModelKind("dien:Dien"),
+    # Wider vectors sharpen the top of a list there, and cost a little of the AUC over pairs.
+    "dien": ModelKind("dien:Dien", on_very_sparse_catalogues={"width": 256}),
     "rtcn": ModelKind(
         "rtcn:Rtcn",
         defaults={

@@ -21,6 +21,7 @@ from penchant_train.data.dataset import Dataset
 from penchant_train.models.kinds import KINDS, WITHOUT_AUXILIARY, ModelKind, kind_named
 
 FEW_NEIGHBOURS = 90  # of an item: for each of its events, the 20 or fewer before it in the history
+LARGE_CATALOGUE = 2_000, 100_000  # items: fewer need no wider vectors, and more would fill the memory
 LONGEST_FITTED_HISTORY = 200
 
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -132,6 +133,9 @@ def recipe_for_log(kind: str, dataset: Dataset, **choices: Any) -> Recipe:
     }
     if sparse:
         fitted |= traits.on_sparse_logs
+    ranks_lists = not dataset.has_impressions and choices.get("popularity_prior", True)
+    if sparsity > 0.9 and ranks_lists and LARGE_CATALOGUE[0] <= items <= LARGE_CATALOGUE[1]:
+        fitted |= traits.on_very_sparse_catalogues
     if dataset.kinds["user"]:
         if choices.get("user_width") == 0:
             raise UserError("--user-feature needs a user_width above 0")

@@ -147,8 +147,8 @@ class Scorer(nn.Module):
             own = self.signals(
                 torch.from_numpy(signals[None]), wanted[None], users, (contexts, np.zeros(1, int))
             )
-            parts = (part.numpy() for part in (own, values["logits"], self.prior[wanted]))
-            logits = torch.from_numpy(blend(*parts, is_repeat(signals)))
+            sequence, prior = values["logits"].numpy(), self.prior[wanted].numpy()
+            logits = torch.from_numpy(blend(own.numpy(), sequence, prior, is_repeat(signals)))
         logits = self.card.scale * logits + self.card.shift
         return values | {"scores": logits.sigmoid()}
 

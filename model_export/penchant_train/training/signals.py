@@ -64,6 +64,11 @@ class SignalFit:
         targets, candidates, labels = sample.targets[held], sample.candidates[held], sample.labels[held]
         sequence = validation.logits(targets, candidates) - self._shift
         prior, offsets = self._scorer.prior.cpu().numpy()[candidates], sample.offsets[held]
+        if self._scorer.recipe.position_bias:  # or the blend would scale up what is left of a place's effect
+            places = (
+                model.position(self._tensor(self._dataset.position[targets, None])).detach().cpu().numpy()
+            )
+            offsets = offsets + places - places.mean()
         for name, logits, repeats, rows in self._cases(model):
             parts = np.stack([logits, sequence, prior], 2)
             blend = fit_blend(parts[rows], repeats[rows], labels[rows], offsets[rows], self._shift)
