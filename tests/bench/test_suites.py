@@ -25,6 +25,7 @@ EXPECTED = {
     "shapes": [{18}],
     "corners": [{"default DIEN", "reference DIEN"}, *[{"DIEN", "DIEN, scan", "DIN", "GRU", "R-TCN"}] * 2],
     "scan": [{3, 6, 60}],
+    "signals": [{"without", "with"}],
     "http": [{"reference", "small"}, {6, 3}],
     "kinds": [{"reference", "small"}],
     "interfaces": [{"reference", "small"}] * 3 + [{1, 100}],

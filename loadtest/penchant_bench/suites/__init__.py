@@ -5,6 +5,7 @@ SUITES = {
     "shapes": "the same at other widths, history lengths and candidate counts",
     "corners": "what being serial costs: DIEN, its scan, DIN, a plain GRU and R-TCN",
     "scan": "the default DIEN with the scan, against the AUGRU",
+    "signals": "what live signals add to a request, with a million items",
     "http": "/v1/score beside plain FastAPI with Redis and ONNX Runtime",
     "kinds": "every kind of model, through Model.score and over HTTP",
     "interfaces": "/v2, explain, ranking, events, SQLite, Client and penchant score",
