@@ -112,7 +112,7 @@ def recipe_for_log(kind: str, dataset: Dataset, **choices: Any) -> Recipe:
     # Where events come in baskets, a history of the usual length would hold only a basket or two.
     baskets = 1 if dataset.has_impressions else max(1, round(dataset.basket_size() / 2))
     history_length = min(usual.history_length * baskets, LONGEST_FITTED_HISTORY)
-    longer = history_length / usual.history_length  # a step of the optimiser then waits for more of the GRU's
+    longer = history_length / usual.history_length  # longer windows need larger batches, and fewer of them
     batch_size = min(max(events // 320, 128) * round(longer**0.5), 2048)
     steps = math.ceil(events / batch_size)
     # A network overfits the items that it sees beside few others, and the fewer, the more it does.
@@ -149,7 +149,7 @@ def recipe_for_log(kind: str, dataset: Dataset, **choices: Any) -> Recipe:
     fitted |= traits.never_fitted
     recipe = recipe_for(kind, **fitted | choices)
     if sparse and recipe.auxiliary_weight and recipe.auxiliary_loss == "softmax":
-        # Scarce events are worth a second reading, where one vector is both read and scored.
+        # The backward loss gives item vectors more to learn from, if candidates share the history's.
         fitted |= {
             "backward_weight": float(traits.candidate_width is None),
             "auxiliary_negatives": 512,

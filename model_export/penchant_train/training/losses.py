@@ -164,8 +164,8 @@ class NextItemTerm:
                 (negatives * taste.unsqueeze(1)).sum(2)
             )
         else:
-            rivals = torch.addmm(self.offsets, taste, negatives.T)
-            losses = functional.softplus(LogSumExp.apply(rivals) - matches)
+            wrong = torch.addmm(self.offsets, taste, negatives.T)
+            losses = functional.softplus(LogSumExp.apply(wrong) - matches)
         return _mean(losses, tensor(self._real))
 
 

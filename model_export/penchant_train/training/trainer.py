@@ -32,6 +32,7 @@ from penchant_train.training.validation import Validation
 
 MOST_BEHAVIORS = 64
 TAKE_IN_PACE = 0.3
+FULL_EFFORT_SHARE = 0.1  # of the rows: fewer newest ones are taken in more gently
 AUC_NOISE = 0.004  # the standard error over a few thousand users
 
 
@@ -92,7 +93,9 @@ def fit(
 
     observer.say(f"Taking in the newest {len(held):,} rows.")
     admit(scorer, dataset, np.union1d(training, held))
-    take_in(scorer, dataset, training, held, int(run.best_epoch()["epoch"]))
+    # Many passes over a few rows would overfit them, and spoil the top of every list.
+    effort = min(1.0, len(held) / len(training) / FULL_EFFORT_SHARE) ** 0.7
+    take_in(scorer, dataset, training, held, math.ceil(effort * run.best_epoch()["epoch"]), effort)
     if signals:
         signals.take_in_newest(run.validation)
     elif dataset.has_impressions:
@@ -158,11 +161,13 @@ def prior_of(counts: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(np.log(np.maximum(counts, 1) / counts[counts > 0].mean())).float()
 
 
-def take_in(scorer: Scorer, dataset: Dataset, training: np.ndarray, held: np.ndarray, epochs: int) -> None:
+def take_in(
+    scorer: Scorer, dataset: Dataset, training: np.ndarray, held: np.ndarray, epochs: int, effort: float = 1
+) -> None:
     """As many passes over the newest rows as the rest had, with some older rows against forgetting."""
     everything, random = np.union1d(training, held), np.random.default_rng([scorer.recipe.seed, 1 << 21])
     objective = Objective(scorer, dataset, everything)
-    optimiser = Optimiser(scorer, Rates.of(scorer.recipe).times(TAKE_IN_PACE))
+    optimiser = Optimiser(scorer, Rates.of(scorer.recipe).times(TAKE_IN_PACE * effort))
     for epoch in range(epochs):
         recalled = random.random(dataset.users.vocabulary.size) < len(held) / max(len(training), 1)
         targets = np.union1d(held, training[recalled[dataset.user[training]]])

@@ -68,8 +68,8 @@ class RedisWriter:
             shown = [(page.timestamp, f"{item}\0{page.timestamp}") for page in pages for item in page.items]
             plan["newest event"] = ("ZRANGE", keys.events, -1, -1)
             plan["start counting"] = ("ZADD", keys.counted, "NX", write.first - 1, MARK)
-            for at, page in enumerate(write.impressions):
-                plan[f"page {at}"] = ("ZADD", keys.pages, page.timestamp, page_text(page))
+            for number, page in enumerate(write.impressions):
+                plan[f"page {number}"] = ("ZADD", keys.pages, page.timestamp, page_text(page))
             plan["shown"] = _zadd(keys.shown, shown)
         if events := write.events[::-1]:
             members = [(at := str(time), f"{item}\0{behavior}\0{at}") for _, time, item, behavior in events]
