@@ -33,12 +33,8 @@ class Blend(BaseModel):
     def __call__(
         self, signals: np.ndarray, sequence: np.ndarray, prior: np.ndarray, is_repeat: np.ndarray
     ) -> np.ndarray:
-        weights = self._table.take(is_repeat, axis=1)
+        weights = np.array([self.new, self.repeat], np.float32).T.take(is_repeat, axis=1)
         return weights[0] * signals + weights[1] * sequence + weights[2] * prior + weights[3]
-
-    @cached_property
-    def _table(self) -> np.ndarray:
-        return np.array([self.new, self.repeat], np.float32).T.copy()
 
     def shifted(self, shift: float) -> "Blend":
         new, repeat = ((*weights[:3], weights[3] + shift) for weights in (self.new, self.repeat))

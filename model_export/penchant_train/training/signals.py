@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from penchant.bundle import Blend
 from penchant.signals.measure import NAMES, is_repeat
 from penchant_train.data.signals import NEGATIVES, PLAIN_IDS, SignalLog
 from penchant_train.data.splitting import some_pages
@@ -70,8 +71,13 @@ class SignalFit:
             )
             offsets = offsets + places - places.mean()
         for name, logits, repeats, rows in self._cases(model):
-            parts = np.stack([logits, sequence, prior], 2)
+            # With no live popularity, only the prior orders a stranger's list, so it keeps its full share.
+            tied = name == "stale"
+            parts = np.stack([logits, sequence + prior, 0 * prior] if tied else [logits, sequence, prior], 2)
             blend = fit_blend(parts[rows], repeats[rows], labels[rows], offsets[rows], self._shift)
+            if tied:
+                new, repeat = ((own, both, both, shift) for own, both, _, shift in (blend.new, blend.repeat))
+                blend = Blend(new=new, repeat=repeat)
             setattr(settings, name, blend)
         own, repeats = self._predict(model, held, sample.complete), is_repeat(sample.complete[held])
 

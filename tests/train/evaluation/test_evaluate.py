@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from penchant_train.evaluation.holdout import Holdout, load_holdout
 from penchant_train.evaluation.measuring import measure_lists
 from penchant_train.evaluation.replay import ServedModel, Visit
 from penchant_train.training.pipeline import train
+from support.datasets import shop_sources
 
 DAY = 86_400
 
@@ -44,8 +46,13 @@ def run(*arguments):
 
 
 @pytest.fixture(scope="module")
-def dien():
-    return Model.load(demo.MODELS / "dien", engine="onnx", threads=1)
+def clicks(tmp_path_factory):
+    """A log of clicks alone, and an R-TCN without signals that was trained on all of it."""
+    folder = tmp_path_factory.mktemp("clicks")
+    sources = shop_sources(folder)
+    choices = {"epochs": 6, "history_length": 10, "horizon": 1, "reach": 0, "signals": False}
+    bundle = train(sources, "rtcn", folder, device="cpu", **choices)["bundle"]
+    return SimpleNamespace(events=sources.events, bundle=bundle, model=Model.load(bundle, threads=1))
 
 
 @pytest.fixture(scope="module")
@@ -179,37 +186,45 @@ def test_baselines_count_a_click_that_came_after_its_impression(tmp_path):
         assert clicked > 0.8 > 0.2 > skipped
 
 
-def test_top_n_is_that_of_the_served_ranking(dien):
-    holdout = load_holdout(Sources(demo.EVENTS))
+def test_top_n_is_that_of_the_served_ranking(clicks):
+    holdout = load_holdout(Sources(clicks.events))
     for case in draw_cases(holdout).wanting_new[:5]:
-        ranking, _ = dien.rank(case.visit.user_id, 1000, history=case.seen)
-        found = measure_lists(ServedModel(dien, holdout.log), [case]).new(np.ones(1))
+        ranking, _ = clicks.model.rank(case.visit.user_id, 1000, history=case.seen)
+        found = measure_lists(ServedModel(clicks.model, holdout.log), [case]).new(np.ones(1))
         assert found["MAP"] == approx(1 / (ranking.index(*case.new) + 1))
 
 
-def test_pairs_get_the_scores_of_the_python_api(dien, tmp_path):
-    log = load_dataset(Sources(demo.EVENTS))
+def test_pairs_get_the_scores_of_the_python_api(clicks, tmp_path):
+    log = load_dataset(Sources(clicks.events))
     users, items = log.users.vocabulary, log.items.vocabulary
-    seen = {user: list(map(items.id_at, log.item[log.user == users.row(user)])) for user in users.ids}
-    pairs = dict(zip(seen, np.reshape(dien.catalogue.vocabulary.ids[: 2 * len(seen)], (-1, 2)), strict=True))
+    seen = {user: list(map(items.id_at, log.item[log.user == users.row(user)])) for user in users.ids[:24]}
+    pairs = dict(
+        zip(seen, np.reshape(clicks.model.catalogue.vocabulary.ids[: 2 * len(seen)], (-1, 2)), strict=True)
+    )
     lines = [f"{user},{positive},{negative}" for user, (positive, negative) in pairs.items()]
     (tmp_path / "pairs.csv").write_text("\n".join(["user_id,positive,negative", *lines]))
-    scores = np.concatenate([dien.score(user, pair, history=seen[user]) for user, pair in pairs.items()])
+    scores = np.concatenate(
+        [clicks.model.score(user, pair, history=seen[user]) for user, pair in pairs.items()]
+    )
 
-    found = evaluate([dien], Sources(demo.EVENTS), pairs=tmp_path / "pairs.csv").click[GIVEN].overall["model"]
+    found = (
+        evaluate([clicks.model], Sources(clicks.events), pairs=tmp_path / "pairs.csv")
+        .click[GIVEN]
+        .overall["model"]
+    )
 
     assert found["AUC"].value == approx(roc_auc_score([1, 0] * len(pairs), scores))
     assert found["log loss"].value == approx(log_loss([1, 0] * len(pairs), scores), rel=1e-5)
 
 
-def test_the_command_prints_tables_or_json_and_warns_on_stderr():
-    start = int(np.quantile(load_dataset(Sources(demo.EVENTS)).timestamp, 0.9))
-    command = [demo.MODELS / "rtcn", "--events", demo.EVENTS, "--users", 20, "--test-from", start]
+def test_the_command_prints_tables_or_json_and_warns_on_stderr(clicks):
+    start = int(np.quantile(load_dataset(Sources(clicks.events)).timestamp, 0.9))
+    command = [clicks.bundle, "--events", clicks.events, "--users", 100, "--test-from", start]
     tables, as_json = run(*command), run(*command, "--json")
     found = json.loads(as_json.stdout)
     assert "overlap the period" in tables.stderr and "popularity prior" in tables.stderr
     assert set(found["click"]) == {BY_POPULARITY, UNIFORM}
-    assert sum(group["users"] for group in found["click"][UNIFORM]["by_history_length"].values()) == 20
+    assert sum(group["users"] for group in found["click"][UNIFORM]["by_history_length"].values()) == 100
     ours, popular = (found["top_n"]["overall"][name]["MAP"] for name in ("model", "popularity"))
     assert popular["high"] < ours["low"] < ours["value"] < ours["high"]
     assert f"{ours['value']:.4f} ({ours['low']:.4f}-{ours['high']:.4f})" in tables.stdout
@@ -276,8 +291,8 @@ def test_a_bad_start_is_refused(flags, message):
         run(demo.MODELS / "rtcn", "--events", demo.EVENTS, *flags)
 
 
-def test_new_items_are_misses_until_an_items_file_adds_them(tmp_path):
-    model = Model.load(demo.MODELS / "rtcn", threads=1)
+def test_new_items_are_misses_until_an_items_file_adds_them(clicks, tmp_path):
+    model = Model.load(clicks.bundle, threads=1)
     events = log_file(tmp_path / "e.csv", f"u,{model.catalogue.vocabulary.ids[0]},1 u,new,2")
     (tmp_path / "items.csv").write_text("item_id,category\nnew,Coffee")
     without, added = (
