@@ -48,6 +48,7 @@ class SignalSettings(BaseModel):
     clicks_only: Blend = Blend()  # when impressions have stopped arriving
     plain_ids: Blend = Blend()  # when the caller gives the history, and nothing else is known of the user
     stale: Blend = Blend()  # when the items' counters are too quiet to be read at all
+    no_store: Blend | None = None  # stale, and with plain ids; by default as stale
 
 
 class HeadToHead(BaseModel):

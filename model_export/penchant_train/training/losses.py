@@ -47,9 +47,14 @@ class Objective:
         each = iter(vectors)
         return {name: term.loss(state, *(next(each) for _ in term.rows)) for name, term in terms.items()}
 
-    def encode(self, batch: Batch, *candidates: np.ndarray) -> tuple[Values, list[Tensor]]:
+    def encode(
+        self, batch: Batch, *candidates: np.ndarray, plain: bool = False
+    ) -> tuple[Values, list[Tensor]]:
+        """plain: as if a caller had sent bare ids"""
         codes = None if self._step_codes is None else self._step_codes[batch.places]
-        if codes is not None and self.scorer.training:
+        if codes is not None and plain:
+            codes[:] = NOT_GIVEN
+        elif codes is not None and self.scorer.training:
             codes[torch.rand(len(codes)).numpy() < PLAIN_HISTORIES] = NOT_GIVEN
         contexts = self._contexts, batch.targets
         return self.scorer.encode(batch.users, batch.history, codes, batch.length, contexts, *candidates)

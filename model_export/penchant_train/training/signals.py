@@ -16,7 +16,7 @@ from penchant_train.models.signals import SignalModel
 from penchant_train.training.blending import fit_blend
 from penchant_train.training.losses import Objective
 from penchant_train.training.optimiser import Optimiser, Rates
-from penchant_train.training.validation import Validation, shift_for
+from penchant_train.training.validation import Validation, shift_for, slope_for
 
 # Epochs and rates. Validation picks one: a log of news gains from the longer, and others overfit in it.
 SCHEDULES = (3, Rates(4e-3, 2e-3, 4e-3, decay=0.1)), (6, Rates(8e-3, 1e-3, 8e-3, decay=0.15))
@@ -79,6 +79,8 @@ class SignalFit:
                 new, repeat = ((own, both, both, shift) for own, both, _, shift in (blend.new, blend.repeat))
                 blend = Blend(new=new, repeat=repeat)
             setattr(settings, name, blend)
+        if settings.base_rate:
+            self._fit_no_store(validation)
         own, repeats = self._predict(model, held, sample.complete), is_repeat(sample.complete[held])
 
         drawn = slice(1 + NEGATIVES)  # the user's own items are harder negatives than the figures are for
@@ -110,11 +112,20 @@ class SignalFit:
             for rows in (held, everything)
         )
         passing = float(np.clip(recent - overall, -DAILY_SWING, DAILY_SWING))
+        self._fit_no_store(validation, settings.no_store.new[1] if settings.no_store else None)
         for name, logits, repeats, rows in self._cases(model):
             blend, labels = getattr(settings, name), sample.labels[held][rows]
             if labels.any() and not labels.all():
                 blended = blend(logits, sequence, np.zeros_like(logits), repeats)
                 setattr(settings, name, blend.shifted(shift_for(labels.mean(), blended[rows]) - passing))
+
+    def _fit_no_store(self, validation: Validation, slope: float | None = None) -> None:
+        """The sequence model alone. The signals left are counts that grow with time, and inflate scores."""
+        sample, held = self._sample, self._held
+        sequence = validation.logits(sample.targets[held], sample.candidates[held], plain=True) - self._shift
+        slope = slope or slope_for(sequence, sample.labels[held])
+        alone = 0.0, slope, 0.0, shift_for(validation.recent_rate(), slope * sequence)
+        self._settings.no_store = Blend(new=alone, repeat=alone)
 
     def _cases(self, model: SignalModel) -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:
         """Each blend's name, the held targets' logits and repeats, [M, K], and which targets it is for."""

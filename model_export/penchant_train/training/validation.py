@@ -66,7 +66,7 @@ class Validation:
         shift = float(fit.intercept_[0] + (fit.coef_[0, 0] - scale) * logits.mean())
         metrics = {}
         if dataset.has_impressions:
-            shift = shift_for(self._recent_rate(), scale * logits)
+            shift = shift_for(self.recent_rate(), scale * logits)
             metrics = self.figures(self.targets, scale * logits + shift, labels)
         scorer.card.scale, scorer.card.shift = scale, scale * self._objective.shift + shift
         return metrics
@@ -77,9 +77,9 @@ class Validation:
             self._objective.scorer.card,
             self.logits(self.targets, self.dataset.item[self.targets, None]),
         )
-        card.shift = shift_for(self._recent_rate(), card.scale * (logits - self._objective.shift))
+        card.shift = shift_for(self.recent_rate(), card.scale * (logits - self._objective.shift))
 
-    def _recent_rate(self) -> float:
+    def recent_rate(self) -> float:
         """The validation rows' click rate, steadied by earlier rows where clicks are few."""
         dataset, own = self.dataset, self.dataset.clicked[self.targets]
         rows = np.flatnonzero(dataset.shown)
@@ -98,14 +98,14 @@ class Validation:
         return rows, dataset.clicked[targets, None] & (np.arange(rows.shape[1]) == 0)
 
     @torch.no_grad()
-    def logits(self, targets: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+    def logits(self, targets: np.ndarray, candidates: np.ndarray, plain: bool = False) -> np.ndarray:
         """The sequence model's, without the prior. targets: [M] ascending; candidates: [M, K] rows"""
         objective, logits = self._objective, np.empty(candidates.shape)
         objective.scorer.eval()
         size = 2048 if self.dataset.has_impressions else 128
         for batch in serving_batches(self.dataset, targets, objective.recipe.history_length, size):
             places = targets.searchsorted(batch.targets)
-            state, [vectors] = objective.encode(batch, candidates[places])
+            state, [vectors] = objective.encode(batch, candidates[places], plain=plain)
             scored = objective.logits(state, np.indices(batch.live.shape)[1], vectors)
             logits[places[batch.live]] = scored.cpu().numpy()[batch.live]
         return logits
@@ -115,3 +115,10 @@ def shift_for(rate: float, logits: np.ndarray) -> float:
     """What to add to the logits for their mean probability to be `rate`."""
     reach = np.abs(logits).max() + 50
     return brentq(lambda shift: expit(logits + shift).mean() - rate, -reach, reach)
+
+
+def slope_for(logits: np.ndarray, labels: np.ndarray) -> float:
+    """What to multiply the logits by for them to be as sure as the labels allow."""
+    return max(
+        float(LogisticRegression().fit(logits.reshape(-1, 1), labels.ravel()).coef_[0, 0]), LEAST_SCALE
+    )

@@ -66,11 +66,9 @@ class SignalReader:
                 now, self.attribution, self._settings.base_rate, knows_shown, impressions_flow, events_flow
             ),
         )
+        settings, knows_user = self._settings, knows_shown if uses_shown else query.activity is not None
         if not events_flow:
-            return signals, self._settings.stale
-        if not (knows_shown if uses_shown else query.activity):
-            return signals, self._settings.plain_ids
-        return (
-            signals,
-            self._settings.clicks_only if uses_shown and not impressions_flow else self._settings.complete,
-        )
+            return signals, settings.stale if knows_user else settings.no_store or settings.stale
+        if not knows_user:
+            return signals, settings.plain_ids
+        return signals, settings.clicks_only if uses_shown and not impressions_flow else settings.complete
