@@ -102,6 +102,13 @@ class Dataset:
         return bool(self.position.any())
 
     @cached_property
+    def stored_impressions(self) -> np.ndarray:
+        """[N] bool: `shown`, with a user's item of one time only once, as a store holds it."""
+        keys = self.user, self.timestamp, self.item
+        repeated = np.all([np.diff(column, prepend=-1) == 0 for column in keys], axis=0)
+        return self.shown & ~(repeated & np.roll(self.shown, 1))
+
+    @cached_property
     def is_target(self) -> np.ndarray:
         """[N] the rows that a model can learn from, or be judged on."""
         return self.shown if self.has_impressions else self.clicked

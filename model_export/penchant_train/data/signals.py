@@ -8,7 +8,7 @@ from penchant.bundle import SignalSettings
 from penchant.hashing import keys_of
 from penchant.signals import ATTRIBUTION_MINUTES, DAY, EVENT_WINDOW, MINUTE
 from penchant.signals.counters import EMPTY, SPANS, add_credits
-from penchant.signals.credits import credits_of
+from penchant.signals.credits import Credits, credits_of
 from penchant.signals.measure import faded
 from penchant.signals.replay import Pages, Stream, replay
 from penchant.vocabulary import RESERVED
@@ -16,6 +16,7 @@ from penchant_train.data.dataset import Dataset
 
 NEGATIVES, OWN_NEGATIVES = 8, 3  # for each click without impressions: from all items, and from the user's own
 QUIET = 0.25  # of the log's quietest traffic: below this, counters are unlike any that training saw
+ATTRIBUTION = ATTRIBUTION_MINUTES * MINUTE
 LEAST_ROWS = 10.0
 
 # How callers fall short. Each row says what is withheld, in the order of `Pages.withheld`.
@@ -36,14 +37,21 @@ class SignalSample:
     shortfalls: np.ndarray  # [M] what `partial` lacks, as a row of WITHHELD
 
 
+def log_credits(dataset: Dataset, events: np.ndarray) -> Credits:
+    """What a log's impressions and these of its rows add to the items' counters, by place in the log."""
+    shown = np.flatnonzero(dataset.stored_impressions)
+    rows = np.r_[shown, events]
+    is_event = np.arange(len(rows)) >= len(shown)
+    credits = credits_of(dataset.pairs()[rows], dataset.timestamp[rows], is_event, ATTRIBUTION)
+    return credits._replace(rows=rows[credits.rows])
+
+
 class SignalLog:
     def __init__(self, dataset: Dataset, categories: np.ndarray) -> None:
         """categories: [item rows, CATEGORIES_OF_ITEM]"""
         self._dataset, self._categories = dataset, categories
         self._keys = keys_of([""] * RESERVED + dataset.items.vocabulary.ids)
-        pairs, times = dataset.pairs(), dataset.timestamp.astype(float)
-        repeated = (np.diff(pairs, prepend=-1) == 0) & (np.diff(times, prepend=0) == 0)
-        is_shown = dataset.shown & ~(repeated & np.roll(dataset.shown, 1))  # a store holds it once
+        times, is_shown = dataset.timestamp.astype(float), dataset.stored_impressions
         self._shown_ranges = dataset.earlier(np.cumsum(is_shown) - is_shown)
         shown, events = np.flatnonzero(is_shown), np.flatnonzero(dataset.in_history)
         predicted = np.array([dataset.target in (None, name) for name in dataset.behavior.values])
@@ -51,10 +59,8 @@ class SignalLog:
             Stream(dataset.item[rows].astype(np.int64), times[rows], predicted[dataset.behavior.codes[rows]])
             for rows in (shown, events)
         )
-        rows = np.r_[shown, events]
-        self._attribution = ATTRIBUTION_MINUTES * MINUTE
-        credits = credits_of(pairs[rows], times[rows], np.arange(len(rows)) >= len(shown), self._attribution)
-        self._credits = credits._replace(rows=dataset.item[rows[credits.rows]].astype(np.int64))
+        credits = log_credits(dataset, events)
+        self._credits = credits._replace(rows=dataset.item[credits.rows].astype(np.int64))
         base_rate = dataset.clicked[dataset.shown].mean() if dataset.has_impressions else 0
         self.settings = SignalSettings(base_rate=base_rate, floors=self._floors().tolist())
 
@@ -112,7 +118,7 @@ class SignalLog:
             self._keys,
             self._categories,
             np.array(self.settings.floors),
-            self._attribution,
+            ATTRIBUTION,
             self.settings.base_rate,
         )
         return signals.reshape(*candidates.shape, -1)

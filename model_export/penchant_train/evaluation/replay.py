@@ -10,10 +10,10 @@ import numpy as np
 from penchant.history import Activity, Attributes
 from penchant.model import Model
 from penchant.query import Query
-from penchant.signals import ATTRIBUTION_MINUTES, MINUTE
 from penchant.signals.counters import OVERALL, ItemCounters, records_of
-from penchant.signals.credits import Credits, credits_of
+from penchant.signals.credits import Credits
 from penchant_train.data.dataset import Dataset
+from penchant_train.data.signals import log_credits
 
 
 class Visit(NamedTuple):
@@ -82,9 +82,8 @@ class Timeline:
 
     def __init__(self, log: Dataset, events: np.ndarray) -> None:
         """events: [N] bool, the rows that enter histories."""
-        repeated = np.all([np.diff(c, prepend=-1) == 0 for c in (log.user, log.timestamp, log.item)], axis=0)
         self.events = UserRows(log, events)
-        self.shown = UserRows(log, log.shown & ~(repeated & np.roll(log.shown, 1)))
+        self.shown = UserRows(log, log.stored_impressions)
         self._log, self._ids = log, item_ids(log)
         self._counters, self._counted = ItemCounters(), 0
 
@@ -106,10 +105,7 @@ class Timeline:
 
     @cached_property
     def _credits(self) -> Credits:
-        log, rows = self._log, np.r_[self.shown.rows, self.events.rows]
-        is_event = np.arange(len(rows)) >= len(self.shown.rows)
-        credits = credits_of(log.pairs()[rows], log.timestamp[rows], is_event, ATTRIBUTION_MINUTES * MINUTE)
-        return credits._replace(rows=rows[credits.rows])
+        return log_credits(self._log, self.events.rows)
 
 
 class ServedModel:

@@ -41,7 +41,7 @@ class SignalFit:
     def __init__(self, objective: Objective, log: SignalLog, training: np.ndarray, held: np.ndarray) -> None:
         self._scorer, self._dataset, self._shift = objective.scorer, objective.dataset, objective.shift
         scorer, dataset = self._scorer, self._dataset
-        self._settings = log.settings
+        self._settings, self._tensor = log.settings, objective.tensor
         self._random = np.random.default_rng([scorer.recipe.seed, 1 << 20])
         most_training, most_held = MOST_TARGETS[dataset.has_impressions]
         training = some_pages(dataset, training, most_training, self._random)
@@ -192,6 +192,3 @@ class SignalFit:
         targets = self._sample.targets[batch]
         items, users = self._sample.candidates[batch], self._dataset.user[targets]
         return model(self._tensor(signals), items, users, (self._contexts, targets))
-
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._scorer.prior.device)
