@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from penchant.atomic import atomic_write
+from penchant.system.atomic import atomic_write
 
 WRITER = """
 import sys, pathlib
-from penchant.atomic import atomic_write
+from penchant.system.atomic import atomic_write
 with atomic_write(pathlib.Path(sys.argv[1])) as draft:
     draft.write_text("half")
     print(flush=True)

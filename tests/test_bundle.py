@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from penchant import Model
-from penchant.bundle import MANIFEST, Bundle
+from penchant.bundles.bundle import MANIFEST, Bundle
+from penchant.bundles.repository import versions
+from penchant.bundles.repository.publishing import model_folder, publish
 from penchant.errors import BundleError, UserError
-from penchant.repository import versions
-from penchant.repository.publishing import model_folder, publish
 from support.bundles import publish_random
 
 

@@ -4,9 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from penchant import Model
+from penchant.bundles.features import BLANK, UNSEEN, Feature
 from penchant.errors import UserError
-from penchant.features import BLANK, UNSEEN, Feature
-from penchant.history import Item
+from penchant.records.history import Item
 from penchant_train.data.columns import fit_feature
 from penchant_train.data.dataset import Sources
 from penchant_train.data.entities import Column

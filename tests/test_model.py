@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from penchant import Model
-from penchant.cpus import available_cpus
+from penchant.catalogue.large_vocabulary import LargeVocabulary
+from penchant.catalogue.vocabulary import Vocabulary
 from penchant.errors import BundleError, UserError
-from penchant.history import Item
-from penchant.large_vocabulary import LargeVocabulary
-from penchant.query import Query
-from penchant.vocabulary import Vocabulary
+from penchant.records.history import Item
+from penchant.scoring.query import Query
+from penchant.system.cpus import available_cpus
 from penchant_train.export.publishing import export
 from penchant_train.models.random_weights import random_scorer
 from support.bundles import publish_random

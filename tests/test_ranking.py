@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from penchant import Model
 from penchant.errors import TooMuchWork, UserError
-from penchant.history import DELETED, Item
-from penchant.query import Query
+from penchant.records.history import DELETED, Item
+from penchant.scoring.query import Query
 from support.bundles import publish_random
 
 ITEMS = [f"i{item}" for item in range(200)]

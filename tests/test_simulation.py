@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from penchant.datafiles.database import connect, literal
+from penchant.files.database import connect, literal
 from penchant.simulation import Shop, write
 
 

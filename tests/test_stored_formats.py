@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from penchant import Model
-from penchant.history import Activity, Event, Item
-from penchant.query import Query
+from penchant.records.history import Activity, Event, Item
+from penchant.scoring.query import Query
 from penchant.signals.counters import OVERALL, records_of
 from penchant.signals.credits import credits_of
 from penchant_train.export.publishing import export

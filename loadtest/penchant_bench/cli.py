@@ -20,7 +20,7 @@ from penchant_bench.suites import SUITES, USUAL, WITH_REDIS
 from penchant_train.evaluation.cli import Features, Items
 
 if TYPE_CHECKING:
-    from penchant.datafiles import Layout
+    from penchant.files import Layout
 
 app = typer.Typer()
 WITH_OWN_FLAGS = {
@@ -105,7 +105,7 @@ def clicks(
     out: Annotated[Path, typer.Option(metavar="FOLDER", help="For the report.")] = Path("bench-report"),
 ) -> None:
     """Compare Penchant with LightGBM on a log of impressions."""
-    from penchant.reporting.report import Report
+    from penchant.reports.report import Report
     from penchant_bench.clicks import run
     from penchant_bench.run import check_writable
     from penchant_train.data.dataset import Sources

@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 
 from penchant import Client, Model
-from penchant.bundle import Blend
+from penchant.bundles.bundle import Blend
 from penchant.cli.ingesting import ingest_files
-from penchant.datafiles.paths import find_files
 from penchant.errors import UserError
-from penchant.query import Query
-from penchant.reporting.report import Row, Section, Table
-from penchant.reporting.timing import usable_cores
+from penchant.files.reading.paths import find_files
+from penchant.reports.report import Row, Section, Table
+from penchant.reports.timing import usable_cores
+from penchant.scoring.query import Query
 from penchant.signals import DAY
 from penchant.stores import StoreOptions, open_store
 from penchant_bench.peers import boosted_trees

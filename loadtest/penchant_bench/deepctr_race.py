@@ -22,8 +22,8 @@ import typer
 from threadpoolctl import threadpool_limits
 
 from penchant.errors import UserError
-from penchant.model import Model
-from penchant.reporting.report import Row, Table
+from penchant.reports.report import Row, Table
+from penchant.scoring.model import Model
 from penchant_bench.peers.deepctr_dien import DeepCtrPeer
 from penchant_train.data.dataset import Dataset, Sources
 from penchant_train.evaluation.cases import GIVEN, Case, draw_cases

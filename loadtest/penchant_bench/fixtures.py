@@ -15,8 +15,8 @@ import torch
 from redis import Redis
 from threadpoolctl import threadpool_limits
 
-from penchant.history import Event
-from penchant.reporting.timing import pinned, usable_cores
+from penchant.records.history import Event
+from penchant.reports.timing import pinned, usable_cores
 from penchant.stores import StoreOptions, open_store
 from penchant_bench.peers.graphs import hand_split
 from penchant_bench.peers.server import KEY_PREFIX

@@ -18,7 +18,7 @@ from typing import IO, NamedTuple, Self
 import psutil
 
 from penchant.errors import Unavailable, UserError
-from penchant.reporting.timing import pinned
+from penchant.reports.timing import pinned
 
 PENCHANT = (sys.executable, "-m", "penchant")
 MEGABYTE = 1e6

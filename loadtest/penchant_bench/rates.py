@@ -12,8 +12,8 @@ import numpy as np
 import orjson
 
 from penchant.errors import Unavailable
-from penchant.reporting.report import Row
-from penchant.reporting.timing import interleave
+from penchant.reports.report import Row
+from penchant.reports.timing import interleave
 from penchant_bench.generator import Generator, Target, TimedReply, post
 from penchant_bench.processes import Server
 from penchant_bench.workloads import Request

@@ -14,7 +14,7 @@ from sklearn.metrics import roc_auc_score
 
 from penchant import Model
 from penchant.errors import UserError
-from penchant.reporting.report import Row, Section, Table
+from penchant.reports.report import Row, Section, Table
 from penchant_train.data.dataset import Sources
 from penchant_train.evaluation.evaluate import add_new_items
 from penchant_train.evaluation.holdout import load_holdout

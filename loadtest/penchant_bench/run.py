@@ -8,8 +8,8 @@ from pathlib import Path
 from time import perf_counter
 
 from penchant.errors import Unavailable, UserError
-from penchant.reporting.report import Report
-from penchant.reporting.timing import Disagreement
+from penchant.reports.report import Report
+from penchant.reports.timing import Disagreement
 from penchant_bench.fixtures import Fixtures
 
 

@@ -6,9 +6,9 @@ from statistics import median
 from typing import NamedTuple
 
 from penchant import Model
-from penchant.query import Answer, Query
-from penchant.reporting.report import Plot, Row, Table
-from penchant.reporting.timing import check_agreement, interleave
+from penchant.reports.report import Plot, Row, Table
+from penchant.reports.timing import check_agreement, interleave
+from penchant.scoring.query import Answer, Query
 from penchant_bench.fixtures import Fixtures
 from penchant_bench.workloads import Shape, draw_requests
 

@@ -12,7 +12,7 @@ from penchant_train.evaluation import cli as quality
 from penchant_train.models.kinds import KINDS
 
 if TYPE_CHECKING:
-    from penchant.datafiles import Layout
+    from penchant.files import Layout
 
 app = typer.Typer()
 app.add_typer(quality.app)
@@ -138,7 +138,7 @@ def train(
 @app.command()
 def export(checkpoint: Path, out: Out, name: Name = None, force: Force = False) -> None:
     """Publish a checkpoint that `train` saved."""
-    from penchant.repository.storage import storage_of
+    from penchant.bundles.repository.storage import storage_of
     from penchant_train.export.publishing import export
     from penchant_train.models.scorer import Scorer
 
@@ -168,7 +168,7 @@ def import_checkpoint(
 
 def _report(bundle: Path | str, **more: Any) -> None:
     """Print what was made, and exit 3 if it is held back."""
-    from penchant.repository.layout import address
+    from penchant.bundles.repository.layout import address
     from penchant_train.export.gate import raise_if_held, verdict_in
 
     bundle = Path(bundle)

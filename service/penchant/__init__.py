@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from penchant.client import Client
     from penchant.http.app import create_app
-    from penchant.model import Model
+    from penchant.scoring.model import Model
 
 __all__ = ["Client", "Model", "create_app"]
-_MODULES = {"Client": "client", "Model": "model", "create_app": "http.app"}
+_MODULES = {"Client": "client", "Model": "scoring.model", "create_app": "http.app"}
 
 
 def __getattr__(name: str) -> Any:

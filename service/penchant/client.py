@@ -14,9 +14,9 @@ import httpx
 import orjson
 
 from penchant.errors import Unavailable, UserError
-from penchant.history import Attributes
-from penchant.ids import as_id
-from penchant.timestamps import Time, Timestamps
+from penchant.records.history import Attributes
+from penchant.records.ids import as_id
+from penchant.records.timestamps import Time, Timestamps
 
 Id = str | int
 

@@ -170,7 +170,7 @@ class Shop:
 
 def write(path: str | Path, columns: Columns) -> Path:
     """Write a .parquet or a .csv file."""
-    from penchant.datafiles.database import connect, literal
+    from penchant.files.database import connect, literal
 
     with connect() as db:
         db.register("simulated", columns)

@@ -8,9 +8,9 @@ from datetime import date, timedelta
 import pytest
 
 from penchant.cli import ingesting, main
-from penchant.datafiles import connect, read_items
-from penchant.datafiles.catalogue_dump import write_catalogue
-from penchant.history import Event, Item
+from penchant.files import connect, read_items
+from penchant.files.dumps.catalogue import write_catalogue
+from penchant.records.history import Event, Item
 from support.redis_groups import cluster
 from support.stores import BlockingStore
 

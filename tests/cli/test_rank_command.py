@@ -7,7 +7,7 @@ import time
 import duckdb
 import pytest
 
-from penchant.history import Event, Item
+from penchant.records.history import Event, Item
 from support.apps import make_app, running
 from support.bundles import publish_random
 from support.datasets import write_csv

@@ -7,8 +7,8 @@ import pytest
 from typer.testing import CliRunner
 
 from penchant.cli.data import app
-from penchant.history import Event, Impression
-from penchant.results.statistics import Arm, difference, rate_interval
+from penchant.records.history import Event, Impression
+from penchant.reports.results.statistics import Arm, difference, rate_interval
 from penchant.signals import DAY, HOUR
 from support.stores import BlockingStore
 

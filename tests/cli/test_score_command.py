@@ -7,7 +7,7 @@ import subprocess
 import numpy as np
 
 from penchant import Model
-from penchant.history import Event, Item
+from penchant.records.history import Event, Item
 from penchant.stores import open_store
 from support.servers import PENCHANT, environment, flags
 

@@ -9,14 +9,14 @@ import pytest
 import torch
 
 from penchant import Model
-from penchant.bundle import Bundle
+from penchant.bundles.bundle import Bundle
 from penchant.engines.cpu_kernel import INTEGER_PRODUCTS
 from penchant.engines.cuda.driver import why_no_gpu
 from penchant.engines.cuda.onnx import BucketedEngine, why_no_provider
 from penchant.engines.cuda.plan import Blocks
 from penchant.engines.stage_weights import attention_weights, evolution_weights
 from penchant.errors import UserError
-from penchant.model import PROBE_TOLERANCE
+from penchant.scoring.model import PROBE_TOLERANCE
 from penchant_train.export.publishing import export
 from support import formulas, simulator
 from support.conformance import (

@@ -14,14 +14,14 @@ import pytest
 import torch
 
 from penchant import Model, engines
-from penchant.bundle import MANIFEST, Bundle
+from penchant.bundles.bundle import MANIFEST, Bundle
 from penchant.engines import split
 from penchant.engines.cuda import driver
 from penchant.engines.cuda.onnx import BoundGraph, BucketedEngine
 from penchant.engines.cuda.plan import plan_for
 from penchant.engines.onnx import OnnxEngine
 from penchant.errors import BundleError, DeviceFault, DeviceFull, UserError
-from penchant.query import Query
+from penchant.scoring.query import Query
 from penchant.serving.live_counters import LiveCounters
 from penchant.serving.model_registry import ModelRegistry
 from penchant.serving.settings import Settings

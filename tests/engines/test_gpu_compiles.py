@@ -7,7 +7,7 @@ import sys
 import onnx
 import pytest
 
-from penchant.bundle import Bundle
+from penchant.bundles.bundle import Bundle
 from penchant.engines.cuda.plan import ATTENTION_REGISTERS, WIDEST_HEAD, WIDEST_STATE, Blocks, plan_for
 from penchant_train.models.random_weights import REFERENCE
 from support.bundles import publish_random

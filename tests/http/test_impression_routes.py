@@ -8,8 +8,8 @@ import pytest
 
 from penchant.cli.dumping import dump_files
 from penchant.cli.ingesting import ingest_files
-from penchant.datafiles import Layout
-from penchant.history import Event, Impression
+from penchant.files import Layout
+from penchant.records.history import Event, Impression
 from penchant.signals import DAY, MINUTE
 from penchant.stores import StoreOptions, open_store
 from penchant.stores.deletions import Deletions

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from penchant.ids import check_id, check_ids
+from penchant.records.ids import check_id, check_ids
 from support.apps import make_app, running
 from support.bundles import publish_random
 from support.servers import Server

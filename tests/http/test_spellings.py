@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from penchant import Model
-from penchant.history import Event, HistoryRule, Item
+from penchant.records.history import Event, HistoryRule, Item
 from penchant.stores.sqlite.schema import APPLICATION_ID, MIGRATIONS
 from penchant_train.data.dataset import Sources
 from penchant_train.training.pipeline import train

@@ -10,10 +10,9 @@ import pytest
 
 from penchant.cli.dumping import dump_files
 from penchant.cli.ingesting import ingest_files
-from penchant.datafiles import Layout
 from penchant.errors import StoreUnavailable
-from penchant.hashing import keys_of
-from penchant.history import Event, Impression, Item
+from penchant.files import Layout
+from penchant.records.history import Event, Impression, Item
 from penchant.serving.request import Caller, ScoringRequest
 from penchant.serving.service import Service
 from penchant.serving.settings import Settings
@@ -22,6 +21,7 @@ from penchant.signals.counters import CLICKED, EVENTS, FIRST, OVERALL, SHOWN, SP
 from penchant.signals.measure import NAMES
 from penchant.stores import StoreOptions, open_store
 from penchant.stores.counting import COUNTED, LOADING, counted_load, recount
+from penchant.system.hashing import keys_of
 from penchant_train.data.dataset import Sources, load_dataset
 from penchant_train.data.signals import SignalLog
 from penchant_train.export.publishing import export

@@ -9,10 +9,10 @@ import psutil
 import pytest
 
 from penchant import Model
-from penchant.bundle import MANIFEST
+from penchant.bundles.bundle import MANIFEST
+from penchant.bundles.repository import publishing, storage, versions
+from penchant.bundles.repository.bucket import COPIES_KEPT
 from penchant.errors import BucketRefusal, BundleError
-from penchant.repository import publishing, storage, versions
-from penchant.repository.bucket import COPIES_KEPT
 from support.bundles import publish_random
 from support.impression_logs import pages, write_log
 from support.servers import Server, eventually
@@ -142,7 +142,7 @@ def test_a_mistake_is_named_before_any_training(bucket, s3_server, penchant, mon
 
 def test_without_the_extra_the_install_line_is_printed(bucket, penchant, monkeypatch):
     storage._bucket.cache_clear()
-    monkeypatch.delitem(sys.modules, "penchant.repository.bucket")
+    monkeypatch.delitem(sys.modules, "penchant.bundles.repository.bucket")
     monkeypatch.setitem(sys.modules, "obstore.exceptions", None)
     done = penchant(f"promote {bucket[1]}/shop/1")
     assert done.code == 2 and "pip install '.[s3]'" in done.err

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from penchant.history import Event
+from penchant.records.history import Event
 from support.redis_servers import RedisServer
 from support.servers import PENCHANT, Server, environment, eventually
 from support.stores import BlockingStore

@@ -3,16 +3,16 @@
 import numpy as np
 import pytest
 
-from penchant.bundle import SignalSettings
-from penchant.hashing import keys_of
-from penchant.history import Activity
-from penchant.query import Query
+from penchant.bundles.bundle import SignalSettings
+from penchant.catalogue.vocabulary import Vocabulary
+from penchant.records.history import Activity
+from penchant.scoring.query import Query
+from penchant.scoring.signal_reader import SignalReader
 from penchant.signals import DAY, HOUR, MINUTE
 from penchant.signals.counters import EMPTY, OVERALL, SPANS, ItemCounters, merged, records_of
 from penchant.signals.credits import Credits, credits_of
 from penchant.signals.measure import NAMES
-from penchant.signals.reader import SignalReader
-from penchant.vocabulary import Vocabulary
+from penchant.system.hashing import keys_of
 
 NOW = 1_700_000_000_000
 ITEMS = Vocabulary(["a", "b", "c"])

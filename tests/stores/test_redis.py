@@ -13,7 +13,7 @@ import pytest
 from redis.crc import key_slot
 
 from penchant.errors import StoreUnavailable, UserError
-from penchant.history import Event, HistoryRule, Impression, Item
+from penchant.records.history import Event, HistoryRule, Impression, Item
 from penchant.stores import open_store
 from penchant.stores.counting import recount
 from penchant.stores.deletions import Deletions

@@ -13,14 +13,14 @@ from pathlib import Path
 import pytest
 
 from penchant.errors import StoreUnavailable, UserError
-from penchant.history import Event, HistoryRule, Item
+from penchant.records.history import Event, HistoryRule, Item
 from penchant.stores import open_store
 from support.stores import BlockingStore
 
 WRITER = """
 import asyncio, sys
 from penchant.errors import StoreUnavailable
-from penchant.history import Event
+from penchant.records.history import Event
 from penchant.stores import open_store
 
 async def main():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from redis.crc import key_slot
 
-from penchant.history import Activity, Event, Impression
+from penchant.records.history import Activity, Event, Impression
 from penchant.signals.counters import CLICKED, EVENTS, FIRST, NEWEST, OVERALL, SHOWN
 from penchant.stores.counting import COUNTED
 from penchant.stores.deletions import Deletions

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from penchant.errors import UserError
-from penchant.history import Event, HistoryRule, Item
+from penchant.records.history import Event, HistoryRule, Item
 from penchant.stores import StoreOptions, check_timestamp, open_store
 from support.redis_servers import wait_until
 from support.stores import BlockingStore

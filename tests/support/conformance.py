@@ -14,7 +14,7 @@ from unittest import mock
 import numpy as np
 
 from penchant.engines.cuda.batching import on_device_thread
-from penchant.query import Query
+from penchant.scoring.query import Query
 
 TOLERANCE = 1e-5
 PATIENCE = 60  # seconds

@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 
 from penchant import Model
-from penchant.bundle import Bundle
+from penchant.bundles.bundle import Bundle
 from penchant.engines.cuda.buckets import Bucket
 from penchant.engines.cuda.plan import Blocks
 from support import conformance

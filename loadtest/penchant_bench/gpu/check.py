@@ -14,9 +14,9 @@ from shutil import which
 from time import perf_counter
 from typing import Literal, NamedTuple
 
-from penchant.cpus import available_cpus
 from penchant.errors import UserError
-from penchant.reporting.report import Row, Table, hardware
+from penchant.reports.report import Row, Table, hardware
+from penchant.system.cpus import available_cpus
 from penchant_bench.gpu.command import require, run
 
 SUITE = Path("tests/engines/test_conformance.py")

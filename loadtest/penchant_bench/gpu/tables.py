@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 
 from penchant import Model
-from penchant.cpus import available_cpus
 from penchant.engines.cuda.onnx import why_no_provider
-from penchant.reporting.report import Row, Table
-from penchant.reporting.timing import interleave
+from penchant.reports.report import Row, Table
+from penchant.reports.timing import interleave
+from penchant.system.cpus import available_cpus
 from penchant_bench.gpu import workers
 from penchant_bench.gpu.command import require
 from penchant_bench.gpu.torch_engine import TorchEngine

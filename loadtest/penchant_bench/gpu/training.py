@@ -6,7 +6,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Literal
 
-from penchant.reporting.report import Row, Table
+from penchant.reports.report import Row, Table
 from penchant.simulation import Shop, write
 from penchant_bench.gpu.command import require, run
 from penchant_train.data.dataset import Sources

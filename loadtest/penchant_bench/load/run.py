@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from penchant.errors import UserError
-from penchant.reporting.report import Report, Section, Table
+from penchant.reports.report import Report, Section, Table
 from penchant_bench.load import population, tables
 from penchant_bench.load.api import Api
 from penchant_bench.load.profile import Profile

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from penchant.reporting.report import Row, Table
+from penchant.reports.report import Row, Table
 from penchant_bench.load.outcome import Tally, percentile
 from penchant_bench.load.stages import STAGES
 from penchant_bench.load.thresholds import Thresholds

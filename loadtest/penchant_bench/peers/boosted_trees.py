@@ -7,7 +7,7 @@ import lightgbm
 import numba
 import numpy as np
 
-from penchant.features import number, parts, vector
+from penchant.bundles.features import number, parts, vector
 from penchant_train.data.columns import fit_feature
 from penchant_train.data.dataset import Dataset
 from penchant_train.data.entities import Column

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from penchant.vocabulary import PADDING
+from penchant.catalogue.vocabulary import PADDING
 from penchant_train.data.dataset import Dataset
 from penchant_train.data.negatives import Negatives
 from penchant_train.evaluation.cases import GIVEN, Case

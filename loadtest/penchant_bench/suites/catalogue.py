@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from penchant import Model
-from penchant.bundle import Bundle
-from penchant.history import Item
-from penchant.reporting.report import Row, Section, Table
-from penchant.reporting.timing import check_agreement, interleave
-from penchant.similarity import Neighbours
-from penchant.vocabulary import RESERVED
+from penchant.bundles.bundle import Bundle
+from penchant.catalogue.vocabulary import RESERVED
+from penchant.records.history import Item
+from penchant.reports.report import Row, Section, Table
+from penchant.reports.timing import check_agreement, interleave
+from penchant.scoring.similarity import Neighbours
 from penchant_bench.fixtures import Fixtures, fill
 from penchant_bench.generator import Generator, Target, post
 from penchant_bench.processes import PENCHANT, run_to_end

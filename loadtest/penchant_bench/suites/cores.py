@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 from penchant import Model
-from penchant.reporting.report import Row, Section, Table
-from penchant.reporting.timing import interleave, pinned
+from penchant.reports.report import Row, Section, Table
+from penchant.reports.timing import interleave, pinned
 from penchant_bench.fixtures import Fixtures, scoring
 from penchant_bench.processes import MEGABYTE, Server
 from penchant_bench.rates import asking, compare_rates

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from penchant import Model
-from penchant.reporting.report import Plot, Row, Section, Table
-from penchant.reporting.table import shown
+from penchant.reports.report import Plot, Row, Section, Table
+from penchant.reports.table import shown
 from penchant_bench import sweep
 from penchant_bench.fixtures import Fixtures
 from penchant_train.models.random_weights import REFERENCE

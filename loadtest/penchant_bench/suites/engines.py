@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from penchant import Model
-from penchant.model import PROBE_TOLERANCE
-from penchant.reporting.report import Plot, Row, Section, Table
-from penchant.reporting.table import shown
-from penchant.reporting.timing import check_agreement, interleave
+from penchant.reports.report import Plot, Row, Section, Table
+from penchant.reports.table import shown
+from penchant.reports.timing import check_agreement, interleave
+from penchant.scoring.model import PROBE_TOLERANCE
 from penchant_bench.fixtures import Fixtures, scoring
 from penchant_bench.peers.graphs import hand_split, in_int8, row_per_candidate
 from penchant_bench.peers.scoring import Peer

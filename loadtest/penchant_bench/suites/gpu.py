@@ -1,7 +1,7 @@
 """The GPU engines beside PyTorch on the same card, for `--device cuda`."""
 
-from penchant.reporting.report import Section
-from penchant.reporting.timing import pinned
+from penchant.reports.report import Section
+from penchant.reports.timing import pinned
 from penchant_bench.fixtures import Fixtures
 from penchant_bench.gpu.tables import TINY, Sizes, measure
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from redis import Redis
 
-from penchant.reporting.report import Plot, Row, Section, Table
-from penchant.reporting.timing import check_agreement
+from penchant.reports.report import Plot, Row, Section, Table
+from penchant.reports.timing import check_agreement
 from penchant_bench.fixtures import Fixtures
 from penchant_bench.generator import Target
 from penchant_bench.rates import CONNECTIONS, asking, capacity, compare_rates, first_reply

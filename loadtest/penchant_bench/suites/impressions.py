@@ -8,7 +8,7 @@ import numpy as np
 from redis import Redis
 
 from penchant import simulation
-from penchant.reporting.report import Row, Section, Table
+from penchant.reports.report import Row, Section, Table
 from penchant_bench.fixtures import Fixtures
 from penchant_bench.processes import PENCHANT, redis_server, run_to_end
 

@@ -11,7 +11,7 @@ from hiredis import pack_command
 from redis import Redis
 
 from penchant.errors import Unavailable
-from penchant.reporting.report import Row, Section, Table
+from penchant.reports.report import Row, Section, Table
 from penchant.stores.redis.store import FORMAT_VERSION
 from penchant_bench.fixtures import Fixtures, fill
 from penchant_bench.processes import PENCHANT, Finished, program, redis_server, run_to_end

@@ -10,8 +10,8 @@ import numpy as np
 import orjson
 
 from penchant import Client
-from penchant.reporting.report import Row, Section, Table
-from penchant.reporting.timing import check_agreement, interleave
+from penchant.reports.report import Row, Section, Table
+from penchant.reports.timing import check_agreement, interleave
 from penchant_bench.fixtures import Fixtures
 from penchant_bench.generator import Generator, Target, post
 from penchant_bench.processes import PENCHANT, Process, Server

@@ -1,8 +1,8 @@
 """Every kind of model with its default recipe, through `Model.score` and over HTTP."""
 
 from penchant import Model
-from penchant.reporting.report import Row, Section, Table
-from penchant.reporting.timing import check_agreement, interleave
+from penchant.reports.report import Row, Section, Table
+from penchant.reports.timing import check_agreement, interleave
 from penchant_bench.fixtures import Fixtures, scoring
 from penchant_bench.rates import asking, compare_rates, first_reply
 from penchant_train.models.kinds import KINDS

@@ -1,6 +1,6 @@
 """The tail of latency at half of capacity, with Poisson arrivals."""
 
-from penchant.reporting.report import Row, Section, Table
+from penchant.reports.report import Row, Section, Table
 from penchant_bench.fixtures import Fixtures
 from penchant_bench.generator import Generator
 from penchant_bench.rates import asking, capacity, percentile_ms, poisson_arrivals

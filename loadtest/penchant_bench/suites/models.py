@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from penchant.reporting.report import Section
-from penchant.repository import model_names
+from penchant.bundles.repository import model_names
+from penchant.reports.report import Section
 from penchant_bench import sweep
 from penchant_bench.fixtures import Fixtures
 

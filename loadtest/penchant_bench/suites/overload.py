@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from penchant.reporting.report import Plot, Row, Section, Table
+from penchant.reports.report import Plot, Row, Section, Table
 from penchant_bench.fixtures import Fixtures
 from penchant_bench.generator import Generator, TimedReply
 from penchant_bench.rates import asking, capacity, percentile_ms, poisson_arrivals

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from penchant import Model
-from penchant.reporting.report import Row, Section, Table
-from penchant.reporting.table import shown
-from penchant.reporting.timing import interleave
+from penchant.reports.report import Row, Section, Table
+from penchant.reports.table import shown
+from penchant.reports.timing import interleave
 from penchant_bench.fixtures import Fixtures, scoring
 from penchant_bench.workloads import Shape, draw_requests
 

@@ -1,8 +1,8 @@
 """`Model.score` at widths, history lengths and candidate counts that no kernel was tuned for."""
 
-from penchant.reporting.report import Row, Section, Table
-from penchant.reporting.table import shown
-from penchant.reporting.timing import interleave
+from penchant.reports.report import Row, Section, Table
+from penchant.reports.table import shown
+from penchant.reports.timing import interleave
 from penchant_bench.fixtures import Fixtures
 from penchant_bench.suites.engines import HAND_SPLIT, ROW_PER_CANDIDATE, our_engines, peers
 from penchant_bench.workloads import Shape, draw_requests

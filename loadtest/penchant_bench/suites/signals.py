@@ -5,11 +5,11 @@ from collections.abc import Callable
 import numpy as np
 
 from penchant import Model
-from penchant.history import Activity
-from penchant.query import Query
-from penchant.reporting.report import Row, Section, Table
-from penchant.reporting.table import shown
-from penchant.reporting.timing import interleave
+from penchant.records.history import Activity
+from penchant.reports.report import Row, Section, Table
+from penchant.reports.table import shown
+from penchant.reports.timing import interleave
+from penchant.scoring.query import Query
 from penchant.signals import DAY, IMPRESSION_WINDOW
 from penchant.signals.counters import OVERALL, records_of
 from penchant.signals.credits import Credits

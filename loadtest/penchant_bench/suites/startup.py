@@ -8,9 +8,9 @@ from time import sleep
 
 from penchant import Model
 from penchant.errors import Unavailable
-from penchant.history import Item
-from penchant.reporting.report import Row, Section, Table
-from penchant.reporting.timing import interleave
+from penchant.records.history import Item
+from penchant.reports.report import Row, Section, Table
+from penchant.reports.timing import interleave
 from penchant.stores import StoreOptions, open_store
 from penchant_bench.fixtures import Fixtures
 from penchant_bench.generator import Target, post

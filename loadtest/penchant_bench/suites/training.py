@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from penchant.reporting.report import Row, Section, Table
+from penchant.reports.report import Row, Section, Table
 from penchant.simulation import Shop, write
 from penchant_bench.fixtures import Fixtures
 from penchant_bench.processes import PENCHANT, run_to_end

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from penchant.vocabulary import PADDING
+from penchant.catalogue.vocabulary import PADDING
 from penchant_train.data.dataset import Dataset
 
 MOST_READERS = (

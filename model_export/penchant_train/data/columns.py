@@ -6,9 +6,7 @@ from typing import get_args
 import numpy as np
 from duckdb import DuckDBPyConnection
 
-from penchant.datafiles import LoadedTable, column_name, quoted
-from penchant.errors import UserError
-from penchant.features import (
+from penchant.bundles.features import (
     MOST_DIMENSIONS,
     SEPARATOR,
     Feature,
@@ -18,8 +16,10 @@ from penchant.features import (
     spelling,
     vector,
 )
-from penchant.names import is_code
-from penchant.vocabulary import RESERVED, Vocabulary
+from penchant.catalogue.vocabulary import RESERVED, Vocabulary
+from penchant.errors import UserError
+from penchant.files import LoadedTable, column_name, quoted
+from penchant.records.names import is_code
 from penchant_train.data.entities import Column, Entities
 
 KINDS = [kind for kind in get_args(FeatureKind) if kind != "linear"]

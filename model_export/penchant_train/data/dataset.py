@@ -7,13 +7,13 @@ from functools import cached_property
 import numpy as np
 from duckdb import DuckDBPyConnection
 
-from penchant import datafiles
-from penchant.datafiles import dumps
-from penchant.datafiles.database import literal
+from penchant import files
+from penchant.bundles.steps import gap_codes, tie_ranks
+from penchant.catalogue.vocabulary import RESERVED
 from penchant.errors import UserError
-from penchant.names import behavior_name
-from penchant.steps import gap_codes, tie_ranks
-from penchant.vocabulary import RESERVED
+from penchant.files.database import literal
+from penchant.files.dumps import columns as dumps
+from penchant.records.names import behavior_name
 from penchant_train.data.columns import code_values, parse_features, read_entities
 from penchant_train.data.entities import Column, Entities
 
@@ -23,10 +23,10 @@ MEMORY_LIMIT = "2GB"  # for DuckDB, which spills the rest to disk
 
 @dataclass(frozen=True)
 class Sources:
-    events: datafiles.Paths
-    items: datafiles.Paths | None = None
-    users: datafiles.Paths | None = None
-    layout: datafiles.Layout = field(default_factory=datafiles.Layout)
+    events: files.Paths
+    items: files.Paths | None = None
+    users: files.Paths | None = None
+    layout: files.Layout = field(default_factory=files.Layout)
     behaviors: tuple[str, ...] | None = None
     context: Sequence[str] = ()  # features, each `name` or `name:kind`
     item_features: Sequence[str] = ()
@@ -128,16 +128,16 @@ class Dataset:
 
 
 def load_dataset(sources: Sources, say: Callable[[str], None] = lambda line: None) -> Dataset:
-    with datafiles.connect(MEMORY_LIMIT) as db:
+    with files.connect(MEMORY_LIMIT) as db:
         declared = (*sources.context, *sources.item_features, *sources.user_features)
-        used = {datafiles.column_name(name) for text in declared for name in (text, text.rpartition(":")[0])}
-        events = datafiles.read_events(db, sources.events, sources.layout, used)
+        used = {files.column_name(name) for text in declared for name in (text, text.rpartition(":")[0])}
+        events = files.read_events(db, sources.events, sources.layout, used)
         say(events.summary())
         if not events.rows:
-            raise UserError(f"too little data: {datafiles.named(sources.events)} holds no events")
+            raise UserError(f"too little data: {files.named(sources.events)} holds no events")
         _keep_behaviors(db, events, sources, say)
-        item_table = datafiles.read_items(db, sources.items, sources.layout, used) if sources.items else None
-        user_table = datafiles.read_users(db, sources.users, sources.layout, used) if sources.users else None
+        item_table = files.read_items(db, sources.items, sources.layout, used) if sources.items else None
+        user_table = files.read_users(db, sources.users, sources.layout, used) if sources.users else None
         listed = item_table.extras if item_table else ()
         of_items = [*listed, *events.extras]
         of_users = [*(user_table.extras if user_table else ()), *events.extras]
@@ -164,13 +164,13 @@ def load_dataset(sources: Sources, say: Callable[[str], None] = lambda line: Non
         say(f"Ignored columns: {', '.join(sorted(ignored)) or 'none'}.")
     if not dataset.clicked.any():
         raise UserError(
-            f"every label in {datafiles.named(sources.events)} is 0, so there is no click to learn from"
+            f"every label in {files.named(sources.events)} is 0, so there is no click to learn from"
         )
     return dataset
 
 
 def _keep_behaviors(
-    db: DuckDBPyConnection, events: datafiles.LoadedTable, sources: Sources, say: Callable[[str], None]
+    db: DuckDBPyConnection, events: files.LoadedTable, sources: Sources, say: Callable[[str], None]
 ) -> None:
     """Leaves the view `kept`, which says of each row if it is an impression, an event, and a click."""
     behaviors = sources.behaviors and tuple(map(behavior_name, sources.behaviors))
@@ -203,7 +203,7 @@ def _keep_behaviors(
 
 def _keep_of_dump(
     db: DuckDBPyConnection,
-    events: datafiles.LoadedTable,
+    events: files.LoadedTable,
     wanted: str,
     predicted: str,
     say: Callable[[str], None],
@@ -243,7 +243,7 @@ def _rows(
         values[name] = code_values(db, "kept", name, f"codes_{at}")
         codes += f", coalesce(codes_{at}.code, 0) AS context_{at}"
         order += f", context_{at}"
-        joins += f" LEFT JOIN codes_{at} ON codes_{at}.value = kept.{datafiles.quoted(name)}"
+        joins += f" LEFT JOIN codes_{at} ON codes_{at}.value = kept.{files.quoted(name)}"
     db.execute("""
         CREATE TABLE behavior_codes AS
         SELECT behavior, (row_number() OVER (ORDER BY behavior))::INTEGER - 1 AS code

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from penchant.vocabulary import Vocabulary
+from penchant.catalogue.vocabulary import Vocabulary
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
-from penchant.bundle import Card
+from penchant.bundles.bundle import Card
 from penchant.errors import UserError
 from penchant_train.data.dataset import Dataset
 

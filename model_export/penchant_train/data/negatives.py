@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from penchant.vocabulary import RESERVED
+from penchant.catalogue.vocabulary import RESERVED
 from penchant_train.data.dataset import Dataset
 
 

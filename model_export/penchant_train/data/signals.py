@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from penchant.bundle import SignalSettings
-from penchant.hashing import keys_of
+from penchant.bundles.bundle import SignalSettings
+from penchant.catalogue.vocabulary import RESERVED
 from penchant.signals import ATTRIBUTION_MINUTES, DAY, EVENT_WINDOW, MINUTE
 from penchant.signals.counters import EMPTY, SPANS, add_credits
 from penchant.signals.credits import Credits, credits_of
 from penchant.signals.measure import faded
 from penchant.signals.replay import Pages, Stream, replay
-from penchant.vocabulary import RESERVED
+from penchant.system.hashing import keys_of
 from penchant_train.data.dataset import Dataset
 
 NEGATIVES, OWN_NEGATIVES = 8, 3  # for each click without impressions: from all items, and from the user's own

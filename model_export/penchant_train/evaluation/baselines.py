@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy import linalg, sparse
 
-from penchant.hashing import keys_of
+from penchant.catalogue.vocabulary import RESERVED
 from penchant.signals import DAY, counters
-from penchant.vocabulary import RESERVED
+from penchant.system.hashing import keys_of
 from penchant_train.evaluation.holdout import Holdout
 from penchant_train.evaluation.replay import Timeline, UserRows, Visit, item_ids
 

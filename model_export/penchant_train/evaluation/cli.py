@@ -11,7 +11,7 @@ from penchant.cli import options
 from penchant.errors import UserError
 
 if TYPE_CHECKING:
-    from penchant.datafiles import Layout
+    from penchant.files import Layout
 
 app = typer.Typer()
 
@@ -75,8 +75,8 @@ def evaluate(
     json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:
     """Measure a model on later events than it trained on, beside simple baselines."""
-    from penchant.model import Model
-    from penchant.timestamps import moment
+    from penchant.records.timestamps import moment
+    from penchant.scoring.model import Model
     from penchant_train.data.dataset import Sources
     from penchant_train.evaluation.evaluate import evaluate
 

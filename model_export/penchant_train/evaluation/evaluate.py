@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from penchant.catalogue.vocabulary import RESERVED, UNKNOWN
 from penchant.errors import UserError
-from penchant.history import Item
-from penchant.model import Model
-from penchant.timestamps import iso_time
-from penchant.vocabulary import RESERVED, UNKNOWN
+from penchant.records.history import Item
+from penchant.records.timestamps import iso_time
+from penchant.scoring.model import Model
 from penchant_train.data.dataset import Dataset, Sources, load_dataset
 from penchant_train.evaluation.baselines import BASELINES
 from penchant_train.evaluation.cases import Cases, draw_cases

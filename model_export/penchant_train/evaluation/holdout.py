@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from penchant import datafiles
+from penchant import files
+from penchant.bundles.steps import tie_ranks
+from penchant.catalogue.vocabulary import RESERVED, UNKNOWN, Vocabulary
 from penchant.errors import UserError
-from penchant.steps import tie_ranks
-from penchant.vocabulary import RESERVED, UNKNOWN, Vocabulary
 from penchant_train.data.dataset import Dataset, Sources, load_dataset
 from penchant_train.data.entities import Column, Entities
 
@@ -70,15 +70,15 @@ def load_holdout(
         description = "each user's last event" + " and those tied with it" * bool(tied)
     if not log.clicked[held].any() or not log.clicked[~held].any():
         raise UserError(
-            f"holding out {description} of {datafiles.named(sources.events)} leaves no click to predict, "
+            f"holding out {description} of {files.named(sources.events)} leaves no click to predict, "
             "or none before it. Use a longer log, or name the future with --test"
         )
     return Holdout(log, held, description)
 
 
-def read_pairs(path: Path, layout: datafiles.Layout) -> Pairs:
-    with datafiles.connect() as db:
-        table = datafiles.read_users(db, path, layout, features=())
+def read_pairs(path: Path, layout: files.Layout) -> Pairs:
+    with files.connect() as db:
+        table = files.read_users(db, path, layout, features=())
         if not {"positive", "negative"} <= set(table.extras):
             raise UserError(f"{path} needs the columns user_id, positive and negative")
         rows = db.execute(f"SELECT user_id, positive, negative FROM {table.name} ORDER BY 1").fetchall()

@@ -7,9 +7,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from penchant.history import Activity, Attributes
-from penchant.model import Model
-from penchant.query import Query
+from penchant.records.history import Activity, Attributes
+from penchant.scoring.model import Model
+from penchant.scoring.query import Query
 from penchant.signals.counters import OVERALL, ItemCounters, records_of
 from penchant.signals.credits import Credits
 from penchant_train.data.dataset import Dataset

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from penchant.reporting.report import Row, Table
+from penchant.reports.report import Row, Table
 from penchant_train.evaluation.cases import Case
 from penchant_train.evaluation.metrics import NDCG, PAGE_AUC, PREDICTED, Metrics, interval, resampled
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from shlex import quote
 from typing import NamedTuple
 
-from penchant.bundle import MANIFEST, Bundle, Card, HeadToHead, Manifest, Verdict
+from penchant.bundles.bundle import MANIFEST, Bundle, Card, HeadToHead, Manifest, Verdict
+from penchant.bundles.features import FIRST_VALUE
+from penchant.bundles.repository import fetch_version, pinned_version, wanted_versions
+from penchant.bundles.repository.layout import address, folder_of, is_held
+from penchant.bundles.repository.storage import storage_of
 from penchant.errors import BundleError, VersionHeld
-from penchant.features import FIRST_VALUE
-from penchant.repository import fetch_version, pinned_version, wanted_versions
-from penchant.repository.layout import address, folder_of, is_held
-from penchant.repository.storage import storage_of
 
 STANDARD_ERRORS = 2.5  # a smaller difference in AUC counts as sampling noise
 TRAINING_NOISE = 0.005  # the AUC by which two trainings on the same log may differ

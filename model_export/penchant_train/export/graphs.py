@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from penchant.bundle import Cost, Stage
+from penchant.bundles.bundle import Cost, Stage
 from penchant_train.models.attention import BilinearAttention, MlpAttention, Pool
 from penchant_train.models.dien import Dien
 from penchant_train.models.evolution import Evolution, Scan

@@ -8,12 +8,12 @@ import orjson
 import torch
 from safetensors.numpy import save
 
-from penchant.bundle import Manifest, Probe, graph_file
+from penchant.bundles.bundle import Manifest, Probe, graph_file
+from penchant.bundles.features import Feature
+from penchant.bundles.repository.publishing import model_folder, publish
+from penchant.catalogue.vocabulary import RESERVED
 from penchant.errors import UserError
-from penchant.features import Feature
-from penchant.model import Model
-from penchant.repository.publishing import model_folder, publish
-from penchant.vocabulary import RESERVED
+from penchant.scoring.model import Model
 from penchant_train.export.gate import decide, serving_version
 from penchant_train.export.graphs import cost_of, export_graphs, for_serving, stages_of
 from penchant_train.models.embedding import EntityEmbedding, FeatureEmbedding

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from penchant.errors import UserError
-from penchant.ids import check_id
+from penchant.records.ids import check_id
 
 
 def read_ids(path: Path) -> list[str]:

@@ -9,10 +9,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from penchant.bundle import Card
+from penchant.bundles.bundle import Card
+from penchant.catalogue.vocabulary import Vocabulary
 from penchant.errors import UserError
-from penchant.history import HistoryRule
-from penchant.vocabulary import Vocabulary
+from penchant.records.history import HistoryRule
 from penchant_train.data.entities import Entities
 from penchant_train.export.publishing import export
 from penchant_train.importers import copy_weights

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from penchant.features import BLANK, UNSEEN, Feature
-from penchant.steps import GAP_CODES
-from penchant.vocabulary import PADDING, UNKNOWN
+from penchant.bundles.features import BLANK, UNSEEN, Feature
+from penchant.bundles.steps import GAP_CODES
+from penchant.catalogue.vocabulary import PADDING, UNKNOWN
 from penchant_train.data.dataset import POSITIONS
 from penchant_train.data.entities import Column
 

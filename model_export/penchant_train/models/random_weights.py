@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
-from penchant.bundle import Card, SignalSettings
-from penchant.features import Feature
-from penchant.history import HistoryRule
+from penchant.bundles.bundle import Card, SignalSettings
+from penchant.bundles.features import Feature
+from penchant.catalogue.vocabulary import RESERVED, Vocabulary
+from penchant.records.history import HistoryRule
 from penchant.signals import EVENT_WINDOW
 from penchant.signals.counters import SPANS
 from penchant.signals.measure import COUNT
-from penchant.vocabulary import RESERVED, Vocabulary
 from penchant_train.data.entities import Column, Entities
 from penchant_train.models.embedding import INITIAL_SPREAD
 from penchant_train.models.recipe import recipe_for

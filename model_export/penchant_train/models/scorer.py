@@ -11,18 +11,18 @@ import orjson
 import torch
 from torch import Tensor, nn
 
-from penchant.atomic import atomic_write
-from penchant.bundle import Card
+from penchant.bundles.bundle import Card
+from penchant.bundles.features import spelling
+from penchant.bundles.steps import steps_of
+from penchant.catalogue.vocabulary import PADDING, Vocabulary
 from penchant.errors import UserError
-from penchant.features import spelling
-from penchant.history import Activity
-from penchant.query import Query
+from penchant.records.history import Activity
+from penchant.scoring.query import Query
+from penchant.scoring.signal_reader import SignalReader
+from penchant.scoring.similarity import Neighbours
 from penchant.signals import CATEGORIES_OF_ITEM
 from penchant.signals.measure import is_repeat
-from penchant.signals.reader import SignalReader
-from penchant.similarity import Neighbours
-from penchant.steps import steps_of
-from penchant.vocabulary import PADDING, Vocabulary
+from penchant.system.atomic import atomic_write
 from penchant_train.data.entities import Column, Entities
 from penchant_train.models.embedding import (
     Bags,

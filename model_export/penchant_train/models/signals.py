@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from penchant.bundle import Card
+from penchant.bundles.bundle import Card
 from penchant.signals.measure import COUNT
 from penchant_train.data.entities import Entities
 from penchant_train.models.embedding import Bags, EntityEmbedding, FeatureEmbedding, PositionBias, bags_of
@@ -66,7 +66,7 @@ class SignalModel(nn.Module):
 
     @torch.no_grad()
     def kernel_weights(self) -> dict[str, np.ndarray]:
-        """As `penchant.signals.network` reads them."""
+        """As `penchant.scoring.signal_network` reads them."""
         rises = self.first.weight.T.unflatten(0, (COUNT, -1)) * (self.grid[:, 1] > 0)[:, None, None]
         tensors = {
             "grid": self.grid,

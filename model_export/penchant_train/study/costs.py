@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from penchant.query import Query
-from penchant.reporting.report import Row
-from penchant.reporting.timing import interleave
+from penchant.reports.report import Row
+from penchant.reports.timing import interleave
+from penchant.scoring.query import Query
 from penchant_train.models.recipe import Recipe
 from penchant_train.study.runs import Runs
 

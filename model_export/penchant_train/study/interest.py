@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from sklearn.decomposition import PCA
 
-from penchant.reporting.report import Plot, Row, Section, Table
+from penchant.reports.report import Plot, Row, Section, Table
 from penchant_train.evaluation.replay import Visit
 from penchant_train.models.evolution import Evolution
 from penchant_train.models.scorer import Scorer

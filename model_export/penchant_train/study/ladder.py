@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from penchant.reporting.report import Plot, Row, Section, Table
-from penchant.reporting.table import shown
+from penchant.reports.report import Plot, Row, Section, Table
+from penchant.reports.table import shown
 from penchant_train.models.recipe import Recipe, recipe_for
 from penchant_train.study import costs
 from penchant_train.study.runs import Runs

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from penchant.reporting.report import Plot, Row, Section, Table
+from penchant.reports.report import Plot, Row, Section, Table
 from penchant_train.evaluation.baselines import CLASSIC
 from penchant_train.evaluation.metrics import CUTOFFS as USUAL_CUTOFFS
 from penchant_train.models.recipe import Recipe

@@ -9,7 +9,7 @@ import torch
 from filelock import FileLock
 
 from penchant.errors import UserError
-from penchant.reporting.report import Report, Section, Table
+from penchant.reports.report import Report, Section, Table
 from penchant_train.evaluation.cases import draw_cases
 from penchant_train.evaluation.holdout import Holdout
 from penchant_train.study import interest, ladder, models

@@ -14,9 +14,9 @@ from filelock import FileLock
 
 import penchant
 import penchant_train
-from penchant.atomic import atomic_write
-from penchant.live_table import LiveTable
-from penchant.model import Model
+from penchant.catalogue.live_table import LiveTable
+from penchant.scoring.model import Model
+from penchant.system.atomic import atomic_write
 from penchant_train.data.dataset import Dataset
 from penchant_train.evaluation.baselines import CLASSIC
 from penchant_train.evaluation.cases import BY_POPULARITY, GIVEN, IMPRESSIONS, Cases

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from penchant.reporting.report import Row
+from penchant.reports.report import Row
 from penchant_train.study.runs import Measurement
 
 

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit, logsumexp, softmax
 
-from penchant.bundle import Blend
+from penchant.bundles.bundle import Blend
 from penchant_train.training.validation import shift_for
 
 PULL = np.array([2.0, 2.0, 2.0, 0.5])  # a few rows can suggest any weights, so they are drawn to an even mean

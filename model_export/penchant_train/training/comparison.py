@@ -5,8 +5,8 @@ import math
 import numpy as np
 import torch
 
-from penchant.bundle import HeadToHead
-from penchant.model import Model
+from penchant.bundles.bundle import HeadToHead
+from penchant.scoring.model import Model
 from penchant.signals.measure import is_repeat
 from penchant_train.data.dataset import Dataset
 from penchant_train.data.negatives import Negatives

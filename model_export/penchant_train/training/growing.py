@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from penchant.bundle import Card
-from penchant.features import UNSEEN, Feature
-from penchant.similarity import Neighbours
-from penchant.steps import NOT_GIVEN
-from penchant.vocabulary import PADDING, RESERVED, UNKNOWN, Vocabulary
+from penchant.bundles.bundle import Card
+from penchant.bundles.features import UNSEEN, Feature
+from penchant.bundles.steps import NOT_GIVEN
+from penchant.catalogue.vocabulary import PADDING, RESERVED, UNKNOWN, Vocabulary
+from penchant.scoring.similarity import Neighbours
 from penchant_train.data.columns import fit_feature
 from penchant_train.data.dataset import Dataset
 from penchant_train.data.entities import Column, Entities

@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from penchant.bundle import Bundle
+from penchant.bundles.bundle import Bundle
+from penchant.bundles.repository import open_version
+from penchant.bundles.repository.layout import VERSION, address, checkpoint_of, folder_of, is_held
+from penchant.bundles.repository.storage import storage_of
 from penchant.errors import UserError
-from penchant.names import behavior_name, column_name
-from penchant.repository import open_version
-from penchant.repository.layout import VERSION, address, checkpoint_of, folder_of, is_held
-from penchant.repository.storage import storage_of
+from penchant.records.names import behavior_name, column_name
 from penchant_train.data.dataset import Sources
 from penchant_train.models.recipe import Recipe, recipe_for
 from penchant_train.models.scorer import Scorer

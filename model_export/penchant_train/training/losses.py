@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from penchant.steps import NOT_GIVEN, behavior_codes
+from penchant.bundles.steps import NOT_GIVEN, behavior_codes
 from penchant_train.data.batches import MOST_READERS, Batch
 from penchant_train.data.dataset import Dataset
 from penchant_train.data.negatives import Negatives

@@ -12,11 +12,11 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from penchant.cpus import available_cpus
+from penchant.bundles.repository.layout import CHECKPOINTS, address, checkpoint_of
+from penchant.bundles.repository.publishing import model_folder
+from penchant.bundles.repository.storage import storage_of
 from penchant.errors import Unavailable, UserError
-from penchant.repository.layout import CHECKPOINTS, address, checkpoint_of
-from penchant.repository.publishing import model_folder
-from penchant.repository.storage import storage_of
+from penchant.system.cpus import available_cpus
 from penchant_train.data.dataset import Dataset, Sources, load_dataset
 from penchant_train.data.neighbours import neighbours_in
 from penchant_train.export.gate import serving_version

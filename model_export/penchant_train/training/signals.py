@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from penchant.bundle import Blend
+from penchant.bundles.bundle import Blend
 from penchant.signals.measure import NAMES, is_repeat
 from penchant_train.data.signals import NEGATIVES, PLAIN_IDS, SignalLog
 from penchant_train.data.splitting import some_pages

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from penchant.bundle import Card
+from penchant.bundles.bundle import Card
 from penchant.errors import UserError
-from penchant.history import HistoryRule
+from penchant.records.history import HistoryRule
 from penchant.signals import EVENT_WINDOW, IMPRESSION_WINDOW
 from penchant_train.data.batches import training_batches
 from penchant_train.data.columns import fit_feature

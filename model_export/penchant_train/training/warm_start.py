@@ -6,8 +6,8 @@ import math
 import numpy as np
 import torch
 
-from penchant.bundle import SignalSettings
-from penchant.timestamps import iso_time
+from penchant.bundles.bundle import SignalSettings
+from penchant.records.timestamps import iso_time
 from penchant_train.data.dataset import Dataset
 from penchant_train.data.neighbours import neighbours_in
 from penchant_train.data.signals import SignalLog

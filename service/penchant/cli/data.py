@@ -10,7 +10,7 @@ from penchant.errors import UserError
 from penchant.signals import ATTRIBUTION_MINUTES
 
 if TYPE_CHECKING:
-    from penchant.datafiles import Layout
+    from penchant.files import Layout
     from penchant.stores import Store
 
 app = typer.Typer()
@@ -160,8 +160,8 @@ def results(
 
     from penchant.cli.dumping import reading
     from penchant.cli.progress import stderr
-    from penchant.results.readout import read_out
-    from penchant.results.report import report_of
+    from penchant.reports.results.readout import read_out
+    from penchant.reports.results.report import report_of
     from penchant.serving.settings import Settings
 
     weights = Settings(Path(), split=split).split_weights()

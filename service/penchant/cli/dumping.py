@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from penchant.cli.progress import counted, place_of, progress_bar
-from penchant.datafiles import StoreLog, write_dump
-from penchant.datafiles.catalogue_dump import write_catalogue
 from penchant.errors import UserError
-from penchant.history import Event, Item
+from penchant.files import StoreLog, write_dump
+from penchant.files.dumps.catalogue import write_catalogue
+from penchant.records.history import Event, Item
+from penchant.records.timestamps import moment
 from penchant.stores import Store
 from penchant.stores.deletions import Deletions
-from penchant.timestamps import moment
 
 Row = TypeVar("Row")
 

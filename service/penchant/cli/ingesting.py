@@ -9,14 +9,15 @@ from typing import Any, cast
 
 from duckdb import IOException
 
+from penchant.bundles.features import spelling
 from penchant.cli.progress import counted, place_of, progress_bar, stderr
-from penchant.datafiles import Layout, LoadedTable, connect, dumps, named, quoted, read_events, read_items
-from penchant.datafiles.catalogue_dump import is_catalogue_dump, read_catalogue
-from penchant.datafiles.database import Database, has_row, one_row
 from penchant.errors import StoreUnavailable, UserError
-from penchant.features import spelling
-from penchant.history import Event, Impression, Item
-from penchant.names import column_name
+from penchant.files import Layout, LoadedTable, connect, named, quoted, read_events, read_items
+from penchant.files.database import Database, has_row, one_row
+from penchant.files.dumps import columns as dumps
+from penchant.files.dumps.catalogue import is_catalogue_dump, read_catalogue
+from penchant.records.history import Event, Impression, Item
+from penchant.records.names import column_name
 from penchant.stores import Store, check_timestamp
 from penchant.stores.counting import counted_load, recount
 from penchant.stores.deletions import DELETION, Deletions

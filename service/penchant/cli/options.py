@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from penchant.errors import UserError
-from penchant.names import column_name
+from penchant.records.names import column_name
 
 if TYPE_CHECKING:
-    from penchant.datafiles import Layout
+    from penchant.files import Layout
 
 
 def _flag(name: str, metavar: str | None, help: str) -> Any:
@@ -53,7 +53,7 @@ def layout(
         bool, _flag("--no-header", None, "The first row is data, and the columns are named 1, 2, 3.")
     ] = False,
 ) -> "Layout":
-    from penchant.datafiles import Layout
+    from penchant.files import Layout
 
     return Layout(
         format and format.lower(),

@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import typer
 
 from penchant.cli.options import reads_files
-from penchant.cpus import available_cpus
 from penchant.serving.settings import Settings, is_service_link
+from penchant.system.cpus import available_cpus
 
 app = typer.Typer()
 
@@ -78,8 +78,8 @@ def serve(**settings: Any) -> None:
 @app.command()
 def promote(version: Annotated[Path, typer.Argument(metavar="MODELS/NAME/VERSION")]) -> None:
     """Publish a version that the gate held back."""
-    from penchant.repository import pinned_version, publishing
-    from penchant.repository.layout import PIN_FILE, address
+    from penchant.bundles.repository import pinned_version, publishing
+    from penchant.bundles.repository.layout import PIN_FILE, address
 
     bundle = publishing.promote(version)
     print(json.dumps({"bundle": address(bundle)}, indent=2))
@@ -117,6 +117,6 @@ def rank(
     """Write each user's best items, as /v1/rank gives them: user_id, rank, item_id and score."""
     patience: dict[str, Any] = {"store_timeout": STORE_PATIENCE_SECONDS, "queue_timeout": 3600}
     checked = Settings(**settings, **patience, workers=workers or available_cpus())
-    from penchant.cli.mailing import Mailing, rank_users
+    from penchant.cli.rank_users import Mailing, rank_users
 
     rank_users(Mailing(checked, model, k), users, layout, out)

@@ -7,7 +7,7 @@ simulated at each start, because another release of NumPy may draw other numbers
 import csv
 from pathlib import Path
 
-from penchant.history import Event
+from penchant.records.history import Event
 
 MODELS = Path(__file__).with_name("models")
 EVENTS = Path(__file__).with_name("events.csv")

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from importlib import import_module
 
-from penchant.bundle import Bundle, Manifest
+from penchant.bundles.bundle import Bundle, Manifest
 from penchant.engines.base import Engine
 from penchant.engines.cuda.driver import OUT_OF_MEMORY, why_no_gpu
 from penchant.engines.split import Rehearsal, split_by_speed

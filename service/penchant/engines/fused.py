@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from penchant.bundle import Bundle, Stage
+from penchant.bundles.bundle import Bundle, Stage
 from penchant.engines import cpu_kernel, stage_weights
 from penchant.engines.base import Engine, Scored
 from penchant.engines.onnx import State, Values, encoder_inputs, graph_runner, tile_for

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from penchant.bundle import Bundle, Cost, Stage
+from penchant.bundles.bundle import Bundle, Cost, Stage
 from penchant.engines.base import Engine, Scored
 from penchant.engines.graphs import Graph
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from penchant.bundle import Manifest
+from penchant.bundles.bundle import Manifest
 from penchant.engines.base import Engine, Scored
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from penchant.bundle import Bundle
+from penchant.bundles.bundle import Bundle
 from penchant.engines.weights import (
     AttentionWeights,
     EncoderWeights,

@@ -5,15 +5,15 @@ from typing import Any
 from fastapi import Response
 from pydantic import ConfigDict, Field
 
+from penchant.bundles.features import Feature
+from penchant.catalogue.filters import conditions_of
 from penchant.errors import UserError
-from penchant.features import Feature
-from penchant.filters import conditions_of
-from penchant.history import DELETED, Item
 from penchant.http import schemas
 from penchant.http.responses import OrjsonResponse
 from penchant.http.routes import FULL_KEY, SCORING_KEY, CurrentExchange, CurrentService, PathId, new_router
 from penchant.http.values import Conditions, Ids, by_column_name
-from penchant.names import column_name
+from penchant.records.history import DELETED, Item
+from penchant.records.names import column_name
 from penchant.serving.refusals import Refusal
 from penchant.serving.request import ScoringRequest
 

@@ -18,7 +18,7 @@ from penchant.http.auth import Access
 from penchant.http.bodies import media_type, not_json
 from penchant.http.exchange import EXCHANGE, Exchange
 from penchant.http.schemas import ErrorReply, parse
-from penchant.ids import check_id
+from penchant.records.ids import check_id
 from penchant.serving.service import Service
 
 ERRORS: dict[int | str, dict[str, Any]] = {

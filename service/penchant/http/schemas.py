@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo
 
-from penchant.bundle import Labels
-from penchant.filters import conditions_of
-from penchant.history import MOST_ATTRIBUTES
+from penchant.bundles.bundle import Labels
+from penchant.catalogue.filters import conditions_of
 from penchant.http.values import Attribute, Behavior, Conditions, Context, History, Id, Ids, Timestamp
+from penchant.records.history import MOST_ATTRIBUTES
 from penchant.serving.refusals import Refusal, check_count
 from penchant.serving.request import ScoringRequest
 from penchant.serving.settings import Settings

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 from fastapi import Response
 
+from penchant.bundles.features import spelling
 from penchant.errors import StoreUnavailable, UserError
-from penchant.features import spelling
-from penchant.history import Attributes, Event, Impression
 from penchant.http import schemas
 from penchant.http.auth import Access
 from penchant.http.responses import OrjsonResponse
@@ -25,13 +24,14 @@ from penchant.http.routes import (
     new_router,
 )
 from penchant.http.tracing import report_stages
-from penchant.model import Model
+from penchant.records.history import Attributes, Event, Impression
+from penchant.records.timestamps import EPOCH, MILLISECONDS
+from penchant.scoring.model import Model
 from penchant.serving import metrics
 from penchant.serving.refusals import Refusal
 from penchant.serving.scoring import Result
 from penchant.serving.service import Service
 from penchant.stores import check_timestamp
-from penchant.timestamps import EPOCH, MILLISECONDS
 
 hot = new_router("v1", HotRoute)
 router = new_router("v1")

@@ -5,14 +5,14 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, ValidationInfo, WithJsonSchema
 
-from penchant.entries import check_behavior, read_entries
-from penchant.features import MOST_DIMENSIONS
-from penchant.history import MAX_ID_BYTES, MOST_ATTRIBUTES, Activity
-from penchant.ids import check_id, check_ids
-from penchant.names import column_name
+from penchant.bundles.features import MOST_DIMENSIONS
+from penchant.records.entries import check_behavior, read_entries
+from penchant.records.history import MAX_ID_BYTES, MOST_ATTRIBUTES, Activity
+from penchant.records.ids import check_id, check_ids
+from penchant.records.names import column_name
+from penchant.records.timestamps import moment
 from penchant.serving.refusals import check_count
 from penchant.serving.settings import Settings
-from penchant.timestamps import moment
 
 MOST_NAME_CHARACTERS = 256
 MOST_ATTRIBUTE_CHARACTERS = 4096

@@ -9,8 +9,8 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter, process_time, thread_time
 
-from penchant.model import Model
-from penchant.query import Answer, Query
+from penchant.scoring.model import Model
+from penchant.scoring.query import Answer, Query
 from penchant.serving.read_limiter import ReadLimiter
 from penchant.serving.refusals import Refusal, overloaded, too_late
 

@@ -9,9 +9,9 @@ from weakref import WeakSet
 import numpy as np
 
 from penchant.errors import StoreUnavailable
-from penchant.model import Model
+from penchant.scoring.model import Model
+from penchant.scoring.signal_reader import SignalReader
 from penchant.signals.counters import EMPTY, ItemCounters, merged
-from penchant.signals.reader import SignalReader
 from penchant.stores import Store
 from penchant.stores.base import RECORDS_PER_PAGE
 from penchant.stores.counting import (

@@ -8,13 +8,20 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from penchant.bundles.repository import (
+    at_hand,
+    fetch_version,
+    model_names,
+    pinned_version,
+    versions,
+    wanted_versions,
+)
+from penchant.bundles.repository.layout import address, in_bucket
+from penchant.bundles.repository.storage import Fingerprint, storage_of
 from penchant.errors import BucketRefusal, BucketUnavailable, BundleError, DeviceFull, UserError
-from penchant.history import Item
-from penchant.model import Model
-from penchant.query import Query
-from penchant.repository import at_hand, fetch_version, model_names, pinned_version, versions, wanted_versions
-from penchant.repository.layout import address, in_bucket
-from penchant.repository.storage import Fingerprint, storage_of
+from penchant.records.history import Item
+from penchant.scoring.model import Model
+from penchant.scoring.query import Query
 from penchant.serving import metrics
 from penchant.serving.live_counters import LiveCounters
 from penchant.serving.settings import Settings

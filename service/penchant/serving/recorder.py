@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
-from penchant.history import Event, Impression
+from penchant.records.history import Event, Impression
 from penchant.serving import metrics
 from penchant.serving.live_counters import LiveCounters
 from penchant.serving.model_registry import ModelRegistry

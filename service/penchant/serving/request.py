@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from penchant.filters import Condition
-from penchant.history import Activity, Attributes
+from penchant.catalogue.filters import Condition
+from penchant.records.history import Activity, Attributes
 from penchant.serving import metrics
 
 

@@ -7,9 +7,9 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from penchant.errors import DeviceFault, StoreUnavailable
-from penchant.history import Activity, Attributes, HistoryRule
-from penchant.model import Model
-from penchant.query import Answer, Query
+from penchant.records.history import Activity, Attributes, HistoryRule
+from penchant.scoring.model import Model
+from penchant.scoring.query import Answer, Query
 from penchant.serving import metrics
 from penchant.serving.admission import Admission
 from penchant.serving.model_registry import Loaded, ModelRegistry

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from penchant.cpus import available_cpus
 from penchant.errors import UserError
 from penchant.stores import DEFAULT_OPTIONS, DEFAULT_URL, StoreOptions
+from penchant.system.cpus import available_cpus
 
 
 def _setting(default: Any, meaning: str, least: float | None = None, most: float = 1e15) -> Any:

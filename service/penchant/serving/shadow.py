@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from penchant.model import Model
-from penchant.query import Answer, Query
+from penchant.scoring.model import Model
+from penchant.scoring.query import Answer, Query
 from penchant.serving import metrics
 from penchant.serving.admission import Admission
 

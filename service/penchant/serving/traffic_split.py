@@ -6,9 +6,9 @@ from collections.abc import Collection
 from dataclasses import replace
 from itertools import accumulate
 
+from penchant.bundles.repository import at_hand, model_names
+from penchant.bundles.repository.layout import address
 from penchant.errors import UserError
-from penchant.repository import at_hand, model_names
-from penchant.repository.layout import address
 from penchant.serving.settings import Settings
 
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 from numba import types
 
-from penchant.compiling import compile_kernel, inline
-from penchant.hashing import KeyIndex, keys_of
 from penchant.signals import DAY, HOUR, MINUTE
 from penchant.signals.credits import Credits
+from penchant.system.compiling import compile_kernel, inline
+from penchant.system.hashing import KeyIndex, keys_of
 
 HALF_LIVES = {"15m": 15 * MINUTE, "2h": 2 * HOUR, "1d": DAY, "14d": 14 * DAY}
 SPANS = len(HALF_LIVES)

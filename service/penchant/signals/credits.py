@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numba import types
 
-from penchant.compiling import compile_kernel
 from penchant.signals import MOST_REPEATS, REPEAT_SPAN
+from penchant.system.compiling import compile_kernel
 
 NO_IMPRESSION = -1
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit, types
 
-from penchant.compiling import compile_kernel
 from penchant.signals import counters, window
 from penchant.signals.counters import HALF_LIVES, IDLE_LIMIT, RECORDS, SPANS, kept_share
 from penchant.signals.window import NOTHING, ROWS, USER, Rows, tally, tally_of
+from penchant.system.compiling import compile_kernel
 
 subroutine = njit(forceinline=True)  # by LLVM, since Numba cannot inline these several levels deep
 

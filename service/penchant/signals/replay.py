@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from numba import typeof
 
-from penchant.compiling import compile_kernel
 from penchant.signals import EVENT_WINDOW, IMPRESSION_WINDOW
 from penchant.signals.counters import EMPTY, add_credits
 from penchant.signals.credits import Credits
 from penchant.signals.measure import COUNT, Moment, flows, measure
 from penchant.signals.window import Rows
+from penchant.system.compiling import compile_kernel
 
 
 class Stream(NamedTuple):

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from numba import types
 
-from penchant.compiling import compile_kernel, inline
-from penchant.hashing import ABSENT, slot_of
 from penchant.signals import DAY, EVENT_WINDOW, HOUR, IMPRESSION_WINDOW
 from penchant.signals.credits import NO_IMPRESSION, attribute
+from penchant.system.compiling import compile_kernel, inline
+from penchant.system.hashing import ABSENT, slot_of
 
 # A tally's fields. A time is NaN until there is such a row. A field that needs an unknown time is NaN too.
 SHOWN, SHOWN_HOUR, CLICKED, CLICKED_HOUR, EVENTS, EVENTS_HOUR, EVENTS_MONTH, TARGETS, VISITS = range(9)

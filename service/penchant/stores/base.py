@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from penchant.errors import StoreUnavailable, UserError
-from penchant.history import MOST_ATTRIBUTES, Activity, Event, HistoryRule, Impression, Item
+from penchant.records.history import MOST_ATTRIBUTES, Activity, Event, HistoryRule, Impression, Item
 from penchant.signals import ATTRIBUTION_MINUTES, DAY, MINUTE, REPEAT_SPAN
 from penchant.stores.writes import Written
 
@@ -44,7 +44,7 @@ def check_timestamp(ms: int) -> None:
 def stamped(events: Sequence[Event], first_timestamps: Mapping[str, int]) -> list[Event]:
     """Each user's events, a millisecond apart from that user's first timestamp on."""
     clocks = {user_id: itertools.count(first) for user_id, first in first_timestamps.items()}
-    return [Event(user_id, next(clocks[user_id]), item_id, kind) for user_id, _, item_id, kind in events]
+    return [Event(user_id, next(clocks[user_id]), item_id, kind) for user_id, _, item_id, kind, *_ in events]
 
 
 def too_many_attributes(item_id: str) -> UserError:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import TypeVar
 
-from penchant.history import Event, Impression
+from penchant.records.history import Event, Impression
 from penchant.stores.base import DELETIONS_PER_PAGE, Store
 
 DELETION = r"[0-9a-f]{32}:[0-9a-f]{32}:[0-9]{1,15}"  # the key, the hash and the timestamp

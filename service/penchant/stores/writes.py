@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import orjson
 
-from penchant.history import Activity, Event, Impression
+from penchant.records.history import Activity, Event, Impression
 
 ROWS_PER_WRITE = 1000  # Redis serves nobody else while it runs a command
 MOST_EARLIER_ROWS = 2048  # of each kind. Only a bot has more within the reach of one write
@@ -41,7 +41,7 @@ class UserWrite(NamedTuple):
 
     def rows(self) -> list[Row]:
         shown = [(item, page.timestamp, False) for page in self.impressions for item in page.items]
-        return shown + [(item, time, True) for _, time, item, _ in self.events]
+        return shown + [(item, time, True) for _, time, item, *_ in self.events]
 
     def outcome(self, earlier: Sequence[Row], oldest_event: int | None) -> Written:
         """oldest_event: if retention has just trimmed the user. Older ones would count at every retry."""

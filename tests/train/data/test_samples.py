@@ -6,11 +6,11 @@ import random as pyrandom
 import numpy as np
 import pytest
 
-from penchant.bundle import Card
-from penchant.history import Activity, Event, HistoryRule
-from penchant.steps import steps_of
+from penchant.bundles.bundle import Card
+from penchant.bundles.steps import steps_of
+from penchant.catalogue.vocabulary import PADDING, RESERVED
+from penchant.records.history import Activity, Event, HistoryRule
 from penchant.stores import open_store
-from penchant.vocabulary import PADDING, RESERVED
 from penchant_train.data.batches import serving_batches, training_batches
 from penchant_train.data.splitting import split
 from penchant_train.models.attention import MASKED

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from penchant import Model
+from penchant.bundles.repository import versions
 from penchant.errors import UserError
-from penchant.history import Item
-from penchant.repository import versions
+from penchant.records.history import Item
 from penchant_train import import_model
 from support.deepctr import (
     CONTEXT,

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from penchant import Model
-from penchant.bundle import Card, HeadToHead
-from penchant.features import Feature
-from penchant.history import HistoryRule
+from penchant.bundles.bundle import Card, HeadToHead
+from penchant.bundles.features import Feature
+from penchant.records.history import HistoryRule
 from penchant_train.data.dataset import Sources
 from penchant_train.export.gate import changes_of_meaning, lost_features, shortfalls
 from penchant_train.importers.plain_model import PlainDien

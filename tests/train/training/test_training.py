@@ -6,9 +6,9 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 from penchant import Model, simulation
+from penchant.bundles.repository import versions
 from penchant.errors import UserError
-from penchant.history import Item
-from penchant.repository import versions
+from penchant.records.history import Item
 from penchant_train.data.dataset import Sources, load_dataset
 from penchant_train.export.publishing import export
 from penchant_train.models.recipe import recipe_for_log

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from penchant import Model
-from penchant.history import Activity
+from penchant.records.history import Activity
 from penchant_train.data.dataset import Sources, load_dataset
 from penchant_train.models.scorer import Scorer
 from penchant_train.training.growing import grown, with_earlier_entities

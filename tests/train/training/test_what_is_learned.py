@@ -5,8 +5,8 @@ import pytest
 from scipy.special import logit
 
 from penchant import Model
-from penchant.history import Activity
-from penchant.query import Query
+from penchant.records.history import Activity
+from penchant.scoring.query import Query
 from penchant_train.data.dataset import Sources, load_dataset
 from penchant_train.data.splitting import split
 from penchant_train.evaluation.replay import ServedModel, Visit

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from penchant.bundle import Card
+from penchant.bundles.bundle import Card
 from penchant.errors import UserError
-from penchant.history import HistoryRule
+from penchant.records.history import HistoryRule
 from penchant_train.export.gate import raise_if_held
 from penchant_train.export.publishing import export
 from penchant_train.importers.deepctr.column_roles import ColumnRoles, assign_roles

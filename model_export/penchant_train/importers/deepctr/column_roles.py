@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from penchant import datafiles
+from penchant import files
+from penchant.bundles.features import Feature, number, parts, spelling
+from penchant.catalogue.vocabulary import RESERVED, Vocabulary
 from penchant.errors import UserError
-from penchant.features import Feature, number, parts, spelling
-from penchant.vocabulary import RESERVED, Vocabulary
 from penchant_train.data.entities import Column, Entities
 from penchant_train.importers.deepctr.columns import Columns, Field
 
@@ -98,12 +98,12 @@ def _read(what: str, path: Path | None, key: str, fields: Sequence[Field]) -> tu
     """The file's ids, its titles, and its columns that are among `fields`."""
     if path is None:
         return [], {}
-    read = datafiles.read_items if what == "item" else datafiles.read_users
+    read = files.read_items if what == "item" else files.read_users
     wanted = {field.attribute for field in fields} | ({"title"} if what == "item" else set())
-    with datafiles.connect() as db:
-        table = read(db, path, datafiles.Layout(columns={f"{what}_id": key}), features=())
+    with files.connect() as db:
+        table = read(db, path, files.Layout(columns={f"{what}_id": key}), features=())
         names = [name for name in table.extras if name in wanted]
-        selected = ", ".join([f"{what}_id", *map(datafiles.quoted, names)])
+        selected = ", ".join([f"{what}_id", *map(files.quoted, names)])
         rows = db.execute(f"SELECT {selected} FROM {table.name} ORDER BY rowid").fetchall()
     if not rows:
         raise UserError(f"{path} lists no {what}. Give a file with one row for each")

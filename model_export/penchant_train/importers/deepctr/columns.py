@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from penchant.bundles.features import MOST_VALUES, Feature, FeatureKind, spelling
 from penchant.errors import UserError
-from penchant.features import MOST_VALUES, Feature, FeatureKind, spelling
-from penchant.names import column_name
+from penchant.records.names import column_name
 
 # Values in row order, with None for a row that has none; or each value's row.
 Codes = Iterable[Any] | Mapping[Any, int]

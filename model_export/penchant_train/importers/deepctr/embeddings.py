@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from penchant.vocabulary import RESERVED, UNKNOWN
+from penchant.catalogue.vocabulary import RESERVED, UNKNOWN
 from penchant_train.importers.copy_weights import fill, with_reserved_rows
 from penchant_train.importers.deepctr.column_roles import ColumnRoles, EntityColumns
 from penchant_train.importers.deepctr.columns import Columns, Field

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from penchant.bundles.features import SEPARATOR, parts, spelling
+from penchant.catalogue.vocabulary import RESERVED
 from penchant.errors import UserError
-from penchant.features import SEPARATOR, parts, spelling
-from penchant.model import Model
-from penchant.vocabulary import RESERVED
+from penchant.scoring.model import Model
 from penchant_train.importers.deepctr.column_roles import ColumnRoles, EntityColumns
 from penchant_train.importers.deepctr.columns import Columns, Field
 

@@ -2,8 +2,8 @@
 
 import math
 
-from penchant.compiling import inline
 from penchant.engines.cpu_kernel.blocks import Block, at_least, at_most, fma, low_bits_as_exponent
+from penchant.system.compiling import inline
 
 LOG2_E = math.log2(math.e)
 SIGMOID_SCALE = -LOG2_E

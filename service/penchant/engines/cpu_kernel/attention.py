@@ -6,7 +6,6 @@ from functools import cache
 import numpy as np
 from numba import typeof, types
 
-from penchant.compiling import compile_kernel, inline
 from penchant.engines.cpu_kernel.activations import exp, leaky
 from penchant.engines.cpu_kernel.blocks import at_least, load, spread, store, zeros
 from penchant.engines.cpu_kernel.compiler import LANES, MATRIX, REGISTERS, subroutine
@@ -22,6 +21,7 @@ from penchant.engines.cpu_kernel.layout import (
 from penchant.engines.cpu_kernel.precision import LENGTH, Panels, longest_row, operand, pack_panels
 from penchant.engines.cpu_kernel.product import product
 from penchant.engines.weights import AttentionWeights, Floats, Layer
+from penchant.system.compiling import compile_kernel, inline
 
 # The block of sums: this many outputs, by this many vectors of candidates.
 ROWS, VECTORS = (8, 2) if REGISTERS == 32 else (4, 3)

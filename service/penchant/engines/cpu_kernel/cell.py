@@ -3,12 +3,12 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from penchant.compiling import inline
 from penchant.engines.cpu_kernel.activations import SIGMOID_SCALE, TANH_SCALE, sigmoid, tanh
 from penchant.engines.cpu_kernel.blocks import Block, fma, load, part, store
 from penchant.engines.cpu_kernel.layout import aligned_empty
 from penchant.engines.cpu_kernel.precision import Panels, pack_panels
 from penchant.engines.weights import EvolutionWeights, Floats
+from penchant.system.compiling import inline
 
 AUGRU, AGRU, AIGRU = range(3)
 VARIANTS = {"augru": AUGRU, "agru": AGRU, "aigru": AIGRU}

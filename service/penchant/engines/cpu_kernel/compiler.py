@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from numba import types
 from numba.extending import overload
 
-from penchant.compiling import FEATURES, TRIPLE
+from penchant.system.compiling import FEATURES, TRIPLE
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

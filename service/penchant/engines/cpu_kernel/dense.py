@@ -6,13 +6,13 @@ from functools import cache
 from numba import typeof, types
 from numba.extending import register_jitable
 
-from penchant.compiling import compile_kernel, inline
 from penchant.engines.cpu_kernel.activations import leaky
 from penchant.engines.cpu_kernel.blocks import load, store, zeros
 from penchant.engines.cpu_kernel.compiler import LANES, MATRIX, REGISTERS, subroutine
 from penchant.engines.cpu_kernel.layout import aligned_empty, as_matrix, pack_weights, round_up
 from penchant.engines.cpu_kernel.product import product
 from penchant.engines.weights import Floats, Layer
+from penchant.system.compiling import compile_kernel, inline
 
 # The block of sums: this many rows, by this many vectors of units.
 ROWS, VECTORS = (8, 2) if REGISTERS == 32 else (6, 2)

@@ -6,7 +6,6 @@ from functools import cache
 import numpy as np
 from numba import typeof, types
 
-from penchant.compiling import compile_kernel
 from penchant.engines.cpu_kernel.activations import SIGMOID_SCALE, TANH_SCALE, sigmoid, tanh
 from penchant.engines.cpu_kernel.blocks import fma, load, store
 from penchant.engines.cpu_kernel.compiler import CONTIGUOUS, MATRIX, subroutine
@@ -14,6 +13,7 @@ from penchant.engines.cpu_kernel.dense import STRIP, VECTORS, Dense, dense, pack
 from penchant.engines.cpu_kernel.layout import aligned_empty, aligned_zeros, pack_weights
 from penchant.engines.cpu_kernel.product import product
 from penchant.engines.weights import EncoderWeights, Floats, Layer
+from penchant.system.compiling import compile_kernel
 
 GATE_VECTORS = 3 * VECTORS  # a strip of units has its three gates side by side
 

@@ -6,7 +6,6 @@ from functools import cache
 import numpy as np
 from numba import typeof, types
 
-from penchant.compiling import compile_kernel
 from penchant.engines.cpu_kernel.blocks import fma, load, spread, store, zeros
 from penchant.engines.cpu_kernel.cell import (
     AIGRU,
@@ -23,6 +22,7 @@ from penchant.engines.cpu_kernel.layout import DEPTH_STEP, aligned_zeros, copy, 
 from penchant.engines.cpu_kernel.precision import operand
 from penchant.engines.cpu_kernel.product import product
 from penchant.engines.weights import EvolutionWeights, Floats
+from penchant.system.compiling import compile_kernel
 
 # The block of sums: every gate of this many units, by this many vectors of candidates.
 UNITS, VECTORS = (4, 2) if REGISTERS == 32 else (2, 2)

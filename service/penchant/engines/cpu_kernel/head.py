@@ -6,12 +6,12 @@ from functools import cache
 import numpy as np
 from numba import typeof, types
 
-from penchant.compiling import compile_kernel, inline
 from penchant.engines.cpu_kernel.blocks import fma, load, store, total, zeros
 from penchant.engines.cpu_kernel.compiler import CONTIGUOUS, MATRIX, subroutine
 from penchant.engines.cpu_kernel.dense import STRIP, VECTORS, Dense, dense, pack_dense, padded
 from penchant.engines.cpu_kernel.layout import aligned_zeros, copy
 from penchant.engines.weights import Floats, HeadWeights, Layer
+from penchant.system.compiling import compile_kernel, inline
 
 BATCH = 48  # candidates whose activations stay in the caches between layers; a multiple of `dense.ROWS`
 

@@ -11,10 +11,10 @@ from numba.core.imputils import impl_ret_borrowed
 from numba.extending import intrinsic, lower_builtin, register_jitable, type_callable
 from numpy.typing import NDArray
 
-from penchant.compiling import inline
 from penchant.engines.cpu_kernel.compiler import LANES, MATRIX, subroutine
 from penchant.engines.cpu_kernel.vectors import Definition
 from penchant.engines.weights import Floats
+from penchant.system.compiling import inline
 
 _CACHE_LINE = 64  # bytes
 DEPTH_STEP = 4  # a tile's inputs are rounded to integers this many at a time

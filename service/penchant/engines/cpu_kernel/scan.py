@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from functools import cache
 
-from penchant.compiling import compile_kernel
 from penchant.engines.cpu_kernel.blocks import fma, load, spread, store, zeros
 from penchant.engines.cpu_kernel.compiler import LANES, MATRIX, REGISTERS, subroutine
 from penchant.engines.cpu_kernel.layout import aligned_empty, aligned_zeros, round_up
 from penchant.engines.weights import Floats
+from penchant.system.compiling import compile_kernel
 
 # The state of this many candidates, by this many vectors of units, stays in registers through all steps.
 ROWS, VECTORS = (8, 2) if REGISTERS == 32 else (4, 2)

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from penchant.bundle import Bundle
+from penchant.bundles.bundle import Bundle
 from penchant.engines.base import Engine, Scored
 from penchant.engines.cuda.batching import Batcher
 from penchant.engines.cuda.buckets import Bucket

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from penchant.bundle import Bundle
+from penchant.bundles.bundle import Bundle
 
 INPUT = "packed"
 

@@ -8,7 +8,7 @@ from numba import cuda
 from numba.cuda.core import config
 from numba.cuda.cudadrv import driver
 
-from penchant.bundle import Bundle
+from penchant.bundles.bundle import Bundle
 from penchant.engines.base import Scored
 from penchant.engines.cpu_kernel import EncoderKernel
 from penchant.engines.cuda.attention_kernel import attention_kernel, candidates_a_thread

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from penchant.bundle import Bundle
+from penchant.bundles.bundle import Bundle
 from penchant.engines.base import Scored
 from penchant.engines.cuda.base import GpuEngine, Job
 from penchant.engines.cuda.batching import on_device_thread

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from penchant.bundle import Bundle
+from penchant.bundles.bundle import Bundle
 from penchant.engines.stage_weights import attention_weights, evolution_weights, head_weights
 from penchant.engines.weights import Floats, Layer
 from penchant.errors import UserError

@@ -7,7 +7,7 @@ from typing import Any
 
 from fastapi.responses import HTMLResponse, Response
 
-from penchant.features import spelling
+from penchant.bundles.features import spelling
 from penchant.http.routes import FULL_KEY, CurrentService, new_router
 from penchant.http.schemas import Body
 from penchant.http.values import Id, Ids

@@ -5,7 +5,6 @@ from typing import Annotated, Any
 
 from fastapi import Depends, Response
 
-from penchant.history import Attributes
 from penchant.http.errors import HEADERS
 from penchant.http.health import why_not_alive, why_not_ready
 from penchant.http.responses import OrjsonResponse, to_json
@@ -13,7 +12,8 @@ from penchant.http.routes import SCORING_KEY, CurrentExchange, CurrentService, H
 from penchant.http.tracing import report_stages
 from penchant.http.v2.tensors import HEADER_LENGTH, INFER_BODY, InferRequest, read_request
 from penchant.http.values import by_column_name
-from penchant.model import Model
+from penchant.records.history import Attributes
+from penchant.scoring.model import Model
 from penchant.serving.refusals import Refusal
 from penchant.serving.request import ScoringRequest
 

@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import AfterValidator, ConfigDict, Field
 
-from penchant.history import MAX_ID_BYTES
 from penchant.http.auth import Headers
 from penchant.http.bodies import media_type, not_json
 from penchant.http.schemas import Body, parse
 from penchant.http.values import Named, check_length
-from penchant.ids import check_ids
+from penchant.records.history import MAX_ID_BYTES
+from penchant.records.ids import check_ids
 from penchant.serving.refusals import Refusal
 from penchant.serving.settings import Settings
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import orjson
 
-from penchant.history import DELETED, MOST_ATTRIBUTES, Item
+from penchant.records.history import DELETED, MOST_ATTRIBUTES, Item
 from penchant.stores.base import (
     BYTES_PER_PAGE,
     ITEMS_PER_PAGE,

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
-from penchant.history import Event
+from penchant.records.history import Event
 from penchant.stores.base import MalformedHistory
 
 MARK, STARTED = "", "started"

@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 from penchant.errors import StoreUnavailable
-from penchant.history import Activity, Event, HistoryRule, Impression, Item
-from penchant.names import behavior_name
+from penchant.records.history import Activity, Event, HistoryRule, Impression, Item
+from penchant.records.names import behavior_name
 from penchant.stores.base import (
     APPEND_HORIZON_MS,
     DELETIONS_PER_PAGE,

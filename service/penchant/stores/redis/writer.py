@@ -72,7 +72,9 @@ class RedisWriter:
                 plan[f"page {number}"] = ("ZADD", keys.pages, page.timestamp, page_text(page))
             plan["shown"] = _zadd(keys.shown, shown)
         if events := write.events[::-1]:
-            members = [(at := str(time), f"{item}\0{behavior}\0{at}") for _, time, item, behavior in events]
+            members = [
+                (at := str(time), f"{item}\0{behavior}\0{at}") for _, time, item, behavior, *_ in events
+            ]
             plan["events"] = _zadd(keys.events, members)
             plan["count"] = ("ZADD", keys.counted, "XX", "GT", events[0][1], MARK)
             plan |= self._retention(keys.events)

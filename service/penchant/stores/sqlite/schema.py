@@ -4,7 +4,7 @@ import sqlite3
 from pathlib import Path
 
 from penchant.errors import UserError
-from penchant.names import behavior_name
+from penchant.records.names import behavior_name
 
 APPLICATION_ID = int.from_bytes(b"Pnch")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import orjson
 
-from penchant.history import DELETED, MOST_ATTRIBUTES, Activity, Event, HistoryRule, Impression, Item
+from penchant.records.history import DELETED, MOST_ATTRIBUTES, Activity, Event, HistoryRule, Impression, Item
 from penchant.stores.base import (
     APPEND_HORIZON_MS,
     BYTES_PER_PAGE,
@@ -159,7 +159,7 @@ class SqliteStore(Store):
                 db.execute("INSERT INTO impressions VALUES (?, ?, ?, ?)", (*user, page[1], page_text(page)))
                 changed = True
         if write.events:
-            acts = [(user[0], *event) for event in write.events]
+            acts = [(user[0], *event[:4]) for event in write.events]
             changed |= (
                 db.executemany("INSERT OR IGNORE INTO events VALUES (?, ?, ?, ?, ?)", acts).rowcount > 0
             )
@@ -305,7 +305,7 @@ class SqliteStore(Store):
 
     async def all_events(self) -> AsyncIterator[list[Event]]:
         last = Event("", -(2**63), "")
-        while batch := [Event(*row) for row in self._file.read(EVENTS_AFTER, (self._namespace, *last))]:
+        while batch := [Event(*row) for row in self._file.read(EVENTS_AFTER, (self._namespace, *last[:4]))]:
             last = batch[-1]
             yield batch
 

@@ -1,0 +1,225 @@
+"""A bundle is all that training hands to serving. It is published by rename and never changed."""
+
+import hashlib
+import mmap
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import orjson
+from pydantic import BaseModel, Field, ValidationError
+from safetensors.numpy import load_file
+
+from penchant.bundles.features import Feature
+from penchant.errors import BundleError
+from penchant.records.history import RULE_VERSION, HistoryRule
+
+FORMAT = 2
+MANIFEST = "manifest.json"
+
+Labels = Literal["impressions", "sampled", "imported"]
+
+
+class Blend(BaseModel):
+    """The weights of a logit's parts, as validation found them: signals, sequence model, prior, and 1.
+
+    Repeats have their own weights, because the signals predict them far better than new items.
+    """
+
+    new: tuple[float, float, float, float] = (1.0, 1.0, 0.0, 0.0)
+    repeat: tuple[float, float, float, float] = (1.0, 1.0, 0.0, 0.0)
+
+    def __call__(
+        self, signals: np.ndarray, sequence: np.ndarray, prior: np.ndarray, is_repeat: np.ndarray
+    ) -> np.ndarray:
+        weights = np.array([self.new, self.repeat], np.float32).T.take(is_repeat, axis=1)
+        return weights[0] * signals + weights[1] * sequence + weights[2] * prior + weights[3]
+
+    def shifted(self, shift: float) -> "Blend":
+        new, repeat = ((*weights[:3], weights[3] + shift) for weights in (self.new, self.repeat))
+        return Blend(new=new, repeat=repeat)
+
+
+class SignalSettings(BaseModel):
+    base_rate: float  # of clicks on impressions; 0 for a log of clicks alone
+    floors: list[list[float]]  # the least traffic that the items' counters are trusted with
+    complete: Blend = Blend()
+    clicks_only: Blend = Blend()  # when impressions have stopped arriving
+    plain_ids: Blend = Blend()  # when the caller gives the history, and nothing else is known of the user
+    stale: Blend = Blend()  # when the items' counters are too quiet to be read at all
+    no_store: Blend | None = None  # stale, and with plain ids; by default as stale
+
+
+class HeadToHead(BaseModel):
+    """A new version and the serving one, on the same events, which neither had learned from."""
+
+    rows: int
+    auc: float
+    serving_auc: float
+    standard_error: float  # of the difference
+
+
+class Verdict(BaseModel):
+    """What the gate made of a version."""
+
+    outcome: Literal["passed", "held", "forced"]
+    against: int | None = None  # the version that served then
+    reasons: tuple[str, ...] = ()  # for holding it
+    comparison: HeadToHead | None = None
+
+
+class Card(BaseModel):
+    """What a trained model means. Checkpoints and bundles both carry it."""
+
+    kind: str
+    history: HistoryRule
+    labels: Labels  # only "impressions" makes a score a click rate
+    item_features: tuple[Feature, ...] = ()
+    user_features: tuple[Feature, ...] = ()
+    context_features: tuple[Feature, ...] = ()
+    target: str | None = None  # the behaviour that is predicted; None for any
+    step_behaviors: tuple[str, ...] | None = (
+        None  # those that steps tell apart; None if steps are plain items
+    )
+    step_gaps: bool = False
+    signals: SignalSettings | None = None
+    popularity_prior: bool = False
+    scale: float = 1.0  # score = sigmoid(scale * (logit + prior) + shift)
+    shift: float = 0.0
+    trained_on: tuple[int, int] | None = None  # first and last timestamp
+    rows: int | None = None  # of the log that it was trained on
+    metrics: dict[str, float] = {}
+    verdict: Verdict | None = None
+
+
+class Cost(BaseModel):
+    """Multiply-adds, from which a server estimates a request's work."""
+
+    per_step: int
+    per_candidate: int
+    per_pair: int  # of a history step and a candidate
+
+    def of_candidate(self, steps: int) -> int:
+        return self.per_candidate + steps * self.per_pair
+
+    def of(self, steps: int, candidates: int) -> int:
+        return steps * self.per_step + candidates * (self.per_candidate + steps * self.per_pair)
+
+
+class Probe(BaseModel):
+    """A made-up request, with the scores that torch gave."""
+
+    user_id: str
+    history: list[str]
+    candidates: list[str]
+    context: dict[str, str] = {}
+    scores: list[float] = []
+
+
+class Stage(BaseModel):
+    """One ONNX graph of a model. An engine may run a stage of a type that it knows in a faster way."""
+
+    name: str
+    type: str = "graph"
+    kernel: dict[str, Any] | None = None  # its settings, if a fused kernel can take it over
+
+
+class Manifest(Card):
+    format: int = FORMAT
+    stages: tuple[Stage, ...]  # the encoder, then the parts of `score` in the order in which they run
+    cost: Cost
+    probes: list[Probe] = Field(min_length=1)
+    checksums: dict[str, str] = Field({}, min_length=1)  # filled in by `seal`
+
+    @property
+    def kernel(self) -> dict[str, dict[str, Any]]:
+        """The settings of the stages that a fused kernel can take over, by name."""
+        return {stage.name: stage.kernel for stage in self.stages if stage.kernel is not None}
+
+
+class Bundle:
+    """One version of a model, opened only if every file matches its checksum."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = _read_manifest(path)
+        for name, expected in self.manifest.checksums.items():
+            if _checksum(path / name) != expected:
+                raise _damaged(path, f"{name} does not match its checksum")
+        # Mapped now and parsed on demand, so that it outlives the folder's removal and costs nothing unused.
+        with (path / "item_attributes.jsonl").open("rb") as file:
+            self._attributes = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def has(self, name: str) -> bool:
+        return name in self.manifest.checksums
+
+    def table(self, name: str) -> np.ndarray:
+        """Memory-mapped, so that workers share one copy."""
+        return np.asarray(np.load(self.path / f"{name}.npy", mmap_mode="r"))
+
+    def ids(self, name: str) -> list[str]:
+        return orjson.loads((self.path / f"{name}.json").read_bytes())
+
+    def graph(self, stage: str) -> bytes:
+        return (self.path / graph_file(stage)).read_bytes()
+
+    def tensors(self, name: str) -> dict[str, np.ndarray]:
+        return load_file(self.path / f"{name}.safetensors")
+
+    def item_attributes(self, row: int) -> dict[str, Any]:
+        return orjson.loads(self._attributes[self._line_starts[row] : self._line_starts[row + 1]])
+
+    @cached_property
+    def _line_starts(self) -> np.ndarray:
+        return np.r_[0, np.flatnonzero(np.frombuffer(self._attributes, np.uint8) == ord("\n")) + 1]
+
+
+def graph_file(stage: str) -> str:
+    return "encode.onnx" if stage == "encode" else f"score-{stage}.onnx"
+
+
+def seal(path: Path, manifest: Manifest) -> None:
+    """Complete a folder of files as a bundle."""
+    manifest.checksums = {file.name: _checksum(file) for file in sorted(path.iterdir())}
+    (path / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
+    for file in path.iterdir():
+        file.chmod(0o444)  # a server has these mapped: a write would change its scores
+
+
+def _read_manifest(path: Path) -> Manifest:
+    try:
+        fields = orjson.loads((path / MANIFEST).read_bytes())
+        if fields["format"] > FORMAT or fields["history"]["version"] > RULE_VERSION:
+            raise BundleError(f"{path} was written by a newer Penchant. Upgrade this one to serve it")
+        if fields["format"] == 1:
+            fields["stages"] = [_stage_of_format_1(name, fields["kernel"]) for name in fields["stages"]]
+        return Manifest.model_validate(fields)
+    except OSError as error:
+        raise _damaged(path, f"{MANIFEST} cannot be read ({error.strerror})") from error
+    except (orjson.JSONDecodeError, ValidationError, KeyError, TypeError, AttributeError) as error:
+        raise _damaged(path, f"{MANIFEST} is not a manifest") from error
+
+
+def _stage_of_format_1(name: str, kernels: dict[str, Any]) -> Stage:
+    """Format 1 declared no types, but they follow from a stage's name and settings."""
+    kernel = kernels.get(name)
+    types = {
+        "attend": "bilinear_attention" if kernel and "slopes" not in kernel else "mlp_attention",
+        "evolve": "recurrence",
+        "pool": "pool",
+        "head": "interest_head" if kernel else "graph",
+    }
+    return Stage(name=name, type=types.get(name, "graph"), kernel=kernel)
+
+
+def _checksum(file: Path) -> str:
+    try:
+        with file.open("rb") as content:
+            return hashlib.file_digest(content, "sha256").hexdigest()
+    except OSError as error:
+        raise _damaged(file.parent, f"{file.name} cannot be read ({error.strerror})") from error
+
+
+def _damaged(path: Path, cause: str) -> BundleError:
+    return BundleError(f"the bundle {path} is damaged: {cause}. Copy it again, or export it anew")

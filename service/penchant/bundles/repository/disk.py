@@ -1,0 +1,58 @@
+"""Models in a local folder, where a rename publishes."""
+
+import shutil
+from pathlib import Path
+
+from penchant.bundles.bundle import MANIFEST
+from penchant.system.atomic import atomic_write, commit
+
+
+class Disk:
+    def subfolders(self, folder: Path) -> list[str]:
+        return [entry.name for entry in folder.glob("*") if entry.is_dir()]
+
+    def files(self, folder: Path) -> list[str]:
+        return [entry.name for entry in folder.glob("*") if entry.is_file()]
+
+    def read(self, file: Path) -> bytes:
+        return file.read_bytes()
+
+    def has_manifest(self, version: Path) -> bool:
+        return (version / MANIFEST).exists()
+
+    def has_version(self, version: Path) -> bool:
+        return version.is_dir()
+
+    def fingerprint(self, version: Path) -> list[object] | None:
+        try:
+            stats = [(file.name, file.stat()) for file in sorted(version.iterdir())]
+        except OSError:
+            return None
+        return [(name, stat.st_ino, stat.st_size, stat.st_ctime_ns) for name, stat in stats]
+
+    def local(self, path: Path) -> Path:
+        return path
+
+    def fetch_version(self, version: Path) -> Path:
+        return version
+
+    def fetch_file(self, file: Path, scratch: Path) -> Path:
+        return file
+
+    def create(self, file: Path) -> bool:
+        try:
+            file.touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
+    def put_file(self, source: Path, file: Path) -> None:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(file) as draft:
+            shutil.copyfile(source, draft)
+
+    def put_version(self, draft: Path, version: Path) -> None:
+        version.parent.mkdir(exist_ok=True)
+        commit(draft, version)
+
+    move_version = put_version

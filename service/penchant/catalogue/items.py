@@ -1,0 +1,227 @@
+"""The items that a model knows: those in its bundle, and the changes that have come since."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from penchant.bundles.bundle import Bundle
+from penchant.bundles.features import spelling
+from penchant.catalogue.filters import AttributeIndex, Condition, is_too_long
+from penchant.catalogue.live_table import AS_UNKNOWN, IN_BUNDLE, LiveTable, with_room
+from penchant.catalogue.vocabulary import RESERVED, UNKNOWN, Vocabulary
+from penchant.errors import UserError
+from penchant.records.history import DELETED, Attributes, Item
+from penchant.records.names import column_name
+from penchant.signals import CATEGORIES_OF_ITEM
+
+MANY_ITEMS = 10_000  # below this, a dict of the ids fits in the CPU's caches
+ITEMS_AT_A_TIME = 1000
+
+
+class Catalogue:
+    """An item's vector is the sum of its id's and its attributes'. So a new item is the unknown item,
+    with its blank attributes exchanged for real ones. A deleted item is the unknown item again."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.vocabulary = _vocabulary(bundle.ids("items"))
+        names = (name for name in ("history", "candidate", "signal") if bundle.has(f"{name}.npy"))
+        self._embeddings = {name: LiveTable(bundle.table(name)) for name in names}
+        self.history = self._embeddings["history"]
+        self.candidate = self._embeddings.get("candidate", self.history)
+        self.prior = LiveTable(bundle.table("prior"))
+        self._tables = [*self._embeddings.values(), self.prior]
+        self._has_signals = bundle.manifest.signals is not None
+        if self._has_signals:
+            self.signal = self._embeddings["signal"]
+            self.categories = LiveTable(bundle.table("categories"))
+            self._tables.append(self.categories)
+        #: [rows or more] True for an item that must not be ranked
+        self.withdrawn = np.zeros(self.vocabulary.size, bool)
+        self.withdrawn[self.vocabulary.rows(bundle.ids("unavailable"))] = True
+        self.withdrawn[:RESERVED] = False
+        #: rows, which are withdrawn too
+        self.deleted: set[int] = set()
+        #: the rows that are not withdrawn, ascending
+        self.on_sale = self._rows_on_sale()
+        self._bundle, self._trained_rows = bundle, self.vocabulary.size
+        self._feature_tables = bundle.tensors("features")
+        self._features = {feature.name: feature for feature in bundle.manifest.item_features}
+        self._changes: dict[int, dict[str, Any]] = {}  # only what differs from the bundle
+        self._names = {"title", *self._features}  # that an item may have
+        self._indexes: dict[str, AttributeIndex] = {}  # each is built by the first filter that needs it
+        self._lock = threading.Lock()  # for updates and filters
+
+    def __len__(self) -> int:
+        return len(self.vocabulary.ids) - len(self.deleted)
+
+    def attributes(self, item_id: str) -> dict[str, Any]:
+        """Less the long values that neither the model nor a filter reads."""
+        return self._attributes(self.vocabulary.row(item_id))
+
+    def as_trained(self, item_id: str) -> Item | None:
+        """What the bundle says of an item, whatever has changed since."""
+        row = self.vocabulary.row(item_id)
+        if not RESERVED <= row < self._trained_rows:
+            return None
+        attributes = self._trained(row)
+        return Item(item_id, attributes, attributes.pop("available", None) != "false")
+
+    def is_available(self, item_id: str) -> bool:
+        return not self.withdrawn[self.vocabulary.row(item_id)]
+
+    def is_unknown(self, rows: np.ndarray) -> np.ndarray:
+        """rows: [C] -> [C] bool"""
+        unknown = rows == UNKNOWN
+        if self.deleted:
+            suspects = self.withdrawn[rows].nonzero()[0]
+            unknown[suspects] = [row in self.deleted for row in rows[suspects].tolist()]
+        return unknown
+
+    def on_sale_with(self, conditions: Sequence[Condition]) -> np.ndarray:
+        """The rows, ascending, that are not withdrawn and meet every condition."""
+        rows = self.on_sale
+        return rows[self._matching(rows, conditions)] if conditions else rows
+
+    def eligible(self, rows: np.ndarray, conditions: Sequence[Condition]) -> np.ndarray:
+        """rows: [C] -> the places among them, ascending, of those on sale that meet every condition"""
+        places = np.flatnonzero(~self.withdrawn[rows])
+        return places[self._matching(rows[places], conditions)] if conditions else places
+
+    def _matching(self, rows: np.ndarray, conditions: Sequence[Condition]) -> np.ndarray:
+        with self._lock:
+            return np.logical_and.reduce([self._index(each.name).matches(each, rows) for each in conditions])
+
+    def unindexed(self, conditions: Sequence[Condition]) -> int:
+        """How many items a filter would first have to read."""
+        names = {condition.name for condition in conditions} & self._names
+        return len(names - self._indexes.keys()) * self.vocabulary.size
+
+    def update(self, items: Iterable[Item]) -> None:
+        remaining = iter(items)
+        while batch := list(islice(remaining, ITEMS_AT_A_TIME)):
+            with self._lock:
+                self._update(batch)
+
+    def _update(self, items: list[Item]) -> None:
+        ids, size = [item.item_id for item in items], self.vocabulary.size
+        known = self.vocabulary.rows(ids).tolist()
+        unknown = dict.fromkeys(id_ for id_, row in zip(ids, known, strict=True) if row == UNKNOWN)
+        new = {id_: row for row, id_ in enumerate(unknown, size)}
+        rows = [new.get(id_, row) for id_, row in zip(ids, known, strict=True)]
+        self.withdrawn = with_room(self.withdrawn, size + len(new))
+        was_withdrawn = self.withdrawn[known]
+        stale = {row for row, item in zip(rows, items, strict=True) if self._apply(row, item)}
+        self._embed(stale.union(new.values()))
+        for name, index in self._indexes.items():
+            index.put(np.array(rows), [self._attributes(row).get(name) for row in rows])
+        for id_ in new:  # from now on requests can reach the row
+            self.vocabulary.append(id_)
+        if (self.withdrawn[known] != was_withdrawn).any():
+            self.on_sale = self._rows_on_sale()
+        elif new:
+            self.on_sale = np.r_[self.on_sale, self._rows_on_sale(size)]
+
+    def _rows_on_sale(self, first: int = RESERVED) -> np.ndarray:
+        return np.flatnonzero(~self.withdrawn[first : self.vocabulary.size]) + first
+
+    def _apply(self, row: int, item: Item) -> bool:
+        """True if the row's vectors must be worked out again."""
+        # A store's item that was once deleted says so, in case this process never saw it gone.
+        afresh = row in self.deleted or DELETED in item.attributes
+        if afresh:
+            self._changes.pop(row, None)
+            self.withdrawn[row] = item.is_deletion
+            if item.is_deletion:
+                self.deleted.add(row)
+                return True
+            self.deleted.discard(row)
+        if item.available is not None:
+            self.withdrawn[row] = not item.available
+        return self._record(row, item.attributes) or afresh
+
+    def _record(self, row: int, attributes: Attributes) -> bool:
+        """Keep what differs from the bundle, so that loading a whole catalogue again copies no vector.
+        True if a feature has changed."""
+        before, trained = self._changes.get(row, {}), self._trained(row)
+        after, stale = before.copy(), False
+        for spelled, value in attributes.items():
+            name = column_name(spelled)
+            if feature := self._features.get(name):
+                value = feature.as_in_files(value)
+            elif spelled == DELETED:
+                continue
+            elif name != "title" and is_too_long(value):
+                value = None
+            if (spelling(value) == spelling(trained[name])) if name in trained else value in (None, ""):
+                after.pop(name, None)
+            else:
+                after[name] = value
+                self._names.add(name)
+            stale |= feature is not None and before.get(name, ...) != after.get(name, ...)
+        if after or before:
+            self._changes[row] = after
+        return stale
+
+    def _embed(self, stale: set[int]) -> None:
+        """A row gets vectors of its own only if its features differ from the bundle's."""
+        own = {row for row in stale if not self._features.keys().isdisjoint(self._changes.get(row, ()))}
+        trained = {row for row in stale if row < self._trained_rows} - self.deleted
+        for table in self._tables:
+            shared = stale if table is self.prior else stale - own
+            table.point(shared & trained, IN_BUNDLE)
+            table.point(shared - trained, AS_UNKNOWN)
+        if own:
+            self._exchange_features(np.array(sorted(own)))
+
+    def _exchange_features(self, rows: np.ndarray) -> None:
+        trained = [self._trained(row) for row in rows.tolist()]
+        live = [old | self._changes[row] for old, row in zip(trained, rows.tolist(), strict=True)]
+        base_rows = np.where(rows < self._trained_rows, rows, UNKNOWN)
+        vectors = {name: table.base[base_rows] for name, table in self._embeddings.items()}
+        categories = np.zeros((len(rows), CATEGORIES_OF_ITEM), int)
+        for name, feature in self._features.items():
+            texts = [spelling(attributes.get(name)) for attributes in (*trained, *live)]
+            code_of = {text: code for code, text in enumerate(dict.fromkeys(texts))}
+            old, new = np.array([code_of[text] for text in texts]).reshape(2, -1)
+            for table_name, sums in vectors.items():
+                embedded = feature.embed_each(list(code_of), self._feature_tables[f"{table_name}.{name}"])
+                sums += embedded[new] - embedded[old]
+            if name == "category" and self._has_signals:
+                categories = np.array([feature.rows(text, CATEGORIES_OF_ITEM) for text in code_of])[new]
+        for name, table in self._embeddings.items():
+            table.put(rows, vectors[name])
+        if self._has_signals:
+            self.categories.put(rows, categories)
+
+    def _index(self, name: str) -> AttributeIndex:
+        if name in self._names and name not in self._indexes:
+            if name in self._features and self._features[name].kind == "vector":
+                raise UserError(f"filter.{name}: a vector cannot be filtered by")
+            index, rows = AttributeIndex(), range(self.vocabulary.size)
+            in_bundle = name == "title" or name in self._features
+            known = map(self._attributes, rows) if in_bundle else (self._changes.get(row, {}) for row in rows)
+            index.put(np.array(rows), (attributes.get(name) for attributes in known))
+            self._indexes[name] = index
+        if name not in self._indexes or self._indexes[name].is_blank:
+            raise UserError(
+                f"filter.{name[:64]}: no item has this attribute. Check its spelling, "
+                "or load it with /v1/items or `penchant ingest --items`"
+            )
+        return self._indexes[name]
+
+    def _attributes(self, row: int) -> dict[str, Any]:
+        return {} if row in self.deleted else self._trained(row) | self._changes.get(row, {})
+
+    def _trained(self, row: int) -> dict[str, Any]:
+        return self._bundle.item_attributes(row) if row < self._trained_rows else {}
+
+
+def _vocabulary(ids: list[str]) -> Vocabulary:
+    if len(ids) < MANY_ITEMS:
+        return Vocabulary(ids)
+    from penchant.catalogue.large_vocabulary import LargeVocabulary  # Numba is slow to import
+
+    return LargeVocabulary(ids)

@@ -1,0 +1,1 @@
+"""From the rows in a store to the items' counters in every worker."""

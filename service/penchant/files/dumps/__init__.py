@@ -1,0 +1,1 @@
+"""Write a store's contents to files that read back exactly."""

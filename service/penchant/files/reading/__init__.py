@@ -1,0 +1,1 @@
+"""Read a user's files as they come."""

@@ -1,0 +1,103 @@
+"""The one query that checks a file's cells and gives them our names and types.
+
+Its helper columns have a space in their names, which no normalised name does.
+"""
+
+from collections.abc import Mapping
+
+from penchant.files.database import among, literal, quoted
+from penchant.files.dumps.columns import KIND
+from penchant.files.reading.layout import EVENTS, ITEMS, Kind
+from penchant.files.reading.sources import Source, SourceColumn, tidied
+from penchant.files.reading.times import doubtful, plain_time
+from penchant.records.history import MAX_ID_BYTES
+
+IDS = ("user_id", "item_id")
+SINGLE = (*IDS, "timestamp", "behavior", "label")  # one value in each row
+NEEDED = {"user_id": "no user", "item_id": "no item", "timestamp": "no time", "label": "no label"}
+# R and Python write these for a missing value. In a further column they may be a country or a colour.
+MISSING = ("NA", "nan", "None")
+TOTALS = ("Total", "TOTAL", "Totals", "Grand Total", "Grand total")  # a spreadsheet's last row
+YES = ("1", "true", "t", "yes", "y")
+NO = ("0", "false", "f", "no", "n")
+NESTED = "is a list or an object"
+
+
+def rows_query(source: Source, columns: Mapping[str, SourceColumn], kind: Kind) -> str:
+    """Our columns, the extras and `"skipped for"`. Events also get `"time text"`, for `settle_times`."""
+    cells = [f"{column.text} AS {quoted(name)}" for name, column in columns.items()]
+    values = {name: _id(name) for name in kind.required if name in IDS}
+    cells += [f'{columns[name].rounded} AS "{name} rounded"' for name in values]
+    singles = [name for name in (*kind.required, *kind.optional) if name in columns and name in SINGLE]
+    cells += [f'{columns[name].nested} AS "{name} nested"' for name in singles]
+    helpers, finish = "", "*"
+    if kind is EVENTS:
+        typed_time = columns["timestamp"].milliseconds
+        cells.append(f'{typed_time or "NULL"} AS "typed time"')
+        values["timestamp"] = '"typed time"' if typed_time else plain_time("timestamp")
+        values["behavior"] = f"coalesce(lower({_bounded('behavior')}), '')" if "behavior" in columns else "''"
+        values["label"] = f"({_truth('label') if 'label' in columns else 1})::TINYINT"
+        helpers = ', timestamp AS "time text"'
+        finish = f"""* REPLACE (CASE WHEN {doubtful("timestamp")} THEN "time text" END AS "time text")"""
+    for name in columns:
+        extra = tidied(quoted(name), [""]) if source.typed else quoted(name)
+        values.setdefault(name, extra)
+    if kind is ITEMS and "available" in columns:
+        values["available"] = f"({_truth('available')})::VARCHAR"
+    for name in singles:
+        nested = _refusal(name, f"{NESTED}. Name a value inside it, as in --column {name}=COLUMN.KEY.")
+        values[name] = f'CASE WHEN "{name} nested" THEN {nested} ELSE {values[name]} END'
+    cells.append(f'{source.is_header} AS "is header"')
+
+    # A row that is left out, such as a total, is not checked.
+    checked = [
+        f'if("skipped for" IS NULL, {value}, NULL) AS {quoted(name)}' for name, value in values.items()
+    ]
+    return f"""WITH cells AS (SELECT {", ".join(cells)} FROM {source.rows}),
+        judged AS (SELECT *, {_reason_to_skip(source, columns, kind)} AS "skipped for" FROM cells),
+        checked AS (SELECT {", ".join(checked)}, "skipped for" {helpers} FROM judged)
+        SELECT {finish} FROM checked"""
+
+
+def _reason_to_skip(source: Source, columns: Mapping[str, SourceColumn], kind: Kind) -> str:
+    """NULL for a row to keep, and '' for an empty one or a header, which nobody need hear of."""
+    own = [quoted(name) for name, column in columns.items() if not column.partition] or ["0"]
+    reasons = {f"coalesce({', '.join(own)}) IS NULL": "", '"is header"': ""}
+    for name in kind.required + kind.optional:
+        if name in NEEDED and name in columns and not (name == "label" and KIND in columns):
+            reasons[f"{name} IS NULL" + ("" if source.typed else f" OR {among(name, MISSING)}")] = NEEDED[
+                name
+            ]
+    if kind is ITEMS and not source.typed:
+        unnamed = "".join(f" AND {name} IS NULL" for name in ITEMS.optional if name in columns)
+        reasons[among("item_id", TOTALS) + unnamed] = "a total in place of an item"
+    return "CASE " + " ".join(f"WHEN {when} THEN '{reason}'" for when, reason in reasons.items()) + " END"
+
+
+def _id(name: str) -> str:
+    lost = _refusal(name, "was saved as a floating-point number and has lost digits. Export it as text.")
+    return f'CASE WHEN "{name} rounded" THEN {lost} ELSE {_bounded(name)} END'
+
+
+def _bounded(name: str) -> str:
+    too_long = _refusal(
+        name, f"is over {MAX_ID_BYTES} bytes. Shorten or hash such values, or check --column."
+    )
+    return f"""CASE WHEN strlen({name}) > {MAX_ID_BYTES} THEN {too_long}
+        WHEN contains({name}, chr(0)) THEN {_refusal(name, "holds a NUL character. Remove it.")}
+        ELSE {name} END"""
+
+
+def _truth(name: str) -> str:
+    word = f"lower(trim({name}))"
+    neither = _refusal(name, "is neither 1 nor 0. Write 1 or 0, or true or false.")
+    return f"""CASE WHEN {name} = '1' THEN true WHEN {name} = '0' THEN false
+        WHEN {among(word, YES)} OR TRY_CAST({name} AS DOUBLE) = 1 THEN true
+        WHEN {among(word, NO)} OR TRY_CAST({name} AS DOUBLE) = 0 THEN false
+        WHEN {name} IS NOT NULL THEN {neither} END"""
+
+
+def _refusal(name: str, complaint: str) -> str:
+    """Stop the query with a message that shows the value."""
+    shown = f"to_json(if(length({name}) > 60, left({name}, 60) || '...', {name}))"
+    return f"error('the {name} value ' || {shown} || {literal(' ' + complaint)})"

@@ -1,0 +1,1 @@
+"""What Penchant keeps: events, impressions and items, and the ids, names, times and amounts in them."""

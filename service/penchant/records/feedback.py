@@ -1,0 +1,36 @@
+"""What a click is, and how long after a showing an event may belong to it."""
+
+from dataclasses import dataclass
+
+from penchant.errors import UserError
+from penchant.records.names import behavior_name
+
+MINUTE, HOUR, DAY = 60_000, 3_600_000, 86_400_000  # in milliseconds, like every time in Penchant
+
+CLICK = "click"  # as the name of an outcome: any of the rule's clicks
+MOST_ATTRIBUTION_MINUTES = 30 * 24 * 60
+MOST_GOAL_DAYS = 90
+
+
+@dataclass(frozen=True)
+class FeedbackRule:
+    """A setting of the store, which dumps and bundles carry."""
+
+    clicks: tuple[str, ...] = ("", CLICK)  # every other behaviour is an outcome of its own
+    attribution_minutes: float = 30.0
+    goal_days: float = 7.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "clicks", tuple(sorted(set(map(behavior_name, self.clicks)))))
+        if not 0 <= self.attribution_minutes <= MOST_ATTRIBUTION_MINUTES:
+            raise UserError(f"--attribution-minutes must be from 0 to {MOST_ATTRIBUTION_MINUTES:,}")
+        if not 0 <= self.goal_days <= MOST_GOAL_DAYS:
+            raise UserError(f"--goal-days must be from 0 to {MOST_GOAL_DAYS}")
+
+    @property
+    def attribution(self) -> int:
+        return round(self.attribution_minutes * MINUTE)
+
+    @property
+    def goal_window(self) -> int:
+        return round(self.goal_days * DAY)

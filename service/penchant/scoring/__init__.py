@@ -1,0 +1,1 @@
+"""`Model`, and the steps by which it answers a query."""

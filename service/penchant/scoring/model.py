@@ -1,0 +1,302 @@
+"""`Model`: the one path from ids to probabilities, for HTTP, the commands, evaluation and Python."""
+
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import cycle, islice
+from pathlib import Path
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from penchant.bundles.bundle import Bundle
+from penchant.bundles.repository import open_version
+from penchant.bundles.repository.layout import VERSION, folder_of
+from penchant.bundles.steps import steps_of
+from penchant.catalogue.filters import Filter, conditions_of
+from penchant.catalogue.items import Catalogue
+from penchant.catalogue.vocabulary import Vocabulary
+from penchant.engines import start_engine
+from penchant.engines.base import Engine, Scored
+from penchant.errors import BundleError, UserError
+from penchant.records.entries import read_entries
+from penchant.records.history import Attributes, Item
+from penchant.records.ids import as_id, as_ids
+from penchant.records.names import column_name
+from penchant.records.timestamps import Time, moment
+from penchant.scoring.query import Answer, Query
+from penchant.scoring.shortlist import Shortlister, best
+from penchant.scoring.similarity import SimilarItems
+from penchant.scoring.tiles import Tiles
+from penchant.system.cpus import available_cpus
+
+PROBE_TOLERANCE = {"exact": 2e-5, "fast": 2e-3}
+
+Ids = Sequence[str | int]
+History = Sequence[str | int | Mapping[str, Any]]
+
+
+class EncodedUser(NamedTuple):
+    history: Sequence[str]  # the steps that were read
+    engine: Engine
+    state: Any  # the engine's
+    signal_profile: np.ndarray
+
+
+class Model:
+    """One version of a model, on an engine that has reproduced its probes. Safe to share between threads."""
+
+    engine: Engine
+
+    def __init__(
+        self,
+        path: Path,
+        engine: str = "auto",
+        device: str = "auto",
+        threads: int | None = None,
+        precision: str = "exact",
+    ):
+        bundle = Bundle(path)
+        self.name = folder_of(path.absolute()).name
+        self.version = int(path.name) if VERSION.fullmatch(path.name) else 0
+        self.manifest = bundle.manifest
+        self.rule = bundle.manifest.history
+        self.catalogue = Catalogue(bundle)
+        self._similar = SimilarItems(bundle, self.catalogue)
+        self.context_names = frozenset(feature.name for feature in self.manifest.context_features)
+        self._users = Vocabulary(bundle.ids("users"))
+        self._user_table = bundle.table("user")
+        self._feature_tables = bundle.tensors("features")
+        self.signals = None
+        if self.manifest.signals:
+            from penchant.scoring.signal_network import SignalNetwork  # Numba is slow to import
+
+            self.signals = SignalNetwork(bundle, self.manifest.signals, self.catalogue)
+        self._tiles = Tiles(threads or available_cpus())
+        self.engine = start_engine(bundle, engine, device, self._reproduce_probes, self._rehearse, precision)
+        has_taste = len(_taste(self._encode(Query("", ())))) == self.catalogue.candidate.base.shape[1]
+        self.shortlister = Shortlister(self.name, self.manifest, self.catalogue, self._tiles, has_taste)
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        engine: str = "auto",
+        device: str = "auto",
+        threads: int | None = None,
+        precision: str = "exact",
+    ) -> "Model":
+        """Open `MODELS/name` at its pinned or newest sound version, or exactly `MODELS/name/version`."""
+        return open_version(Path(path), lambda found: cls(found, engine, device, threads, precision))
+
+    def score(
+        self,
+        user_id: str | int,
+        candidates: Ids,
+        *,
+        history: History = (),
+        context: Attributes | None = None,
+        timestamp: Time | None = None,
+    ) -> np.ndarray:
+        """A probability for each candidate, in their order. `history` and `timestamp` are as over HTTP."""
+        query = Query(as_id(user_id), as_ids(candidates), context=context, timestamp=moment(timestamp))
+        query.history, query.activity = self.rule.select(*read_entries(history, as_ids))
+        return self.answer(query).scores
+
+    def rank(
+        self,
+        user_id: str | int,
+        k: int = 10,
+        *,
+        candidates: Ids | None = None,
+        history: History = (),
+        context: Attributes | None = None,
+        exclude: Ids = (),
+        filter: Filter | None = None,
+        timestamp: Time | None = None,
+    ) -> tuple[Sequence[str], np.ndarray]:
+        """The best `k` items and their scores. Without candidates: of the catalogue, less the history."""
+        (seen, activity), barred = read_entries(history, as_ids), as_ids(exclude)
+        if candidates is None:
+            query = Query(as_id(user_id), None, seen, context, k, seen + barred)
+        else:
+            query = Query(as_id(user_id), as_ids(candidates), seen, context, k, barred)
+        query.history, query.activity = self.rule.select(seen, activity)
+        query.filter, query.timestamp = conditions_of(filter or {}), moment(timestamp)
+        answer = self.answer(query)
+        return answer.items, answer.scores
+
+    def similar(
+        self, item_ids: Ids, k: int = 10, *, exclude: Ids = (), filter: Filter | None = None
+    ) -> tuple[Sequence[str], np.ndarray]:
+        """The `k` items that go best with one item or a basket, and scores that only order them."""
+        query = Query("", None, k=k, exclude=as_ids(exclude), filter=conditions_of(filter or {}))
+        query.similar_to = as_ids(item_ids)
+        answer = self.answer(query)
+        return answer.items, answer.scores
+
+    def update_items(self, items: Iterable[Item]) -> None:
+        """Add items, or change their attributes or availability, for this object's lifetime."""
+        self.catalogue.update(items)
+
+    def work(self, steps: int, candidates: int | None, k: int | None = None) -> int:
+        """Multiply-adds for a history of this length and this many candidates (None: the catalogue)."""
+        steps = min(steps, self.rule.length)
+        if candidates is not None:
+            return self.manifest.cost.of(steps, candidates)
+        count = len(self.catalogue.on_sale)
+        return self.shortlister.work(steps, count, self.shortlister.plan(count, k or 1))
+
+    def engine_for(self, steps: int, candidates: int | None) -> Engine:
+        """Beside a GPU, a request that is too small to gain from it stays on the CPU."""
+        count = self.shortlister.plan(len(self.catalogue.on_sale), 1) if candidates is None else candidates
+        return self.engine.for_size(min(steps, self.rule.length), count)
+
+    def answer(self, query: Query) -> Answer:
+        if query.k is not None and query.k < 1:
+            raise UserError(f"k must be at least 1, not {query.k}")
+        started = perf_counter()
+        user = self._encode(query)
+        encoded = perf_counter()
+        if query.similar_to is not None:
+            answer = self._similar.answer(query)
+        elif query.candidates is None:
+            answer = self._rank_catalogue(query, user)
+        else:
+            answer = self._score_candidates(query, user, query.candidates)
+        answer.encode_seconds, answer.score_seconds = encoded - started, perf_counter() - encoded
+        return answer
+
+    def _encode(self, query: Query) -> EncodedUser:
+        history, codes = steps_of(query.history, query.activity, self.manifest)
+        steps = self.catalogue.history.take(self.catalogue.vocabulary.rows(history))
+        if codes is not None:
+            scales, shifts = self._feature_tables["steps"].take(codes, axis=1)
+            steps = steps * scales + shifts
+        profile = self._profile(query)
+        own = len(profile) - (self.signals.width if self.signals else 0)
+        engine = self.engine_for(len(history), None if query.candidates is None else len(query.candidates))
+        return EncodedUser(history, engine, engine.encode(steps, profile[:own]), profile[own:])
+
+    def _profile(self, query: Query) -> np.ndarray:
+        """The user's vector, then the context's, then what both add to the signals' network."""
+        user = self._user_table[self._users.row(query.user_id)]
+        context = {column_name(name): value for name, value in (query.context or {}).items()}
+        if not self.context_names.issuperset(context):
+            raise UserError(
+                f"context: the model {self.name} has no {min(set(context) - self.context_names)[:128]!r}. "
+                f"It was trained with: {', '.join(sorted(self.context_names)) or 'no context'}"
+            )
+        vectors = []
+        for feature in self.manifest.context_features:
+            value = context.get(feature.name)
+            if not feature.accepts(value):
+                raise UserError(f"context.{feature.name} must be a finite number")
+            vectors.append(feature.embed(value, self._feature_tables[f"context.{feature.name}"]))
+        if not vectors:
+            return user
+        own = len(user) - (self.signals.width if self.signals else 0)
+        profile = np.concatenate([user[:own], sum(vectors)])
+        profile[len(profile) - len(user[own:]) :] += user[own:]
+        return profile
+
+    def _score_candidates(self, query: Query, user: EncodedUser, items: Sequence[str]) -> Answer:
+        catalogue = self.catalogue
+        if query.k is not None:
+            excluded = set(query.exclude)
+            items = [item for item in dict.fromkeys(items) if item not in excluded]
+        rows = catalogue.vocabulary.rows(items)
+        missing = catalogue.is_unknown(rows).nonzero()[0].tolist()
+        unknown = list(dict.fromkeys([items[at] for at in missing])) if missing else []
+        if query.k is None:
+            sequence, attention = self._score_rows(user, rows, query.explain)
+            logits, signals = self._finish(query, user, items, rows, sequence)
+            scores = self._probabilities(logits)
+            return Answer(items, scores, user.history, unknown, attention, signals=signals)
+        kept = catalogue.eligible(rows, query.filter)
+        if len(kept) < len(rows):
+            items, rows = [items[at] for at in kept.tolist()], rows[kept]
+        answer = self._rank_rows(query, user, rows, items)
+        answer.unknown_items = unknown
+        return answer
+
+    def _rank_catalogue(self, query: Query, user: EncodedUser) -> Answer:
+        favoured = [*query.history, *self.signals.reader.counters.trending()] if self.signals else []
+        rows = self.catalogue.on_sale_with(query.filter)
+        rows, shortened = self.shortlister.choose(query, rows, _taste(user), favoured)
+        answer = self._rank_rows(query, user, rows, None)
+        answer.shortlist = len(rows) if shortened else None
+        return answer
+
+    def _rank_rows(
+        self, query: Query, user: EncodedUser, rows: np.ndarray, items: Sequence[str] | None
+    ) -> Answer:
+        """items: the rows' ids, which may be left to be looked up if every row is the catalogue's."""
+        if items is None and self.signals:
+            items = self.catalogue.vocabulary.ids_at(rows)
+        logits, signals = self._finish(query, user, items or (), rows, self._score_rows(user, rows).logits)
+        order = best(logits, query.k or len(rows) + 1)
+        chosen = (
+            [items[at] for at in order.tolist()] if items else self.catalogue.vocabulary.ids_at(rows[order])
+        )
+        answer = Answer(chosen, self._probabilities(logits[order]), user.history)
+        if query.explain:
+            answer.attention = self._score_rows(user, rows[order], explain=True).attention
+            answer.signals = None if signals is None else signals[order]
+        return answer
+
+    def _score_rows(self, user: EncodedUser, rows: np.ndarray, explain: bool = False) -> Scored:
+        """The sequence model's part."""
+        engine, steps, table = user.engine, len(user.history), self.catalogue.candidate
+        if not len(rows):
+            return Scored(np.zeros(0, np.float32), None)
+
+        def score_tile(tile: slice) -> Scored:
+            scored = engine.score(user.state, table.take(rows[tile]), explain)
+            return scored if explain else Scored(scored.logits, None)
+
+        work = self.manifest.cost.of(steps, len(rows)) if engine.device == "cpu" else 0
+        parts = self._tiles.map(score_tile, len(rows), engine.tile(steps), work)
+        if len(parts) == 1:
+            return parts[0]
+        logits, attention = zip(*parts, strict=True)
+        return Scored(np.concatenate(logits), None if attention[0] is None else np.concatenate(attention))
+
+    def _finish(
+        self, query: Query, user: EncodedUser, items: Sequence[str], rows: np.ndarray, sequence: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """The whole logits from the sequence model's, and the signals if they are to be explained."""
+        if self.signals is None:
+            return sequence + self.catalogue.prior.take(rows), None
+        logits, signals = self.signals(query, items, rows, user.signal_profile, sequence)
+        return logits, signals if query.explain else None
+
+    def _probabilities(self, logits: np.ndarray) -> np.ndarray:
+        odds_against = np.exp(np.minimum(logits * -self.manifest.scale - self.manifest.shift, 80))
+        scores = np.reciprocal(odds_against + 1)
+        if math.isnan(scores.dot(scores)):  # the cheapest way to find one
+            raise UserError("the model cannot score this input: a numeric feature is too large")
+        return scores
+
+    def _rehearse(self, engine: Engine, steps: int, candidates: int) -> None:
+        """Score a made-up request, for `engine` to be timed."""
+        self.engine, items = engine, cycle(self.catalogue.vocabulary.ids[:candidates] or [""])
+        self.answer(Query("", list(islice(items, candidates)), list(islice(items, steps))))
+
+    def _reproduce_probes(self, engine: Engine) -> None:
+        self.engine = engine
+        for probe in self.manifest.probes:
+            scores = self.score(probe.user_id, probe.candidates, history=probe.history, context=probe.context)
+            error = float(np.abs(scores - probe.scores).max())
+            if error > PROBE_TOLERANCE[engine.precision]:
+                raise BundleError(
+                    f"the {engine.name} engine on {engine.device} misses a probe score of {self.name} "
+                    f"version {self.version} by {error:.1e}. Try another --engine, or export the model anew"
+                )
+
+
+def _taste(user: EncodedUser) -> np.ndarray:
+    """[D], or empty if the model has none"""
+    return np.array(user.state.values.get("taste", ()), np.float32).ravel()

@@ -1,0 +1,38 @@
+"""What a model is asked, and what it answers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from penchant.catalogue.filters import Condition
+from penchant.records.history import Activity, Attributes
+
+
+@dataclass(slots=True)
+class Query:
+    user_id: str
+    candidates: Sequence[str] | None  # None ranks the whole catalogue
+    history: Sequence[str] = ()  # oldest first; the model keeps the newest T
+    context: Attributes | None = None
+    k: int | None = None  # set to rank: the best k that are available and not excluded, each once
+    exclude: Sequence[str] = ()
+    explain: bool = False
+    activity: Activity | None = None
+    timestamp: int | None = None  # the moment for ages and counters, in milliseconds; by default, now
+    filter: Sequence[Condition] = ()  # in a ranking, only the items that meet all of these
+    similar_to: Sequence[str] | None = None  # set to rank by what goes with these items, and not by the user
+    most_work: int | None = None  # multiply-adds, for ranking the catalogue
+
+
+@dataclass(slots=True)
+class Answer:
+    items: Sequence[str]  # the candidates as given, or the best first
+    scores: np.ndarray  # [C] probabilities
+    history: Sequence[str]  # the events used
+    unknown_items: list[str] = field(default_factory=list)
+    attention: np.ndarray | None = None  # [C, T]
+    encode_seconds: float = 0.0
+    score_seconds: float = 0.0
+    signals: np.ndarray | None = None  # [C, len(signals.measure.NAMES)], if asked to explain
+    shortlist: int | None = None  # how many of the catalogue's items were scored in full, if not all
