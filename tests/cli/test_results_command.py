@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from penchant.cli.data import app
+from penchant.cli.results import app
 from penchant.records.history import Event, Impression
 from penchant.reports.results.statistics import Arm, difference, rate_interval
 from penchant.signals import DAY, HOUR
@@ -43,9 +43,7 @@ def test_an_interval_holds_the_true_rate():
 
 
 def results(url, *arguments):
-    outcome = CliRunner().invoke(
-        app, ["results", "--store", url, *map(str, arguments)], catch_exceptions=False
-    )
+    outcome = CliRunner().invoke(app, ["--store", url, *map(str, arguments)], catch_exceptions=False)
     assert outcome.exit_code == 0
     return json.loads(outcome.stdout) if "--json" in arguments else outcome.stdout
 

@@ -5,7 +5,7 @@ from importlib.metadata import entry_points
 
 import typer
 
-from penchant.cli import data, demo, serving
+from penchant.cli import data, demo, results, serving
 from penchant.errors import Unavailable, UserError, VersionHeld
 
 EXTRA_OF_MODULE = {
@@ -33,7 +33,7 @@ def build_app() -> typer.Typer:
         rich_markup_mode=None,
     )
     plugins = [entry.load() for entry in entry_points(group="penchant.commands")]
-    for commands in (demo.app, serving.app, data.app, *plugins):
+    for commands in (demo.app, serving.app, data.app, results.app, *plugins):
         app.add_typer(commands)
     return app
 

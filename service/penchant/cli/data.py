@@ -1,4 +1,4 @@
-"""The commands that work on a store: `ingest`, `dump`, `results` and `recount`."""
+"""The commands that work on a store: `ingest`, `dump` and `recount`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -141,37 +141,6 @@ def dump(
     from penchant.cli.dumping import dump_files
 
     dump_files(_open(store, namespace, attribution_minutes), out, items, since)
-
-
-@app.command()
-def results(
-    since: SinceOption = None,
-    split: Annotated[
-        str, typer.Option(metavar="WEIGHTS", help="As in serve. [default: those stored with the impressions]")
-    ] = "",
-    json: Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")] = False,
-    out: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Also write an HTML report.")] = None,
-    store: StoreOption = None,
-    namespace: NamespaceOption = "default",
-    attribution_minutes: AttributionOption = ATTRIBUTION_MINUTES,
-) -> None:
-    """Show each model's live click rate, and which side of an A/B split is ahead."""
-    import orjson
-
-    from penchant.cli.dumping import reading
-    from penchant.cli.progress import stderr
-    from penchant.reports.results.readout import read_out
-    from penchant.reports.results.report import report_of
-    from penchant.serving.settings import Settings
-
-    weights = Settings(Path(), split=split).split_weights()
-    with reading(_open(store, namespace, attribution_minutes), since) as (log, _):
-        readout = read_out(log, weights)
-    report = report_of(readout)
-    tables = "\n\n".join(filter(None, (section.text() for section in report.sections)))
-    print(orjson.dumps(readout, option=orjson.OPT_INDENT_2).decode() if json else tables)
-    if out:
-        stderr.print(f"wrote {report.save(out)}")
 
 
 def _open(url: str | None, namespace: str, attribution_minutes: float) -> "Store":
