@@ -5,14 +5,14 @@ import json
 import zlib
 
 import pytest
-from fastapi import FastAPI, HTTPException
+from fastapi import FastAPI, HTTPException, Response
 from opentelemetry.instrumentation.fastapi import FastAPIInstrumentor
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from penchant.errors import UserError
-from penchant.http.routes import FULL_KEY
+from penchant.http.routes import FULL_KEY, CurrentExchange, HotRoute
 from support.apps import make_app, running
 
 ASK = {"user_id": "u1", "candidates": ["i1", "i2"]}
@@ -54,6 +54,18 @@ def test_a_user_adds_a_middleware_and_routes(models, tmp_path, caplog):
         assert "ZeroDivisionError" in caplog.text
         assert server.metric("penchant_requests_total", route="/shelves/{number}") == 5
         assert "/shelves/{number}" in server.http.get("/openapi.json").json()["paths"]
+
+
+def test_a_hot_route_reads_its_query(app):
+    async def echo(exchange: CurrentExchange, wait: bool = False) -> Response:
+        return Response(str(wait))
+
+    app.router.add_api_route("/echo", echo, methods=["POST"], route_class_override=HotRoute)
+    with running(app) as server:
+        assert [server.http.post(path).text for path in ("/echo", "/echo?wait=true")] == ["False", "True"]
+        assert server.http.post("/echo?wait=soon").json()["error"].startswith("wait: ")
+        asked, plain = (server.http.post(path, json=ASK).json() for path in ("/v1/score?a=1", "/v1/score"))
+        assert asked["scores"] == plain["scores"]
 
 
 def test_a_trace_joins_the_callers_and_shows_the_stages(app):

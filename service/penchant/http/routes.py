@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Annotated, Any
 from urllib.parse import unquote
 
-from fastapi import APIRouter, Depends, HTTPException, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
 from pydantic import AfterValidator, Field
@@ -117,11 +117,13 @@ class GuardedRoute(APIRoute):
 
 class HotRoute(GuardedRoute):
     """A POST route that skips FastAPI's dependency solver, which costs a small request about 30 µs.
-    So its function takes only `exchange`, `body` and its path's parameters, and returns a `Response`."""
+    So its function takes `exchange`, `body` and its path's parameters, and returns a `Response`.
+    Query parameters need defaults, and a request that has any takes the ordinary path."""
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["method"] != "POST":
-            raise HTTPException(405, headers={"allow": "POST"})
+        if scope["method"] != "POST" or scope["query_string"]:
+            await super().handle(scope, receive, send)
+            return
         exchange = scope[EXCHANGE]
         body = await self.admit(exchange)
         arguments = scope["path_params"] if body is None else {"body": body, **scope["path_params"]}
