@@ -21,9 +21,11 @@ class Disk:
         return (version / MANIFEST).exists()
 
     def has_version(self, version: Path) -> bool:
+        """Whether it has been published, sound or not."""
         return version.is_dir()
 
     def fingerprint(self, version: Path) -> list[object] | None:
+        """Changes whenever one of its files does."""
         try:
             stats = [(file.name, file.stat()) for file in sorted(version.iterdir())]
         except OSError:
@@ -31,15 +33,18 @@ class Disk:
         return [(name, stat.st_ino, stat.st_size, stat.st_ctime_ns) for name, stat in stats]
 
     def local(self, path: Path) -> Path:
+        """Its place on this machine, for copies and for unfinished work."""
         return path
 
     def fetch_version(self, version: Path) -> Path:
         return version
 
     def fetch_file(self, file: Path, scratch: Path) -> Path:
+        """The file itself, or from a bucket a copy in the folder `scratch`."""
         return file
 
     def create(self, file: Path) -> bool:
+        """Make an empty file, unless it exists. Of several who try at once, one succeeds."""
         try:
             file.touch(exist_ok=False)
         except FileExistsError:
@@ -52,6 +57,7 @@ class Disk:
             shutil.copyfile(source, draft)
 
     def put_version(self, draft: Path, version: Path) -> None:
+        """It appears whole or not at all."""
         version.parent.mkdir(exist_ok=True)
         commit(draft, version)
 
