@@ -66,7 +66,8 @@ class ExchangeMiddleware:
             path = scope["path"].removeprefix(scope.get("root_path", ""))
             if path not in PROBES:
                 self._guard.check_site(exchange.headers, (scope.get("server") or ("",))[0])
-            if scope["method"] == "POST" and not scope["query_string"] and (route := self._hot_routes.get(path)):
+            route = self._hot_routes.get(path)
+            if route and scope["method"] == "POST" and not scope["query_string"]:
                 # The router and the two layers before it would cost a small request 6% more.
                 scope["route"], scope["path_params"] = route, {}
                 await route.handle(scope, receive, send_marked)
