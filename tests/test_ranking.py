@@ -1,5 +1,8 @@
 """Ranking a catalogue: filters, the shortlist, and items that have gone."""
 
+import gc
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -140,6 +143,38 @@ def test_retired_items_cost_no_work_and_deleted_ones_no_vector(bundle):
     model.update_items(map(Item.deletion, old))
     assert model.catalogue.candidate.own_rows == 0 and len(model.catalogue) == 200
     assert model.rank("u1", 20, history=HISTORY)[0] == before
+
+
+def memory_of(change):
+    tracemalloc.start()
+    try:
+        change()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_filter_forgets_the_values_that_no_item_has_any_more(models):
+    model = Model.load(models / "rtcn")
+
+    def reprice(*days):
+        for day in days:
+            model.update_items(Item(item, {"price": day * 1000 + at}) for at, item in enumerate(ITEMS))
+            assert model.rank("u1", filter={"price": {"max": day * 1000}})[0] == ["i0"]
+
+    reprice(0)
+    assert memory_of(lambda: reprice(*range(1, 50))) < 500_000  # all 10,000 values take 2 MB
+
+
+def test_a_deleted_item_that_no_model_knows_keeps_only_its_id(models):
+    model = Model.load(models / "rtcn")
+    deletions = (Item.deletion(f"gone-{at}") for at in range(100_000))
+    assert memory_of(lambda: model.update_items(deletions)) < 30 * 100_000
+    candidates = ["gone-7", "gone-77", "gone"]
+    assert model.rank("u1", candidates=candidates)[0] == ["gone"]
+    model.update_items([Item("gone-7", {}, available=True), Item("gone", {}), Item.deletion("gone")])
+    assert model.rank("u1", candidates=candidates)[0] == ["gone-7"]
 
 
 def test_a_deleted_item_is_unknown_until_it_is_posted_again(bundle):

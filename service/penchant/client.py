@@ -7,18 +7,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from datetime import datetime
 from time import sleep
-from typing import Any, NotRequired, Self, TypedDict, TypeVar
+from typing import Any, NotRequired, Self, TypedDict, TypeVar, Unpack
 from urllib.parse import quote
 
 import httpx
 import orjson
 
 from penchant.errors import Unavailable, UserError
+from penchant.records.fields import Id, ListFields, RankFields, ScoreFields
 from penchant.records.history import Attributes
 from penchant.records.ids import as_id
 from penchant.records.timestamps import Time, Timestamps
-
-Id = str | int
 
 RETRIED = (408, 429, 502, 503, 504)  # all but 408 and 503 come from a proxy on the way
 FIRST_WAIT_SECONDS = 0.05
@@ -26,12 +25,6 @@ FIRST_WAIT_SECONDS = 0.05
 
 class NewEvent(TypedDict):
     user_id: Id
-    item_id: Id
-    timestamp: NotRequired[Time | None]
-    behavior: NotRequired[str | None]
-
-
-class HistoryEntry(TypedDict):
     item_id: Id
     timestamp: NotRequired[Time | None]
     behavior: NotRequired[str | None]
@@ -48,7 +41,7 @@ class NewImpression(TypedDict):
     scores: NotRequired[Iterable[float] | None]
 
 
-Timed = TypeVar("Timed", NewEvent, NewImpression)
+Timed = TypeVar("Timed", NewEvent, NewImpression, dict[str, Any])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +79,9 @@ class StoredEvent:
     item_id: str
     timestamp: datetime
     behavior: str = ""
+
+
+Reply = TypeVar("Reply", Scores, Ranking, Similar, StoredEvent)
 
 
 class ServiceError(Exception):
@@ -142,70 +138,34 @@ class Client:
         *,
         model: str | None = None,
         split_key: Id | None = None,
-        history: Iterable[Id | HistoryEntry] | None = None,
-        timestamp: Time | None = None,
-        context: Attributes | None = None,
-        explain: bool = False,
+        **more: Unpack[ScoreFields],
     ) -> Scores:
         """A probability for each candidate, in their order. `history` (oldest first) replaces the store's."""
-        question = {
-            "user_id": user_id,
-            "model": model,
-            "history": history,
-            "context": context,
-            "explain": explain,
-            **_given(split_key=split_key, timestamp=timestamp),
-        }
-        return _reply(Scores, self._call("POST", "v1/score", question | {"candidates": candidates}))
+        question = {"user_id": user_id, "candidates": candidates, "model": model, "split_key": split_key}
+        return self._ask(Scores, "v1/score", {**question, **more})
 
     def rank(
         self,
         user_id: Id,
         k: int = 10,
         *,
-        candidates: Iterable[Id] | None = None,
-        exclude: Iterable[Id] | None = None,
-        exclude_seen: bool | None = None,
-        filter: Mapping[str, Any] | None = None,
         model: str | None = None,
         split_key: Id | None = None,
-        history: Iterable[Id | HistoryEntry] | None = None,
-        timestamp: Time | None = None,
-        context: Attributes | None = None,
-        explain: bool = False,
         record: bool = False,
+        **more: Unpack[RankFields],
     ) -> Ranking:
-        """The best `k` of the candidates. Without them: of the catalogue, less what the user has seen.
+        """The best `k` of the `candidates`. Without them: of the catalogue, less what the user has seen.
 
         `record` stores the reply as an impression.
         """
-        if record and timestamp is None:
-            with self._stamping:
-                timestamp = self._stamps.next(str(user_id))
-        question = {
-            "user_id": user_id,
-            "model": model,
-            "history": history,
-            "context": context,
-            "explain": explain,
-            **_given(split_key=split_key, timestamp=timestamp),
-        }
-        choice = {"k": k, "candidates": candidates, "exclude": exclude, "exclude_seen": exclude_seen}
-        choice |= _given(filter=filter, record=record or None)
-        return _reply(Ranking, self._call("POST", "v1/rank", question | choice))
+        question = {"user_id": user_id, "k": k, "model": model, "split_key": split_key, "record": record}
+        return self._ask(Ranking, "v1/rank", {**question, **more})
 
     def similar(
-        self,
-        item_ids: Iterable[Id],
-        k: int = 10,
-        *,
-        filter: Mapping[str, Any] | None = None,
-        exclude: Iterable[Id] | None = None,
-        model: str | None = None,
+        self, item_ids: Iterable[Id], k: int = 10, *, model: str | None = None, **more: Unpack[ListFields]
     ) -> Similar:
         """The `k` items that go best with one item, or with a basket."""
-        question = {"item_ids": item_ids, "k": k, "filter": filter, "exclude": exclude, "model": model}
-        return _reply(Similar, self._call("POST", "v1/similar", question))
+        return self._ask(Similar, "v1/similar", {"item_ids": item_ids, "k": k, "model": model, **more})
 
     def add_event(self, user_id: Id, item_id: Id, *, behavior: str | None = None) -> None:
         """Record something that a user has just done."""
@@ -270,6 +230,13 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _ask(self, kind: type[Reply], path: str, question: dict[str, Any]) -> Reply:
+        if question.get("record"):
+            [question] = self.stamp([question])
+        # An older server would refuse a newer field by its name, even if it is null.
+        given = {name: value for name, value in question.items() if value is not None}
+        return _reply(kind, self._call("POST", path, given))
+
     def _call(self, method: str, path: str, body: Mapping[str, Any] | None = None) -> Any:
         response = self.send(method, path, body)
         if reply := _json_object(response):
@@ -299,17 +266,9 @@ class Client:
             retry += 1
 
 
-Reply = TypeVar("Reply", Scores, Ranking, Similar, StoredEvent)
-
-
 def _reply(kind: type[Reply], content: dict[str, Any]) -> Reply:
     """Fields that a newer server adds are left out."""
     return kind(**{field.name: content[field.name] for field in fields(kind) if field.name in content})
-
-
-def _given(**fields: Any) -> dict[str, Any]:
-    """Without those that are None, which an older server would refuse by their names."""
-    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _in_path(id_: Id, field: str = "user_id") -> str:

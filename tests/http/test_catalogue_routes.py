@@ -2,9 +2,9 @@
 
 import pytest
 
-from penchant import Client, Model
+from penchant import Model
 from penchant.client import RequestRefused
-from support.apps import make_app, running
+from support.apps import client_of, make_app, running
 from support.servers import eventually
 
 
@@ -12,7 +12,7 @@ from support.servers import eventually
 def shop(models, store_url, tmp_path):
     app = make_app(models, tmp_path, store=store_url, poll_interval=0.02, shortlist=20, engine="onnx")
     with running(app) as server:
-        yield Client("http://testserver", transport=server.http._transport)
+        yield client_of(server)
 
 
 def refusal(call, *arguments, **keywords):

@@ -4,7 +4,9 @@ import warnings
 from contextlib import contextmanager
 from unittest.mock import patch
 
-from penchant import create_app
+import httpx
+
+from penchant import Client, create_app
 from support.servers import Service, environment
 
 with warnings.catch_warnings():
@@ -25,3 +27,16 @@ def running(app, url="http://testserver"):
         service = Service()
         service.http = http
         yield service
+
+
+def client_of(service):
+    """Through the application's own test client, whichever HTTP library that is built on."""
+
+    def forward(request):
+        headers = dict(request.headers)
+        reply = service.http.request(
+            request.method, str(request.url), content=request.content, headers=headers
+        )
+        return httpx.Response(reply.status_code, content=reply.content)
+
+    return Client("http://testserver", transport=httpx.MockTransport(forward))

@@ -17,6 +17,7 @@ from penchant.records.names import column_name
 LONGEST_VALUE = 256  # characters of a value, and values of an attribute
 MOST_CHOICES = 10_000  # values in one filter
 MOST_NAMES = 32
+CHANGES_PER_SWEEP = 1000  # or more, in a large catalogue
 
 Filter = Mapping[str, Any]
 
@@ -93,6 +94,10 @@ class AttributeIndex:
 
     def __init__(self) -> None:
         self._codes = np.zeros(0, np.intp)  # by row; 0 is blank
+        self._changes = 0  # since the last sweep
+        self._clear_values()
+
+    def _clear_values(self) -> None:
         self._code_of = {"": 0}
         self._codes_with: dict[str | float, list[int]] = defaultdict(list)  # by each of several values
         self._amounts, self._amount_codes = array("d"), array("q")
@@ -105,6 +110,19 @@ class AttributeIndex:
         self._codes = with_room(self._codes, int(rows.max()) + 1)
         known = self._code_of.get
         self._codes[rows] = [(type(value) is str and known(value)) or self._code(value) for value in values]
+        self._changes += len(rows)
+        if self._changes > max(CHANGES_PER_SWEEP, len(self._codes) // 16):
+            self._sweep()
+
+    def _sweep(self) -> None:
+        """Forget the values that no item has any more, once they are a third of all."""
+        self._changes, texts = 0, list(self._code_of)
+        live = np.flatnonzero(np.bincount(self._codes))
+        if 3 * len(live) < 2 * len(texts):
+            self._clear_values()
+            renumbered = np.zeros(len(texts), np.intp)
+            renumbered[live] = [self._code(texts[code]) for code in live.tolist()]
+            self._codes = renumbered[self._codes]
 
     def matches(self, condition: Condition, rows: np.ndarray) -> np.ndarray:
         """rows: [C] -> [C] bool"""

@@ -10,6 +10,7 @@ import numpy as np
 from penchant.bundles.bundle import Bundle
 from penchant.bundles.features import spelling
 from penchant.catalogue.filters import AttributeIndex, Condition, is_too_long
+from penchant.catalogue.id_set import IdSet
 from penchant.catalogue.live_table import AS_UNKNOWN, IN_BUNDLE, LiveTable, with_room
 from penchant.catalogue.vocabulary import RESERVED, UNKNOWN, Vocabulary
 from penchant.errors import UserError
@@ -44,6 +45,8 @@ class Catalogue:
         self.withdrawn[:RESERVED] = False
         #: rows, which are withdrawn too
         self.deleted: set[int] = set()
+        self._deleted_ids = IdSet()  # of items that have no row
+        self._spent_rows = 0  # of items that were posted and then deleted
         #: the rows that are not withdrawn, ascending
         self.on_sale = self._rows_on_sale()
         self._bundle, self._trained_rows = bundle, self.vocabulary.size
@@ -56,6 +59,11 @@ class Catalogue:
 
     def __len__(self) -> int:
         return len(self.vocabulary.ids) - len(self.deleted)
+
+    @property
+    def is_wasteful(self) -> bool:
+        """Requests hold rows, so none is ever reused. A new catalogue frees those of deleted items."""
+        return self._spent_rows > max(MANY_ITEMS, len(self))
 
     def attributes(self, item_id: str) -> dict[str, Any]:
         """Less the long values that neither the model nor a filter reads."""
@@ -70,7 +78,10 @@ class Catalogue:
         return Item(item_id, attributes, attributes.pop("available", None) != "false")
 
     def is_available(self, item_id: str) -> bool:
-        return not self.withdrawn[self.vocabulary.row(item_id)]
+        return not self.withdrawn[self.vocabulary.row(item_id)] and item_id not in self._deleted_ids
+
+    def deleted_among(self, unknown: Iterable[str]) -> Iterable[str]:
+        return filter(self._deleted_ids.__contains__, unknown) if self._deleted_ids else ()
 
     def is_unknown(self, rows: np.ndarray) -> np.ndarray:
         """rows: [C] -> [C] bool"""
@@ -103,7 +114,21 @@ class Catalogue:
         remaining = iter(items)
         while batch := list(islice(remaining, ITEMS_AT_A_TIME)):
             with self._lock:
-                self._update(batch)
+                if batch := self._with_rows(batch):
+                    self._update(batch)
+
+    def _with_rows(self, items: list[Item]) -> list[Item]:
+        """The changes to items that have a row or need one. Of a deleted stranger only the id is kept."""
+        kept, posted = [], set()
+        for item in items:
+            id_ = item.item_id
+            if item.is_deletion and id_ not in posted and self.vocabulary.row(id_) == UNKNOWN:
+                self._deleted_ids.add(id_)
+            else:
+                self._deleted_ids.discard(id_)
+                posted.add(id_)
+                kept.append(item)
+        return kept
 
     def _update(self, items: list[Item]) -> None:
         ids, size = [item.item_id for item in items], self.vocabulary.size
@@ -134,6 +159,8 @@ class Catalogue:
         if afresh:
             self._changes.pop(row, None)
             self.withdrawn[row] = item.is_deletion
+            if row >= self._trained_rows:
+                self._spent_rows += item.is_deletion - (row in self.deleted)
             if item.is_deletion:
                 self.deleted.add(row)
                 return True

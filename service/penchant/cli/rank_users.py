@@ -113,7 +113,7 @@ def _rank(mailing: Mailing, users: list[str]) -> bytes:
     async def lines() -> bytes:
         ranked = []
         for user_id in users:
-            request = ScoringRequest(user_id, None, mailing.model, k=mailing.k, exclude_seen=True)
+            request = ScoringRequest(user_id, k=mailing.k, model=mailing.model)
             answer = (await service.scorer.answer(request, Caller(perf_counter()))).answer
             ranked.append({"user_id": user_id, "items": answer.items, "scores": answer.scores})
         return b"".join(orjson.dumps(each, option=orjson.OPT_SERIALIZE_NUMPY) + b"\n" for each in ranked)

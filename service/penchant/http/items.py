@@ -6,7 +6,6 @@ from fastapi import Response
 from pydantic import ConfigDict, Field
 
 from penchant.bundles.features import Feature
-from penchant.catalogue.filters import conditions_of
 from penchant.errors import UserError
 from penchant.http import schemas
 from penchant.http.responses import OrjsonResponse
@@ -58,8 +57,8 @@ async def similar(body: SimilarRequest, exchange: CurrentExchange) -> Response:
     """The `k` items that go best with one item, or with a basket."""
     if not body.item_ids:
         raise Refusal("invalid", "item_ids: name at least one item")
-    request = ScoringRequest("", None, body.model, history=(), k=body.k, exclude=body.exclude or ())
-    request.filter, request.similar_to = conditions_of(body.filter or {}), body.item_ids
+    fields = dict(body)
+    request = ScoringRequest.of({"similar_to": fields.pop("item_ids"), "past": ((), None), **fields})
     reply = (await exchange.service.scorer.answer(request, exchange)).reply(exchange.request_id)
     return OrjsonResponse({name: reply[name] for name in SimilarReply.model_fields})
 

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo
 
 from penchant.bundles.bundle import Labels
-from penchant.catalogue.filters import conditions_of
 from penchant.http.values import Attribute, Behavior, Conditions, Context, History, Id, Ids, Timestamp
 from penchant.records.history import MOST_ATTRIBUTES
 from penchant.serving.refusals import Refusal, check_count
@@ -52,15 +51,8 @@ class ScoringBody(Body):
     explain: bool = False
     """Add the history used, the attention over it, and the live signals."""
 
-    def _request(self, candidates: Sequence[str] | None, **ranking: Any) -> ScoringRequest:
-        history, activity = self.history or (None, None)
-        return ScoringRequest(
-            *(self.user_id, candidates, self.model, history, self.context, self.explain),
-            activity=activity,
-            timestamp=self.timestamp,
-            split_key=self.split_key,
-            **ranking,
-        )
+    def for_serving(self) -> ScoringRequest:
+        return ScoringRequest.of(vars(self) | {"past": self.history, "history": None})
 
 
 # The examples name the demo's shoppers and items, so that they can be tried on its /docs.
@@ -74,9 +66,6 @@ class ScoreRequest(ScoringBody):
     )
 
     candidates: Ids
-
-    def for_serving(self) -> ScoringRequest:
-        return self._request(self.candidates)
 
 
 class RankRequest(ScoringBody):
@@ -92,15 +81,6 @@ class RankRequest(ScoringBody):
     """By attribute: a value, a list of which any may match, or a range. Every attribute must match."""
     record: bool = False
     """Store the reply as an impression. It needs a full key."""
-
-    def for_serving(self) -> ScoringRequest:
-        return self._request(
-            self.candidates,
-            k=self.k,
-            exclude=self.exclude or (),
-            exclude_seen=self.candidates is None if self.exclude_seen is None else self.exclude_seen,
-            filter=conditions_of(self.filter) if self.filter else (),
-        )
 
 
 class PostedEvent(Body):

@@ -2,11 +2,11 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import cycle, islice
 from pathlib import Path
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
@@ -14,17 +14,17 @@ from penchant.bundles.bundle import Bundle
 from penchant.bundles.repository import open_version
 from penchant.bundles.repository.layout import VERSION, folder_of
 from penchant.bundles.steps import steps_of
-from penchant.catalogue.filters import Filter, conditions_of
 from penchant.catalogue.items import Catalogue
 from penchant.catalogue.vocabulary import Vocabulary
 from penchant.engines import start_engine
 from penchant.engines.base import Engine, Scored
 from penchant.errors import BundleError, UserError
 from penchant.records.entries import read_entries
-from penchant.records.history import Attributes, Item
+from penchant.records.fields import Id, ListFields, RankFields, ScoreFields
+from penchant.records.history import Item
 from penchant.records.ids import as_id, as_ids
 from penchant.records.names import column_name
-from penchant.records.timestamps import Time, moment
+from penchant.records.timestamps import moment
 from penchant.scoring.query import Answer, Query
 from penchant.scoring.shortlist import Shortlister, best
 from penchant.scoring.similarity import SimilarItems
@@ -32,9 +32,6 @@ from penchant.scoring.tiles import Tiles
 from penchant.system.cpus import available_cpus
 
 PROBE_TOLERANCE = {"exact": 2e-5, "fast": 2e-3}
-
-Ids = Sequence[str | int]
-History = Sequence[str | int | Mapping[str, Any]]
 
 
 class EncodedUser(NamedTuple):
@@ -91,51 +88,29 @@ class Model:
         """Open `MODELS/name` at its pinned or newest sound version, or exactly `MODELS/name/version`."""
         return open_version(Path(path), lambda found: cls(found, engine, device, threads, precision))
 
-    def score(
-        self,
-        user_id: str | int,
-        candidates: Ids,
-        *,
-        history: History = (),
-        context: Attributes | None = None,
-        timestamp: Time | None = None,
-    ) -> np.ndarray:
-        """A probability for each candidate, in their order. `history` and `timestamp` are as over HTTP."""
-        query = Query(as_id(user_id), as_ids(candidates), context=context, timestamp=moment(timestamp))
-        query.history, query.activity = self.rule.select(*read_entries(history, as_ids))
-        return self.answer(query).scores
+    def score(self, user_id: Id, candidates: Iterable[Id], **more: Unpack[ScoreFields]) -> np.ndarray:
+        """A probability for each candidate, in their order. Further fields are as over HTTP."""
+        return self._ask(user_id=as_id(user_id), candidates=as_ids(candidates), **more).scores
 
-    def rank(
-        self,
-        user_id: str | int,
-        k: int = 10,
-        *,
-        candidates: Ids | None = None,
-        history: History = (),
-        context: Attributes | None = None,
-        exclude: Ids = (),
-        filter: Filter | None = None,
-        timestamp: Time | None = None,
-    ) -> tuple[Sequence[str], np.ndarray]:
-        """The best `k` items and their scores. Without candidates: of the catalogue, less the history."""
-        (seen, activity), barred = read_entries(history, as_ids), as_ids(exclude)
-        if candidates is None:
-            query = Query(as_id(user_id), None, seen, context, k, seen + barred)
-        else:
-            query = Query(as_id(user_id), as_ids(candidates), seen, context, k, barred)
-        query.history, query.activity = self.rule.select(seen, activity)
-        query.filter, query.timestamp = conditions_of(filter or {}), moment(timestamp)
-        answer = self.answer(query)
+    def rank(self, user_id: Id, k: int = 10, **more: Unpack[RankFields]) -> tuple[Sequence[str], np.ndarray]:
+        """The best `k` items and their scores. Without `candidates`: of the catalogue, less the history."""
+        answer = self._ask(user_id=as_id(user_id), k=k, **more)
         return answer.items, answer.scores
 
     def similar(
-        self, item_ids: Ids, k: int = 10, *, exclude: Ids = (), filter: Filter | None = None
+        self, item_ids: Iterable[Id], k: int = 10, **more: Unpack[ListFields]
     ) -> tuple[Sequence[str], np.ndarray]:
         """The `k` items that go best with one item or a basket, and scores that only order them."""
-        query = Query("", None, k=k, exclude=as_ids(exclude), filter=conditions_of(filter or {}))
-        query.similar_to = as_ids(item_ids)
-        answer = self.answer(query)
+        answer = self._ask(similar_to=as_ids(item_ids), k=k, **more)
         return answer.items, answer.scores
+
+    def _ask(self, history: Iterable[Any] | None = None, **fields: Any) -> Answer:
+        query = Query.of(fields)
+        query.exclude, query.timestamp = as_ids(query.exclude), moment(query.timestamp)
+        if query.k is not None and query.candidates is not None:
+            query.candidates = as_ids(query.candidates)
+        query.take_past(read_entries(() if history is None else history, as_ids), self.rule)
+        return self.answer(query)
 
     def update_items(self, items: Iterable[Item]) -> None:
         """Add items, or change their attributes or availability, for this object's lifetime."""
@@ -216,6 +191,8 @@ class Model:
             scores = self._probabilities(logits)
             return Answer(items, scores, user.history, unknown, attention, signals=signals)
         kept = catalogue.eligible(rows, query.filter)
+        if deleted := set(catalogue.deleted_among(unknown)):
+            kept = kept[[items[at] not in deleted for at in kept.tolist()]]
         if len(kept) < len(rows):
             items, rows = [items[at] for at in kept.tolist()], rows[kept]
         answer = self._rank_rows(query, user, rows, items)

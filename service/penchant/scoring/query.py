@@ -1,18 +1,21 @@
 """What a model is asked, and what it answers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
 
-from penchant.catalogue.filters import Condition
-from penchant.records.history import Activity, Attributes
+from penchant.catalogue.filters import Condition, conditions_of
+from penchant.records.history import Activity, Attributes, HistoryRule
+
+Past = tuple[Sequence[str], Activity | None]  # a user's events, oldest first, before a model has chosen
 
 
 @dataclass(slots=True)
 class Query:
-    user_id: str
-    candidates: Sequence[str] | None  # None ranks the whole catalogue
+    user_id: str = ""
+    candidates: Sequence[str] | None = None  # None ranks the whole catalogue
     history: Sequence[str] = ()  # oldest first; the model keeps the newest T
     context: Attributes | None = None
     k: int | None = None  # set to rank: the best k that are available and not excluded, each once
@@ -23,6 +26,24 @@ class Query:
     filter: Sequence[Condition] = ()  # in a ranking, only the items that meet all of these
     similar_to: Sequence[str] | None = None  # set to rank by what goes with these items, and not by the user
     most_work: int | None = None  # multiply-adds, for ranking the catalogue
+    exclude_seen: bool | None = None  # by default, only in a ranking of the catalogue
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Any]) -> Self:
+        """From a request's fields, whose ids are text already. One that is None keeps its default."""
+        given = {name: value for name, value in fields.items() if value is not None}
+        if "filter" in given:
+            given["filter"] = conditions_of(given["filter"])
+        return cls(**given)
+
+    @property
+    def excludes_seen(self) -> bool:
+        return self.candidates is None if self.exclude_seen is None else self.exclude_seen
+
+    def take_past(self, past: Past, rule: HistoryRule) -> None:
+        self.history, self.activity = rule.select(*past)
+        if self.excludes_seen:
+            self.exclude = [*self.exclude, *past[0]]
 
 
 @dataclass(slots=True)

@@ -1,32 +1,21 @@
 """What scoring is asked, and by whom. /v1, /v2 and `penchant score` all translate to these."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from penchant.catalogue.filters import Condition
-from penchant.records.history import Activity, Attributes
+from penchant.scoring.query import Past, Query
 from penchant.serving import metrics
 
 
 @dataclass(slots=True)
-class ScoringRequest:
-    """Whoever builds one has checked its ids and the lengths of its lists."""
+class ScoringRequest(Query):
+    """A query, and what only a server acts on. Whoever builds one has checked its ids and its lengths."""
 
-    user_id: str
-    candidates: Sequence[str] | None  # None ranks the whole catalogue
     model: str | None = None  # None leaves it to the default or the A/B split
-    history: Sequence[str] | None = None  # None reads it from the store
-    context: Attributes | None = None
-    explain: bool = False
-    k: int | None = None  # set to rank
-    exclude: Sequence[str] = ()
-    exclude_seen: bool = False
-    filter: Sequence[Condition] = ()
-    similar_to: Sequence[str] | None = None
-    activity: Activity | None = None  # of `history`, if that has behaviours or times
-    timestamp: int | None = None
     split_key: str | None = None  # decides the A/B arm in the user's place
+    past: Past | None = None  # None reads it from the store
+    record: bool = False
 
 
 class Caller:

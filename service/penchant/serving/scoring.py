@@ -1,15 +1,14 @@
 """The one scoring path, for every route and for `penchant score`: choose, admit, read, compute, count."""
 
 import random
-from collections.abc import Sequence
 from dataclasses import replace
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from penchant.errors import DeviceFault, StoreUnavailable
-from penchant.records.history import Activity, Attributes, HistoryRule
+from penchant.records.history import Attributes, HistoryRule
 from penchant.scoring.model import Model
-from penchant.scoring.query import Answer, Query
+from penchant.scoring.query import Answer, Past, Query
 from penchant.serving import metrics
 from penchant.serving.admission import Admission
 from penchant.serving.model_registry import Loaded, ModelRegistry
@@ -23,13 +22,6 @@ from penchant.stores import Store
 
 MOST_ATTENTION_WEIGHTS = 1_000_000  # about 12 MB of JSON
 MOST_SIGNAL_SETS = 1000  # they are spelled out on the event loop
-
-
-class Past(NamedTuple):
-    """A user's events, oldest first, before a model's rule has chosen among them."""
-
-    items: Sequence[str] = ()
-    activity: Activity | None = None
 
 
 class Result(NamedTuple):
@@ -99,14 +91,12 @@ class ScoringPipeline:
         query = self._query(request, model)
 
         admitted = perf_counter()
-        steps = model.rule.length if request.history is None else min(len(request.history), model.rule.length)
+        steps = model.rule.length if request.past is None else min(len(request.past[0]), model.rule.length)
         count = None if query.candidates is None else len(query.candidates)
         self.admission.check_room(model, steps, count, admitted - caller.arrived)
         shadow = self._registry.serving[self._settings.shadow].model if self._settings.shadow else model
         past, degraded = await self._read_past(request, loaded, shadow.rule)
-        query.history, query.activity = model.rule.select(*past)
-        if request.exclude_seen:
-            query.exclude = [*query.exclude, *past.items]
+        query.take_past(past, model.rule)
         if model.signals or shadow.signals:
             self._recorder.count()
         read = perf_counter()
@@ -131,10 +121,7 @@ class ScoringPipeline:
 
     def _query(self, request: ScoringRequest, model: Model) -> Query:
         settings = self._settings
-        query = Query(
-            request.user_id, request.candidates, k=request.k, exclude=request.exclude, explain=request.explain
-        )
-        query.timestamp = request.timestamp
+        query = replace(request, most_work=settings.max_rank_work)
         if self._recorder.deletions.time_of(request.user_id) is not None:
             query.user_id = ""  # nobody's, so that the vector that was trained for them goes unused
         replies = len(request.candidates or ())
@@ -146,8 +133,6 @@ class ScoringPipeline:
         if request.k is not None:
             replies = min(request.k, len(model.catalogue) if request.candidates is None else replies)
             check_count("k", replies, settings.max_candidates, "--max-candidates")
-            query.filter, query.most_work = request.filter, settings.max_rank_work
-            query.similar_to = request.similar_to
         if request.explain and replies > (most := _most_explained(model)):
             raise Refusal(
                 "too_large", f"explain: {model.name} explains {most:,} scores at most. Ask for fewer"
@@ -158,24 +143,24 @@ class ScoringPipeline:
         self, request: ScoringRequest, loaded: Loaded, other: HistoryRule
     ) -> tuple[Past, bool]:
         """Enough for the other rule too, and whether it is partial, because the store is down or emptied."""
-        if request.history is not None:
-            return Past(request.history, request.activity), False
+        if request.past is not None:
+            return request.past, False
         user_id, rule, store = request.user_id, loaded.model.rule, self._store
         try:
             if loaded.cursor is None:
                 raise StoreUnavailable(f"the store at {store.description} has not answered yet")
             async with self.admission.reads.queue(store.shard(user_id)):
-                if not (rule.window or other.window or request.exclude_seen):
-                    return Past(await store.history(user_id, rule)), self.store_emptied
+                if not (rule.window or other.window or request.excludes_seen):
+                    return (await store.history(user_id, rule), None), self.store_emptied
                 events = store.options.look_back
-                if not request.exclude_seen and rule.behaviors is None and other.behaviors is None:
+                if not request.excludes_seen and rule.behaviors is None and other.behaviors is None:
                     events = min(events, max(rule.window, rule.length, other.window, other.length))
                 past = await store.activity(user_id, events, max(rule.impressions, other.impressions))
-                return Past(*past), self.store_emptied
+                return past, self.store_emptied
         except StoreUnavailable:
             if self._settings.when_store_down == "fail":
                 raise
-            return Past(), True
+            return ((), None), True
 
     def _offer_to_shadow(self, shadow: Model, live: Result, past: Past, context: Attributes | None) -> None:
         query = replace(live.query, context=_own_context(shadow, context or {}))

@@ -60,8 +60,10 @@ async def infer(model: str, exchange: CurrentExchange) -> Response:
     service.scorer.find(model, exchange)  # a wrong name is reported before a wrong body
     request, inputs = read_request(exchange.body, exchange.headers, service.settings)
     question = ScoringRequest(
-        inputs["user_id"][0], inputs["item_ids"], model, inputs.get("history"), _context(request)
+        inputs["user_id"][0], inputs["item_ids"], context=_context(request), model=model
     )
+    if "history" in inputs:
+        question.past = inputs["history"], None
     result = await service.scorer.answer(question, exchange)
     scores = result.answer.scores
     output: dict[str, object] = {"name": "scores", "shape": scores.shape, "datatype": "FP32"}

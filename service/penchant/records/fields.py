@@ -1,0 +1,26 @@
+"""The optional fields of a request, as `Model` and `Client` take them. They mean what they do over HTTP."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypedDict
+
+from penchant.records.history import Attributes
+from penchant.records.timestamps import Time
+
+Id = str | int
+
+
+class ScoreFields(TypedDict, total=False):
+    history: Iterable[Id | Mapping[str, Any]] | None  # oldest first
+    timestamp: Time | None
+    context: Attributes | None
+    explain: bool
+
+
+class ListFields(TypedDict, total=False):
+    exclude: Iterable[Id] | None
+    filter: Mapping[str, Any] | None
+
+
+class RankFields(ScoreFields, ListFields, total=False):
+    candidates: Iterable[Id] | None
+    exclude_seen: bool | None
