@@ -16,6 +16,7 @@ from support.servers import PENCHANT, Server, eventually
 PATIENCE_MS = 60_000
 MARKUP = '<img src=x onerror="document.title=1"><b>&amp;'
 ODD_USER = "../" + MARKUP
+WRITE = re.compile("/v1/(events|impressions)")
 PHONE = {"viewport": {"width": 390, "height": 780}, "has_touch": True, "is_mobile": True}
 
 expect.set_options(timeout=PATIENCE_MS)
@@ -121,7 +122,7 @@ def centre(locator):
 
 def writes_from(page):
     writes = []
-    page.on("request", lambda request: request.url.endswith("/v1/events") and writes.append(request))
+    page.on("request", lambda request: WRITE.search(request.url) and writes.append(request))
     return writes
 
 
@@ -200,6 +201,10 @@ def test_a_filter_narrows_every_ranking_and_a_wrong_one_is_explained(browser, de
         expect(page.locator(".item .detail")).to_have_text([re.compile("Coffee|Games")] * 20)
         apply("size", "..0")
         expect(page.locator(".item .name")).to_have_text(["Classic Tent"] * 2)
+        apply("size", "3..4")
+        page.reload()
+        expect(card(page, "dien")).to_contain_text("No item is left that matches the filter size = 3..4")
+        expect(page.get_by_label("Filter values")).to_have_value("3..4")
         apply("colour", "red")
         expect(card(page, "dien")).to_contain_text("filter.colour: no item has")
         apply("colour", "")
@@ -223,7 +228,7 @@ def test_an_item_shows_its_signals_and_companions_and_falls_when_passed_over(bro
         assert (
             scores[0] == pytest.approx(ranking["scores"][0], abs=1e-3) and scores[0] > scores[1] > scores[2]
         )
-        assert not writes and page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        assert len(writes) == 2 and page.evaluate("document.documentElement.scrollWidth <= innerWidth")
         pick(page, "another")
         expect(inspector).to_be_hidden()
 
@@ -339,20 +344,106 @@ def test_reload_and_back_keep_the_user(browser, demo):
         expect(page.get_by_label("User", exact=True)).to_have_value(ODD_USER)
 
 
-@pytest.mark.parametrize("again", ["Try again", "the same item"])
-def test_a_save_whose_reply_is_lost_is_reported_in_view_and_stored_once(browser, demo, again):
+def test_a_save_whose_reply_is_lost_is_reported_in_view_and_stored_once(browser, demo):
     with console(browser, demo, **PHONE) as page:
-        pick(page, again)
+        pick(page, "unsure")
         page.route("**/v1/events", lambda route: route.fetch() and route.abort(), times=1)
         offer = page.locator(".offer").last
         offer.tap()
         expect(page.get_by_role("alert")).to_contain_text("may not have been recorded")
         expect(page.get_by_role("alert")).to_be_in_viewport(ratio=1)
-        (page.get_by_role("button", name=again) if again == "Try again" else offer).press("Enter")
+        page.get_by_role("button", name="Try again").press("Enter")
         expect(page.get_by_role("status")).to_contain_text("ranked again")
-        assert len(stored(demo, again)) == 1
+        assert len(stored(demo, "unsure")) == 1
         offer.press("Enter")
         expect(page.locator("#events .name")).to_have_count(2)
+
+
+def test_an_item_that_is_chosen_again_after_a_failed_save_gets_a_new_time(browser, demo):
+    with console(browser, demo) as page:
+        pick(page, "returner")
+        page.route("**/v1/events", lambda route: route.abort(), times=1)
+        offers = page.locator(".offer")
+        offers.first.press("Enter")
+        page.get_by_role("button", name="Dismiss").press("Enter")
+        for count, place in enumerate((1, 0), 1):
+            offers.nth(place).press("Enter")
+            expect(page.locator("#events .name")).to_have_count(count)
+        expect(page.locator("#events .name").first).to_have_text(offers.first.inner_text())
+
+
+def test_a_double_tap_on_close_and_a_held_key_write_no_more_than_was_meant(browser, demo):
+    with console(browser, demo, **PHONE) as page:
+        pick(page, "clumsy")
+        writes = writes_from(page)
+        card(page, "rtcn").get_by_role("button", name="Inspect").first.tap()
+        x, y = centre(page.get_by_role("button", name="Close"))
+        # Wherever the page settles after Close, an item lies under the finger.
+        page.locator("#offers .offer").first.evaluate(
+            """offer => document.addEventListener("click", () => {
+                Object.assign(offer.style, {position: "fixed", inset: 0, maxWidth: "none", zIndex: 9})
+            }, {once: true})"""
+        )
+        page.touchscreen.tap(x, y)
+        page.touchscreen.tap(x, y)
+        expect(page.locator("#inspector")).to_be_hidden()
+        assert not writes
+
+        card(page, "rtcn").locator(".item").first.focus()
+        page.keyboard.down("Enter")
+        expect(page.get_by_role("status")).to_contain_text("ranked again")
+        page.keyboard.down("Enter")  # as the keyboard repeats it
+        page.keyboard.up("Enter")
+        pick(page, "clumsy")
+        assert len(writes) == 1
+
+
+def test_an_impression_goes_only_to_the_user_shown_and_is_stored_once(browser, demo):
+    with console(browser, demo) as page:
+        pick(page, "shopper-13")
+        writes, record = writes_from(page), page.get_by_role("button", name="Record an impression")
+        card(page, "dien").get_by_role("button", name="Inspect").first.click()
+        page.get_by_label("User", exact=True).fill("shopper-14")
+        record.press("Enter")
+        expect(page.get_by_role("alert")).to_contain_text("Nothing was recorded")
+        assert not writes
+
+        page.get_by_label("User", exact=True).fill("shopper-13")
+        page.route("**/v1/impressions", lambda route: route.fetch() and route.abort(), times=1)
+        record.press("Enter")
+        page.get_by_role("button", name="Try again").press("Enter")
+        expect(page.get_by_title("pair_shown", exact=True).locator("dd")).to_have_text("1")
+
+
+def test_a_click_while_a_ranking_loads_is_recorded(browser, demo):
+    with console(browser, demo) as page:
+        pick(page, "eager")
+        hold(page, "console/history")
+        for place in (0, 1):
+            with page.expect_request("**/console/history", timeout=10_000):
+                page.locator(".offer").nth(place).press("Enter")
+        assert len(stored(demo, "eager")) == 2
+
+
+def test_the_history_shows_the_inspected_items_weights_until_escape_closes_the_panel(browser, demo):
+    reply = demo.post("/v1/rank", user_id="shopper-15", model="dien", explain=True)
+    with console(browser, demo, viewport={"width": 1280, "height": 600}) as page:
+        pick(page, "shopper-15")
+        opener = card(page, "dien").get_by_role("button", name="Inspect").nth(1)
+        opener.click()
+        expect(page.locator("#inspector")).to_be_focused()
+        card(page, "dien").locator("li").nth(7).hover()
+        assert weights_shown(page) == weights_of(demo, reply, 1)
+        page.keyboard.press("Escape")
+        expect(page.locator("#inspector")).to_be_hidden()
+        expect(opener).to_be_focused()
+
+
+def test_the_api_page_fits_a_phone(browser, demo):
+    with browser.new_context(**PHONE) as context:
+        page = context.new_page()
+        page.goto(f"{demo.url}/docs")
+        assert page.evaluate("document.documentElement.clientWidth") == PHONE["viewport"]["width"]
 
 
 def test_an_event_is_timed_by_the_servers_clock(browser, demo):

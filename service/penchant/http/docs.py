@@ -13,6 +13,7 @@ router = APIRouter(include_in_schema=False)
 
 PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>Penchant API</title>
+<meta name="viewport" content="width=device-width, initial-scale=1">
 <link rel="icon" href="data:,"><link rel="stylesheet" href="docs/swagger-ui.css">
 <div id="page"></div>
 <script src="docs/swagger-ui-bundle.js"></script><script src="docs/start.js"></script></html>"""

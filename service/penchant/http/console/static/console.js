@@ -1,10 +1,13 @@
-// What the console shows, and when. `api.js` asks the server, `views.js` and `inspector.js` draw,
-// and `recording.js` writes.
+// What the console shows, and when. `api.js` asks the server, and `history.js`, `rankings.js` and
+// `inspector.js` draw.
 
 import { call, hasKey, useKey } from "./api.js";
+import { $, element, offer, titleOf } from "./elements.js";
+import { drawHistory, pinWeights, weighEvents } from "./history.js";
 import { drawInspector } from "./inspector.js";
-import { confirmed, ignoreDoubleClicks, record, recordImpression } from "./recording.js";
-import { $, drawHistory, drawRankings, element, offer, titleOf } from "./views.js";
+import { drawRankings, focusPlace } from "./rankings.js";
+import { confirmed, ignoreRepeats } from "./recording.js";
+import { fillRules, filterInWords, rulesOf, typedRules } from "./rules.js";
 
 const SHOWN = 10;
 const SIMILAR = 6;
@@ -20,18 +23,20 @@ const state = {
   wanted: null, // the user in the URL
   shown: null, // the user whose history is on the page
   candidates: null,
-  filter: null,
-  inspected: null, // a model, an item, and the scores that it has had for the user on the page
+  inspected: null, // a model, an item, the button that opened it, and its scores so far
   clockOffset: 0, // the server's clock less the browser's, in milliseconds
   turn: 0,
-  writing: false,
 };
 
 // Failures
 
 /** Run what the user asked for. If it fails, say so, and offer to run it again. */
-async function attempt(action, context = "") {
+function attempt(action, context = "") {
   $("problem").hidden = true;
+  return reportFailure(action, context);
+}
+
+async function reportFailure(action, context) {
   try {
     await action();
   } catch (error) {
@@ -58,8 +63,8 @@ function askForKey(status) {
 // Choosing a user
 
 // In the fragment, which keeps ids out of the server's and any proxy's logs.
-const urlOf = (user) => `#${new URLSearchParams({ user })}`;
-const userInUrl = () => new URLSearchParams(location.hash.slice(1)).get("user");
+const urlOf = (fields) => `#${new URLSearchParams(fields)}`;
+const inUrl = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 
 /** Trimmed, unless the spaces are part of a known id. */
 function typedUser() {
@@ -81,14 +86,18 @@ async function start() {
 }
 
 function visit(user) {
-  if (!user) return;
-  if (user !== userInUrl()) history.pushState(null, "", urlOf(user));
+  if (user) go({ ...inUrl(), user });
+}
+
+function go(fields) {
+  if (urlOf(fields) !== location.hash) history.pushState(null, "", urlOf(fields));
   followUrl();
 }
 
 function followUrl() {
-  state.wanted = $("user").value = userInUrl() || (state.users[0] ?? "someone-new");
-  history.replaceState(null, "", urlOf(state.wanted));
+  state.wanted = $("user").value = inUrl().user || (state.users[0] ?? "someone-new");
+  history.replaceState(null, "", urlOf({ ...inUrl(), user: state.wanted }));
+  fillRules(inUrl());
   $("confirm").close();
   if (state.wanted !== state.shown) closeInspector();
   refresh();
@@ -99,7 +108,8 @@ function followUrl() {
 /** `recorded` is the title of the item that has just been added, if any. */
 function refresh(recorded) {
   const context = recorded ? `Recorded ${recorded}, but could not rank again.` : `Could not show ${state.wanted}.`;
-  return attempt(async () => {
+  // Another write may have failed meanwhile, and its message must stay.
+  return (recorded ? reportFailure : attempt)(async () => {
     const turn = ++state.turn;
     const overtaken = () => turn !== state.turn;
     $("console").ariaBusy = "true";
@@ -125,14 +135,13 @@ async function load(user) {
   const ids = new Set([...stored.events.map((event) => event.item_id), ...rankings.flatMap((r) => r.items ?? [])]);
   const { items } = await call("console/labels", { item_ids: [...ids] });
   const labels = new Map(items.map((item) => [item.item_id, item]));
-  return { user, events: stored.events, more: stored.more, rankings, labels };
+  return { user, events: stored.events, more: stored.more, rankings, labels, filter: filterInWords(inUrl()) };
 }
 
 async function rank(model, user) {
-  const { candidates, filter } = state;
-  const request = { user_id: user, model: model.name, k: SHOWN, candidates, filter, explain: true };
+  const request = { user_id: user, model: model.name, k: SHOWN, candidates: state.candidates, explain: true };
   try {
-    return { ...(await call("v1/rank", request)), info: model };
+    return { ...(await call("v1/rank", { ...request, ...rulesOf(inUrl()) })), info: model };
   } catch (error) {
     return { info: model, error: error.message, tooLarge: error.status === 413 && !request.candidates };
   }
@@ -142,7 +151,8 @@ function draw(view, recorded) {
   const ranker = view.rankings.find((ranking) => !ranking.error)?.info.name;
   state.shown = view.user;
   drawHistory(view);
-  drawRankings(view, { choose, inspect, ranker, retry: () => refresh(), shortlist: () => attempt(() => shortlist(ranker)) });
+  const remedies = { retry: () => refresh(), shortlist: () => attempt(() => shortlist(ranker)) };
+  drawRankings(view, { choose, inspect, closeInspector, ranker, ...remedies });
   const ranked = ranker && view.rankings.every((ranking) => !ranking.error || ranking.tooLarge);
   const advice = state.demo ? "Click any item, and both models rank again." : "Nothing is written unless you confirm it.";
   $("status").textContent = recorded ? `Recorded ${recorded}, ${ranked ? "and ranked again" : "but ranking failed"}.` : advice;
@@ -153,20 +163,12 @@ function restrict(candidates) {
   return refresh();
 }
 
-/** `a|b` is any of these values, and `10..50` a range, of which either end may be left out. */
-function typedFilter() {
-  const [name, text] = [$("attribute").value.trim(), $("values").value.trim()];
-  if (!name || !text) return null;
-  const [, min, max] = text.match(/^(-?\d+(?:\.\d+)?)?\s*\.\.\s*(-?\d+(?:\.\d+)?)?$/) ?? [];
-  return { [name]: min || max ? { min: min && Number(min), max: max && Number(max) } : text.split("|") };
-}
-
 /** Let a cheap model pick the candidates for a costly one. */
 async function shortlist(model) {
   $("narrow").open = true;
   if (!model) return $("candidates").focus();
   const typed = $("candidates").value;
-  const { items } = await call("v1/rank", { user_id: state.shown, model, k: SHORTLIST, filter: state.filter });
+  const { items } = await call("v1/rank", { user_id: state.shown, model, k: SHORTLIST, filter: rulesOf(inUrl()).filter });
   if ($("candidates").value !== typed || !$("narrow").open) return;
   $("candidates").value = items.join("\n");
   await restrict(items);
@@ -174,8 +176,8 @@ async function shortlist(model) {
 
 // Inspecting one item
 
-function inspect(model, item) {
-  state.inspected = { model, item, scores: [] };
+function inspect(info, item, opener) {
+  state.inspected = { info, item, opener, scores: [] };
   return attempt(async () => {
     await refreshInspector();
     $("inspector").focus();
@@ -185,7 +187,7 @@ function inspect(model, item) {
 async function refreshInspector() {
   const { inspected, shown: user } = state;
   if (!inspected) return;
-  const [model, ids] = [inspected.model, [inspected.item.item_id]];
+  const [model, ids] = [inspected.info.name, [inspected.item.item_id]];
   const [scored, similar] = await Promise.all([
     call("v1/score", { user_id: user, model, candidates: ids, explain: true }),
     call("v1/similar", { item_ids: ids, model, k: SIMILAR }),
@@ -194,39 +196,42 @@ async function refreshInspector() {
   if (inspected !== state.inspected) return;
   const score = scored.scores[0].toPrecision(3);
   if (score !== inspected.scores.at(-1)) inspected.scores.push(score);
-  const passOver = state.demo && (() => attempt(() => showInVain(user, inspected.item)));
-  drawInspector({ ...inspected, signals: scored.signals?.[0], similar: items }, { choose, passOver, close: closeInspector });
+  pinWeights(weighEvents({ ...scored, info: inspected.info }, 0, inspected.item));
+  const actions = { choose, passOver: state.demo && (() => passOver(inspected.item)), close: leaveInspector };
+  drawInspector({ ...inspected, model, signals: scored.signals?.[0], similar: items }, actions);
 }
 
 function closeInspector() {
   state.inspected = null;
   $("inspector").hidden = true;
+  pinWeights(null);
+}
+
+function leaveInspector() {
+  const { opener } = state.inspected;
+  closeInspector();
+  focusPlace(opener);
 }
 
 // Recording
 
-async function showInVain(user, item) {
-  await recordImpression(user, item.item_id);
-  if (user === state.wanted) await refresh(`an impression of ${titleOf(item)}`);
-}
+const choose = (item) => record(titleOf(item), "events", { item_id: item.item_id });
+const passOver = (item) => record(`an impression of ${titleOf(item)}`, "impressions", { items: [item.item_id] });
 
-async function choose(item) {
-  const [user, title] = [state.shown, titleOf(item)];
-  if (user === null || state.writing) return;
+/** The console's only write. Trying again sends the same row with the same time, which the store keeps once. */
+async function record(what, kind, fields) {
+  const user = state.shown;
+  if (user === null) return complain("Nothing was recorded, because no user is shown yet.");
   if (typedUser() !== user) {
     return complain(`Nothing was recorded: this is the history of ${user}, and the User field differs. Press Show.`);
   }
-  if (!state.demo && !(await confirmed(user, title))) return;
+  if (!state.demo && !(await confirmed(user, what))) return;
+  const row = { user_id: user, timestamp: new Date(Date.now() + state.clockOffset).toISOString(), ...fields };
   await attempt(async () => {
-    state.writing = true;
-    $("status").textContent = `Recording ${title}…`;
-    try {
-      await record(user, item.item_id, Date.now() + state.clockOffset);
-      if (user === state.wanted) await refresh(title);
-    } finally {
-      state.writing = false;
-    }
-  }, `${title} may not have been recorded for ${user}. Trying again will not store it twice.`);
+    $("status").textContent = `Recording ${what}…`;
+    await call(`v1/${kind}`, { [kind]: [row] });
+    if (user === state.wanted) await refresh(what);
+  }, `For ${user}, ${what} may not have been recorded. "Try again" will not store it twice.`);
 }
 
 // Controls
@@ -244,15 +249,13 @@ onSubmit("unlock", () => {
   attempt(start);
 });
 onSubmit("pick", () => visit(typedUser()));
-onSubmit("filter", () => {
-  state.filter = typedFilter();
-  refresh();
-});
+onSubmit("filter", () => go({ user: state.wanted, ...typedRules() }));
 onSubmit("restrict", () => restrict($("candidates").value.split("\n").map((id) => id.trim()).filter(Boolean)));
 $("next").onclick = () => visit(state.users[(state.users.indexOf(state.wanted) + 1) % state.users.length]);
 $("narrow").ontoggle = () => !$("narrow").open && state.candidates && restrict([]);
 $("dismiss").onclick = () => ($("problem").hidden = true);
 onpopstate = () => $("console").hidden || followUrl();
-ignoreDoubleClicks();
+addEventListener("keydown", ({ key }) => key === "Escape" && state.inspected && !$("confirm").open && leaveInspector());
+ignoreRepeats();
 
 attempt(start);

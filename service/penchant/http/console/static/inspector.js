@@ -1,6 +1,6 @@
 // One ranked item up close: its score so far, the live signals behind it, and the items that go with it.
 
-import { $, element, name, offer, span } from "./views.js";
+import { $, element, name, offer, span } from "./elements.js";
 
 const SCORES_SHOWN = 6;
 // By the first word of a signal's name: a heading, and what it means that there are none.
@@ -25,7 +25,7 @@ export function drawInspector({ model, item, scores, signals, similar }, { choos
     { className: "controls" },
     element("h2", { id: "inspector-title" }, name(item)),
     span("trail", `${model} scores `, ...earlier, element("strong", {}, scores.at(-1))),
-    passOver && element("button", { id: "pass-over", onclick: passOver }, "Record an impression, with no click"),
+    passOver && element("button", { id: "pass-over", className: "records", onclick: passOver }, "Record an impression, with no click"),
     element("button", { onclick: close }, "Close"),
   );
   const behind = signals

@@ -1,0 +1,63 @@
+// The user's events, and how much each of them weighs for one item.
+
+import { $, detail, dot, element, heated, name, span } from "./elements.js";
+
+const DATE = new Intl.DateTimeFormat(undefined, { dateStyle: "medium" });
+
+let drawn = []; // the events, oldest first, each with its row
+let pinned = null; // the inspected item's weights, which pointing at another item does not replace
+
+export function drawHistory({ user, events, more, labels }) {
+  drawn = events.map((event) => ({ ...event, row: historyRow(event, labels.get(event.item_id)) }));
+  const rows = drawn.map(({ row }) => row).toReversed();
+  const empty = element("li", { className: "quiet empty" }, "No events yet, so the models see a new user.");
+  $("whose").textContent = $("add-to").textContent = user;
+  $("events").replaceChildren(...(rows.length ? rows : [empty]));
+  $("events").scrollTop = 0;
+  $("count").textContent = more ? `the newest ${rows.length}` : rows.length ? `${rows.length}, newest first` : "";
+  pinWeights(null);
+}
+
+function historyRow(event, item) {
+  const time = new Date(event.timestamp);
+  const about = [event.behavior, item.category].filter(Boolean).join(" · ");
+  const date = Number.isNaN(time.getTime()) ? "" : DATE.format(time);
+  return element("li", { title: date }, dot(item.category), name(item), detail(about), span("weight"));
+}
+
+/** For one item of a reply: a weight and a heat for each step that the model read, and the step's row if it is drawn. */
+export function weighEvents(reply, place, item) {
+  const weights = reply.attention?.[place] ?? [];
+  const most = Math.max(Number.MIN_VALUE, ...weights.map(Math.abs));
+  const rows = rowsRead(reply);
+  return { item, steps: weights.map((weight, step) => ({ weight, heat: Math.abs(weight) / most, row: rows[step] })) };
+}
+
+function rowsRead({ info, history }) {
+  const kept = drawn.filter(({ behavior }) => !behavior || !info.behaviors || info.behaviors.includes(behavior));
+  const unread = new Set(kept);
+  return history.map((item, step) => {
+    // A model has an order of its own for the events of one time.
+    const time = kept[kept.length - history.length + step]?.timestamp;
+    const event = kept.find((event) => unread.has(event) && event.timestamp === time && event.item_id === item);
+    unread.delete(event);
+    return event?.row;
+  });
+}
+
+export function pinWeights(weighed) {
+  pinned = weighed;
+  showWeights(null);
+}
+
+export function showWeights(pointedAt) {
+  const { item, steps = [] } = pinned ?? pointedAt ?? {};
+  for (const { row } of drawn) heated(row, 0).lastChild.textContent = "";
+  for (const { row, heat, weight } of steps) if (row) heated(row, heat).lastChild.textContent = weight.toFixed(2);
+  $("weighing").replaceChildren(...(steps.length ? ["Attention for ", name(item)] : ["Point at or tap a strip for attention."]));
+}
+
+export function scrollToStrongest({ steps }) {
+  const { row } = steps.find(({ heat }) => heat === 1) ?? {};
+  if (row) $("events").scrollTop = row.offsetTop - $("events").clientHeight / 2;
+}
