@@ -59,6 +59,15 @@ def test_an_item_that_was_passed_over_is_clicked_less():
     assert label.mean() == pytest.approx(log["click_rate"].mean(), abs=0.01)
 
 
+def test_purchases_follow_clicks_and_dear_items_sell_less_but_earn_more():
+    shop = Shop()
+    log = shop.impressions(100_000)
+    clicked, bought = log["item_id"][log["label"] == 1], shop.purchases(log)
+    assert len(bought["value"]) == pytest.approx(shop.conversion_rates()[clicked].sum(), rel=0.05)
+    dear_clicks, dear = shop.prices()[clicked] > 25, bought["value"] > 25
+    assert dear.mean() < dear_clicks.mean() < bought["value"][dear].sum() / bought["value"].sum()
+
+
 @pytest.mark.parametrize("name", ["it's.csv", "log.parquet"])
 def test_a_written_log_reads_back(tmp_path, name):
     log = Shop().impressions(500)

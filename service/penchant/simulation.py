@@ -8,6 +8,7 @@ There are three things for a model to learn. A shopper stays in one category for
 on to the next one or returns to a favourite, which itself changes now and then. An item is often followed
 by its companion. And a few items in each category are far more popular than the rest.
 In `pages` there is a fourth: a shopper tires of an item that is shown again and again.
+Some clicks lead to `purchases`. Cheap items sell more often, and dear ones earn more.
 """
 
 from collections.abc import Iterator
@@ -41,6 +42,8 @@ COMPANION = 0.35
 PLACEMENTS = {"top": 0.9, "side": 0.0, "footer": -0.9}  # added to the log-odds of a click
 PAGE_SIZE, PAGES_A_VISIT = 4, 7
 FATIGUE = 0.8  # comes off the log-odds of a click each time that an item is passed over
+USUAL_PRICE, USUAL_CONVERSION = 25.0, 0.2
+MINUTES_TO_BUY = 20  # from the click, on average
 START = 1_735_689_600_000  # 2025-01-01, in milliseconds
 SPAN = 90 * 86_400_000
 
@@ -72,6 +75,31 @@ class Shop:
             "item_id": item,
             "category": _numbered(np.array(list(GOODS))[kind], aisle),
             "title": _numbered(title, edition),
+        }
+
+    def prices(self) -> np.ndarray:
+        """[items]"""
+        return (
+            USUAL_PRICE * np.random.default_rng([self.seed, 3]).lognormal(0, 0.8, self.items)
+        ).round() + 0.5
+
+    def conversion_rates(self) -> np.ndarray:
+        """[items] the chance that a click leads to a purchase."""
+        return np.minimum(USUAL_CONVERSION * np.sqrt(USUAL_PRICE / self.prices()), 0.8)
+
+    def purchases(self, shown: Columns) -> Columns:
+        """user_id, item_id, timestamp, behavior and value, for some clicks of `impressions` or `pages`."""
+        random = np.random.default_rng([self.seed, 4])
+        chances = shown["label"] * self.conversion_rates()[shown["item_id"]]
+        bought = random.random(len(chances)) < chances
+        user, item, time = (shown[name][bought] for name in ("user_id", "item_id", "timestamp"))
+        delays = random.exponential(MINUTES_TO_BUY * 60_000, len(item)).astype(np.int64)
+        return {
+            "user_id": user,
+            "item_id": item,
+            "timestamp": time + 1 + delays,
+            "behavior": np.full(len(item), "buy"),
+            "value": self.prices()[item],
         }
 
     def events(self, count: int) -> Columns:
