@@ -33,12 +33,15 @@ class NewEvent(TypedDict):
 class NewImpression(TypedDict):
     user_id: Id
     items: Iterable[Id]  # in their order on the page
+    positions: NotRequired[Iterable[int] | None]
     timestamp: NotRequired[Time | None]
     context: NotRequired[Attributes | None]
     request_id: NotRequired[str | None]  # this and the rest, from the reply that chose the items
     model: NotRequired[str | None]
     version: NotRequired[int | None]
     scores: NotRequired[Iterable[float] | None]
+    test: NotRequired[str | None]
+    arm: NotRequired[str | None]
 
 
 Timed = TypeVar("Timed", NewEvent, NewImpression, dict[str, Any])
@@ -52,6 +55,8 @@ class Scores:
     request_id: str
     history_length: int
     unknown_items: list[str]
+    test: str | None = None  # with `arm`, if the request is in an A/B test
+    arm: str | None = None
     degraded: bool = False  # the store was down or had lost its data, so history is missing
     history: list[str] | None = None  # with `explain`
     attention: list[list[float]] | None = None  # [C, T], with `explain`, if the model has any
@@ -62,6 +67,7 @@ class Scores:
 class Ranking(Scores):
     items: list[str]  # best first
     shortlist: int | None = None  # how many of a large catalogue's items were scored in full
+    unknown_context: list[str] | None = None  # with `record`, names that were stored but that no model reads
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,14 +158,16 @@ class Client:
         model: str | None = None,
         split_key: Id | None = None,
         record: bool = False,
+        test: str | None = None,
+        arm: str | None = None,
         **more: Unpack[RankFields],
     ) -> Ranking:
         """The best `k` of the `candidates`. Without them: of the catalogue, less what the user has seen.
 
-        `record` stores the reply as an impression.
+        `record` stores the reply as an impression. `test` and `arm` are for a caller who divides users.
         """
         question = {"user_id": user_id, "k": k, "model": model, "split_key": split_key, "record": record}
-        return self._ask(Ranking, "v1/rank", {**question, **more})
+        return self._ask(Ranking, "v1/rank", {**question, "test": test, "arm": arm, **more})
 
     def similar(
         self, item_ids: Iterable[Id], k: int = 10, *, model: str | None = None, **more: Unpack[ListFields]

@@ -2,9 +2,17 @@
 
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
 
 from penchant.bundles.bundle import Labels
 from penchant.http.values import Attribute, Behavior, Conditions, Context, History, Id, Ids, Timestamp
@@ -22,6 +30,18 @@ class Body(BaseModel):
     model_config = ConfigDict(
         extra="forbid", strict=True, cache_strings="keys", use_attribute_docstrings=True
     )
+
+
+class InTest(Body):
+    test: Label | None = None
+    """The A/B test that the page is in, with its `arm`. For a caller who divides users itself."""
+    arm: Label | None = None
+
+    @model_validator(mode="after")
+    def _both_or_neither(self) -> Self:
+        if (self.test is None) != (self.arm is None):
+            raise ValueError("test and arm go together. Give both, or neither")
+        return self
 
 
 def _counted(values: Any, info: ValidationInfo) -> Any:
@@ -68,7 +88,7 @@ class ScoreRequest(ScoringBody):
     candidates: Ids
 
 
-class RankRequest(ScoringBody):
+class RankRequest(InTest, ScoringBody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"user_id": "shopper-01", "k": 10}]})
 
     k: int = Field(10, ge=1)
@@ -99,12 +119,14 @@ class EventsRequest(Body):
     events: Annotated[list[PostedEvent], Field(fail_fast=True), BeforeValidator(_counted)]
 
 
-class PostedImpression(Body):
-    """What one user was shown on one page. The last four fields come from the reply that chose the items."""
+class PostedImpression(InTest):
+    """What one user was shown on one page. Pass on what the reply that chose the items had of its fields."""
 
     user_id: Id
     items: Ids
     """In their order on the page."""
+    positions: list[Annotated[int, Field(ge=0, lt=2**31)]] | None = Field(None, fail_fast=True)
+    """One for each item. The default is 0, 1, 2 and so on."""
     timestamp: Timestamp = None
     """As in an event. The same user, timestamp and item count once."""
     context: Context | None = None
@@ -172,6 +194,9 @@ class ScoreReply(Reply):
     history_length: int
     """The number of events used."""
     unknown_items: list[str]
+    test: str | None = None
+    """Present, with `arm`, when the request is in an A/B test."""
+    arm: str | None = None
     degraded: bool = False
     """Present when the store was down, so that no history was used."""
     history: list[str] = []
@@ -187,6 +212,8 @@ class RankReply(ScoreReply):
     """Best first."""
     shortlist: int | None = None
     """Present when only this many of a large catalogue's items were scored in full."""
+    unknown_context: list[str] = []
+    """With `record`: the context's names that were stored, but that no model reads."""
 
 
 class Accepted(Reply):

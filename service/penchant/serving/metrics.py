@@ -63,6 +63,7 @@ DEGRADED = _counter("penchant_degraded_total", "Replies made while the store was
 SCORES = _histogram("penchant_score", "One score drawn at random from each reply", PROBABILITIES, "model")
 EVENTS = _counter("penchant_events_total", "Events accepted")
 UNREAD_EVENTS = _counter("penchant_unread_events_total", "Events whose behaviour no serving model reads")
+UNKNOWN_CONTEXT = _counter("penchant_unknown_context_total", "Pages with a context name that no model reads")
 SHOWN_ITEMS = _counter("penchant_shown_items_total", "Items in new impressions", "model")
 CLICKS = _counter("penchant_clicks_total", "Items shown that an event followed", "model")
 PREDICTED_CLICKS = _counter(

@@ -14,6 +14,8 @@ class ScoringRequest(Query):
 
     model: str | None = None  # None leaves it to the default or the A/B split
     split_key: str | None = None  # decides the A/B arm in the user's place
+    test: str | None = None  # with `arm`, from a caller who divides users itself
+    arm: str | None = None
     past: Past | None = None  # None reads it from the store
     record: bool = False
 
