@@ -23,8 +23,9 @@ class IdSet:
             yield from bucket.split("\0")[1:-1]
 
     def add(self, id_: str) -> None:
-        if id_ not in self:
-            self._buckets[hash(id_) % BUCKETS] += f"{id_}\0"
+        at = hash(id_) % BUCKETS
+        if f"\0{id_}\0" not in self._buckets[at]:
+            self._buckets[at] += f"{id_}\0"
             self._size += 1
 
     def discard(self, id_: str) -> None:

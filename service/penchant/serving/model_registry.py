@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,7 @@ from penchant.bundles.repository import (
 )
 from penchant.bundles.repository.layout import address, in_bucket
 from penchant.bundles.repository.storage import Fingerprint, storage_of
+from penchant.catalogue.id_set import IdSet
 from penchant.errors import BucketRefusal, BucketUnavailable, BundleError, DeviceFull, UserError
 from penchant.records.history import Item
 from penchant.scoring.model import Model
@@ -53,7 +54,8 @@ class ModelRegistry:
         self._store = store
         self._counters = counters
         self._pins = settings.pinned_versions()
-        self._withdrawn: dict[str, bool] = {}  # should the store lose them: whether each was deleted
+        self._withdrawn: set[str] = set()  # items, should the store lose them
+        self._deleted = IdSet()  # likewise
         self._successors: dict[str, Loaded] = {}  # sound, but yet to catch up with the catalogue
         self._faults: list[Exception] = []
         self._loader = ThreadPoolExecutor(1, "penchant-loader")  # one thread, so one malloc arena
@@ -93,37 +95,43 @@ class ModelRegistry:
             return
         await asyncio.get_running_loop().run_in_executor(self._loader, self._find_successors)
         for name, successor in list(self._successors.items()):
-            await self._catch_up(successor)
+            if successor.cursor is None:
+                await asyncio.to_thread(successor.model.update_items, self._withdrawals())
+            await self._catch_up([successor], successor.cursor)
             self._counters.serve(successor.model)
             await self._counters.follow(RECOUNT_PATIENCE)
             self._install(name, self._successors.pop(name))
             metrics.of_model(name).swaps.inc()
 
     async def follow_catalogue(self) -> None:
-        for loaded in list(self.serving.values()):
-            await self._catch_up(loaded)
+        """Models that have come equally far share one reading."""
+        serving = list(self.serving.values())
+        for cursor in {loaded.cursor for loaded in serving}:
+            await self._catch_up([loaded for loaded in serving if loaded.cursor == cursor], cursor)
 
     def withdrawals(self) -> list[Item]:
-        return [
-            Item.deletion(item_id) if deleted else Item(item_id, {}, available=False)
-            for item_id, deleted in self._withdrawn.items()
-        ]
+        return list(self._withdrawals())
 
-    async def _catch_up(self, loaded: Loaded) -> None:
-        cursor = loaded.cursor
-        if cursor is None:
-            await asyncio.to_thread(loaded.model.update_items, self.withdrawals())
+    def _withdrawals(self) -> Iterator[Item]:
+        yield from (Item(item_id, {}, available=False) for item_id in self._withdrawn.copy())
+        yield from map(Item.deletion, self._deleted)
+
+    async def _catch_up(self, models: list[Loaded], cursor: Cursor | None) -> None:
         while True:
             items, cursor = await self._store.changed_items(cursor)
             if not items:
-                loaded.cursor = cursor
+                for loaded in models:
+                    loaded.cursor = cursor
                 return
             for item in items:
-                if item.available:
-                    self._withdrawn.pop(item.item_id, None)
-                elif item.available is False:
-                    self._withdrawn[item.item_id] = item.is_deletion
-            await asyncio.to_thread(loaded.model.update_items, items)
+                if item.is_deletion:
+                    self._deleted.add(item.item_id)
+                    self._withdrawn.discard(item.item_id)
+                elif item.available is not None:
+                    self._deleted.discard(item.item_id)
+                    (self._withdrawn.discard if item.available else self._withdrawn.add)(item.item_id)
+            for loaded in models:
+                await asyncio.to_thread(loaded.model.update_items, items)
 
     def _install(self, name: str, loaded: Loaded) -> None:
         model = loaded.model
@@ -152,7 +160,7 @@ class ModelRegistry:
         self._successors = {name: loaded for name, loaded in found.items() if loaded}
 
     def _successor(self, folder: Path, starting: bool = False) -> Loaded | None:
-        """The best sound version, unless it serves already."""
+        """The best sound version, unless it serves already. One of mostly deleted items is loaded anew."""
         name = folder.name
         before, rejected, chosen = self.rejected.get(name, {}), {}, None
         current = self.serving.get(name)
@@ -161,7 +169,7 @@ class ModelRegistry:
             fingerprint = storage_of(path).fingerprint(path)
             for known in (current, self._successors.get(name)):
                 if known and (known.model.version, known.fingerprint) == (version, fingerprint):
-                    chosen = known
+                    chosen = None if known.model.catalogue.is_wasteful else known
             if not chosen and (version not in before or before[version] != fingerprint):
                 try:
                     chosen = self._load(name, version, path, fingerprint, starting)

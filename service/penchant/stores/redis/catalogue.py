@@ -4,16 +4,12 @@ Both keys share a hash slot, so that one script can merge an item and record the
 """
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 import orjson
 
-from penchant.records.history import DELETED, MOST_ATTRIBUTES, Item
-from penchant.stores.base import (
-    BYTES_PER_PAGE,
-    ITEMS_PER_PAGE,
-    Cursor,
-    too_many_attributes,
-)
+from penchant.records.history import DELETED, MOST_ATTRIBUTES, Attributes, Item
+from penchant.stores.base import BYTES_PER_PAGE, ITEMS_PER_PAGE, Cursor, too_many_attributes
 from penchant.stores.redis.client import RedisClient
 
 ITEMS_PER_SCRIPT = 200  # Redis serves nobody else while a script runs
@@ -59,51 +55,49 @@ for offset, id in ipairs(changed_ids) do
 end
 """
 
+# ARGV is a cursor. Returns the page's last revision, then each item's id and record.
+# Without its first line, Redis would hold the script back while writes are paused, as in a failover.
+CHANGES = f"""#!lua flags=no-writes
+local revision, size, page = ARGV[1], 0, {{0}}
+if tonumber(redis.call('ZSCORE', KEYS[2], ARGV[2]) or 0) < tonumber(revision) then revision = '0' end
+local ids = redis.call('ZRANGEBYSCORE', KEYS[2], '(' .. revision, '+inf', 'LIMIT', 0, {ITEMS_PER_PAGE})
+for _, id in ipairs(ids) do
+    local record = redis.call('HGET', KEYS[1], id)
+    if record then
+        page[#page + 1], page[#page + 2], size = id, record, size + #record
+    end
+    if size >= {BYTES_PER_PAGE} then break end
+end
+page[1] = #page > 1 and redis.call('ZSCORE', KEYS[2], page[#page - 1]) or revision
+return page
+"""
+
 
 class RedisCatalogue:
     def __init__(self, client: RedisClient, prefix: str) -> None:
         self._client = client
         self._items = prefix + "{catalogue}:items"
-        self._revisions = prefix + "{catalogue}:revisions"
+        self._keys = self._items, prefix + "{catalogue}:revisions"
 
     async def put(self, items: Sequence[Item]) -> None:
         scripts = list(_script_arguments(items))
         # One script stores all of its items or none. Several must all be checked before any writes.
         for mode in ("check", "write") if len(scripts) > 1 else ("write",):
             for arguments in scripts:
-                keys = (self._items, self._revisions)
-                if item_id := await self._client.call("EVAL", MERGE, len(keys), *keys, mode, *arguments):
+                if item_id := await self._client.call("EVAL", MERGE, 2, *self._keys, mode, *arguments):
                     raise too_many_attributes(item_id)
 
     async def get(self, item_id: str) -> Item | None:
         record = await self._client.call("HGET", self._items, item_id)
-        return _item(item_id, record) if record else None
+        return Item(item_id, *_fields(record)) if record else None
 
     async def changes(self, cursor: Cursor) -> tuple[list[Item], Cursor]:
-        """Plain reads, because Redis holds back a script while writes are paused, as in a failover.
-
-        An item that changes between two of the reads gets a later revision, and so is read again.
-        """
-        after = ("ZRANGEBYSCORE", self._revisions, f"({cursor.revision}", "+inf", "WITHSCORES")
-        revision, changed = await self._client.pipeline(
-            [("ZSCORE", self._revisions, cursor.item_id), (*after, "LIMIT", 0, ITEMS_PER_PAGE)]
-        )
-        if (revision or 0) < cursor.revision:
-            return await self.changes(Cursor())
-        if not changed:
-            return [], cursor
-        ids = await self._first_page(changed[::2])
-        records = await self._client.call("HMGET", self._items, *ids)
-        items = [_item(item_id, record) for item_id, record in zip(ids, records, strict=True) if record]
-        return items, Cursor(int(float(changed[2 * len(ids) - 1])), ids[-1])
-
-    async def _first_page(self, ids: list[str]) -> list[str]:
-        total = 0
-        for count, size in enumerate(await self._client.pipeline([("HSTRLEN", self._items, i) for i in ids])):
-            if total >= BYTES_PER_PAGE:
-                return ids[:count]
-            total += size
-        return ids
+        revision, *page = await self._client.call("EVAL", CHANGES, 2, *self._keys, *cursor)
+        revision, ids, records = int(float(revision)), page[::2], page[1::2]
+        if not ids:
+            return [], cursor if revision else Cursor()
+        items = [Item(item_id, *_fields(record)) for item_id, record in zip(ids, records, strict=True)]
+        return items, Cursor(revision, ids[-1])
 
 
 def _script_arguments(items: Sequence[Item]) -> Iterator[list[str | bytes]]:
@@ -121,7 +115,7 @@ def _script_arguments(items: Sequence[Item]) -> Iterator[list[str | bytes]]:
         yield arguments
 
 
-def _item(item_id: str, text: str) -> Item:
+@lru_cache(4)  # deleted items all have one record
+def _fields(text: str) -> tuple[Attributes, bool | None]:
     record = orjson.loads(text)
-    attributes = {name: orjson.loads(value) for name, value in record["attributes"].items()}
-    return Item(item_id, attributes, record["available"])
+    return {name: orjson.loads(value) for name, value in record["attributes"].items()}, record["available"]
