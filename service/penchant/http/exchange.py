@@ -1,11 +1,14 @@
 """What Penchant keeps about one HTTP request while it is answered."""
 
+from collections.abc import Mapping
+from functools import cached_property
 from time import perf_counter
 
 from starlette.types import Receive, Scope
 
 from penchant.http.auth import Access, Guard
 from penchant.http.bodies import BodyReader
+from penchant.serving.refusals import Refusal
 from penchant.serving.request import Caller
 from penchant.serving.service import Service
 
@@ -16,6 +19,8 @@ ARRIVED = "penchant.arrived"  # in the scope, under `penchant serve`: when the r
 class Exchange(Caller):
     request_id: str
     body = b""
+    # The keys that an application checks in its own way, and whether this request is put to that check.
+    overridden: Mapping[Access, bool] = {}
 
     def __init__(
         self, service: Service, guard: Guard, bodies: BodyReader, scope: Scope, receive: Receive
@@ -29,7 +34,18 @@ class Exchange(Caller):
         self._receive = receive
 
     def require(self, needed: Access) -> None:
-        self.may_read_history = self._guard.check_key(needed, self.headers) is Access.FULL
+        if needed not in self.overridden:
+            self._guard.check_key(needed, self.headers)
+        elif not self.overridden[needed]:
+            raise Refusal("weak_key", "this caller may only score")
+
+    @cached_property
+    def may_read_history(self) -> bool:  # type: ignore[override]
+        try:
+            self.require(Access.FULL)
+        except Refusal:
+            return False
+        return True
 
     async def read_body(self) -> None:
         self.body = await self._bodies.read(self, self.headers, self._receive)

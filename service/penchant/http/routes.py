@@ -1,11 +1,11 @@
 """The classes and dependencies with which Penchant's own routes are declared."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from functools import cached_property
 from typing import Annotated, Any
 from urllib.parse import unquote
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
 from pydantic import AfterValidator, Field
@@ -36,12 +36,22 @@ class RequireKey(HTTPBearer):
         request.scope[EXCHANGE].require(self.access)
 
 
-async def _exchange(request: Request) -> Exchange:
+async def _exchange(request: HTTPConnection) -> Exchange:
     return request.scope[EXCHANGE]
 
 
-async def _service(request: Request) -> Service:
+async def _service(request: HTTPConnection) -> Service:
     return request.app.state.service
+
+
+async def _nothing() -> None:
+    pass
+
+
+def _encoded_path(scope: Scope) -> str:
+    """As it was sent, where an id's own "/" may be %2F, unless middleware has rewritten it since."""
+    sent = (scope.get("raw_path") or b"").decode("latin-1")
+    return sent if unquote(sent) == scope["path"] else scope["path"].replace("%", "%25")
 
 
 def _decoded_id(sent: str) -> str:
@@ -60,6 +70,7 @@ register_url_convertor("penchant_id", _IdInPath())
 
 SCORING_KEY = Depends(RequireKey(Access.SCORE))
 FULL_KEY = Depends(RequireKey(Access.FULL))
+FULL_KEY_FIELDS = ("explain", "record")  # with these, a scoring route reads or writes a history
 CurrentExchange = Annotated[Exchange, Depends(_exchange)]
 CurrentService = Annotated[Service, Depends(_service)]
 # For a path's {name:penchant_id}, which arrives still percent-encoded.
@@ -83,19 +94,34 @@ class GuardedRoute(APIRoute):
     FastAPI alone would first read and parse a body of any size, from anyone."""
 
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
-        if ":penchant_id}" in self.path:  # by the path as it was sent, where an id's own "/" may be %2F
-            scope = {**scope, "path": scope["raw_path"].decode("latin-1")}
+        if ":penchant_id}" in self.path:
+            scope = {**scope, "path": _encoded_path(scope)}
         return super().matches(scope)
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handler = super().get_route_handler()
 
         async def guarded(request: Request) -> Response:
-            request = _ParsedRequest(request.scope, request.receive)
-            request.parsed = await self.admit(request.scope[EXCHANGE])
+            request, exchange = _ParsedRequest(request.scope, request.receive), request.scope[EXCHANGE]
+            exchange.overridden = overridden = {
+                key.access: key.access in self._needed_access
+                for key in request.app.dependency_overrides
+                if isinstance(key, RequireKey)
+            }
+            request.parsed = body = await self.admit(exchange)
+            if Access.FULL in overridden and any(getattr(body, field, False) for field in FULL_KEY_FIELDS):
+                await self._check_full_key(request)
+                overridden[Access.FULL] = True
             return await handler(request)
 
         return guarded
+
+    async def _check_full_key(self, request: Request) -> None:
+        """FastAPI runs a dependency only for a route, so this makes one that does nothing else."""
+        route = APIRoute(
+            self.path, _nothing, dependencies=[FULL_KEY], dependency_overrides_provider=request.app
+        )
+        await route.get_route_handler()(request)
 
     async def admit(self, exchange: Exchange) -> Any:
         """The body as the route's schema, if it has one."""
@@ -117,25 +143,53 @@ class GuardedRoute(APIRoute):
 
 class HotRoute(GuardedRoute):
     """A POST route that skips FastAPI's dependency solver, which costs a small request about 30 µs.
-    So its function takes `exchange`, `body` and its path's parameters, and returns a `Response`.
-    Query parameters need defaults, and a request that has any takes the ordinary path."""
+
+    It does so only while the solver would do nothing but check a key and hand over the exchange. Any other
+    dependency, any override and any query string send a request down the ordinary path. The function takes
+    `exchange`, `body`, its path's parameters and query parameters with defaults, and returns a `Response`.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._understood = [
+            each
+            for each in self.dependant.dependencies
+            if each.call is _exchange or isinstance(each.call, RequireKey)
+        ]
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["method"] != "POST" or scope["query_string"]:
+        if (
+            scope["method"] != "POST"
+            or scope["query_string"]
+            or scope["app"].dependency_overrides
+            or self.dependant.dependencies != self._understood
+        ):
             await super().handle(scope, receive, send)
             return
         exchange = scope[EXCHANGE]
-        body = await self.admit(exchange)
-        arguments = scope["path_params"] if body is None else {"body": body, **scope["path_params"]}
+        arguments = {name: scope["path_params"][name] for name in self.param_convertors}
+        if (body := await self.admit(exchange)) is not None:
+            arguments["body"] = body
         response = await self.endpoint(exchange=exchange, **arguments)
         await response(scope, receive, send)
 
 
-def new_router(tag: str, route_class: type[APIRoute] = GuardedRoute, **options: Any) -> APIRouter:
+def put_hot_routes_first(app: FastAPI, declared: Iterable[Any]) -> list[Any]:
+    """Give the application hot routes of its own, which know its overrides."""
+    others, app.router.routes = app.router.routes, []
+    kept = "methods", "dependencies", "response_model", "responses", "tags", "openapi_extra"
+    for route in declared:
+        options = {name: getattr(route, name) for name in kept} | {"operation_id": route.name}
+        app.router.add_api_route(route.path, route.endpoint, route_class_override=HotRoute, **options)
+    hot_routes, app.router.routes = app.router.routes, app.router.routes + others
+    return hot_routes
+
+
+def new_router(tag: str, **options: Any) -> APIRouter:
     """Operations are named after their functions, and so are the methods of generated clients."""
     return APIRouter(
         tags=[tag],
-        route_class=route_class,
+        route_class=GuardedRoute,
         responses=ERRORS,
         generate_unique_id_function=lambda route: route.name,
         **options,

@@ -19,7 +19,6 @@ from penchant.http.routes import (
     SCORING_KEY,
     CurrentExchange,
     CurrentService,
-    HotRoute,
     PathId,
     new_router,
 )
@@ -33,7 +32,7 @@ from penchant.serving.scoring import Result
 from penchant.serving.service import Service
 from penchant.stores import check_timestamp
 
-hot = new_router("v1", HotRoute)
+hot = new_router("v1")
 router = new_router("v1")
 
 USER = "/v1/users/{user_id:penchant_id}"

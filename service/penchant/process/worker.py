@@ -25,7 +25,7 @@ EXIT_SECONDS = 3
 def run_worker(settings: Settings, listener: socket.socket, on_ready: Callable[[], None]) -> None:
     with suppress(KeyboardInterrupt):
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once it has drained
-        _Worker(build_app(settings), on_ready).run([listener])
+        _Worker(build_app(settings, sealed=True), on_ready).run([listener])
 
 
 class _Worker(uvicorn.Server):

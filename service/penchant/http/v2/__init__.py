@@ -8,7 +8,7 @@ from fastapi import Depends, Response
 from penchant.http.errors import HEADERS
 from penchant.http.health import why_not_alive, why_not_ready
 from penchant.http.responses import OrjsonResponse, to_json
-from penchant.http.routes import SCORING_KEY, CurrentExchange, CurrentService, HotRoute, new_router
+from penchant.http.routes import SCORING_KEY, CurrentExchange, CurrentService, new_router
 from penchant.http.tracing import report_stages
 from penchant.http.v2.tensors import HEADER_LENGTH, INFER_BODY, InferRequest, read_request
 from penchant.http.values import by_column_name
@@ -17,7 +17,7 @@ from penchant.scoring.model import Model
 from penchant.serving.refusals import Refusal
 from penchant.serving.request import ScoringRequest
 
-hot = new_router("v2", HotRoute, dependencies=[SCORING_KEY])
+hot = new_router("v2", dependencies=[SCORING_KEY])
 router = new_router("v2")
 
 MODEL = "/v2/models/{model}"
