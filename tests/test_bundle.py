@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from penchant import Model
-from penchant.bundles.bundle import MANIFEST, Bundle
+from penchant.bundles.blend import Blend
+from penchant.bundles.bundle import FORMAT, MANIFEST, Bundle
 from penchant.bundles.repository import versions
 from penchant.bundles.repository.publishing import model_folder, publish
 from penchant.errors import BundleError, UserError
@@ -72,9 +73,9 @@ def test_damage_to_any_file_is_named(bundle):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"shift": 0.01}, "misses a probe"),
+        ({"blend": Blend.of_sequence(1, 0.01).model_dump()}, "misses a probe"),
         ({"history": {"length": 3, "version": 1}}, "misses a probe"),
-        ({"format": 3}, "newer Penchant"),
+        ({"format": FORMAT + 1}, "newer Penchant"),
         ({"history": {"length": 3, "version": 3}}, "newer Penchant"),
         ({"cost": None}, "not a manifest"),
         ({"checksums": {}}, "not a manifest"),
@@ -90,7 +91,7 @@ def test_an_edited_manifest_is_refused(bundle, fields, message):
 def test_the_newest_sound_version_is_loaded(bundle, caplog):
     for version in ("2", "10", "11"):
         newest = shutil.copytree(bundle, bundle.with_name(version))
-    edit_manifest(newest, shift=1)
+    edit_manifest(newest, blend=Blend.of_sequence(1, 1).model_dump())
     assert Model.load(bundle.parent).version == 10
     assert "version 11" in caplog.text
 

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from penchant import Client, Model
-from penchant.bundles.bundle import Blend
 from penchant.cli.ingesting import ingest_files
 from penchant.errors import UserError
 from penchant.files.reading.paths import find_files
@@ -201,10 +200,9 @@ def _with_columns_of(model: Model, sources: Sources) -> Sources:
 
 
 def _without_sequence(model: Model) -> Model:
-    for name, blend in vars(model.manifest.signals).items():
-        if isinstance(blend, Blend):
-            new, repeat = ((weights[0], 0.0, *weights[2:]) for weights in (blend.new, blend.repeat))
-            setattr(model.manifest.signals, name, Blend(new=new, repeat=repeat))
+    rows = model.manifest.blend.rows
+    for name, (new, repeat) in rows.items():
+        rows[name] = new._replace(sequence=0), repeat._replace(sequence=0)
     return model
 
 

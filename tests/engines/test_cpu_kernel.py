@@ -26,6 +26,7 @@ from penchant.engines.cpu_kernel import (
 )
 from penchant.engines.cpu_kernel.compiler import LANES
 from penchant.engines.weights import AttentionWeights, EncoderWeights, EvolutionWeights, HeadWeights, Layer
+from penchant.system.compiling import sources_of
 from support import formulas
 
 VARIANTS = ["augru", "agru", "aigru"]
@@ -375,6 +376,13 @@ def installed(tmp_path):
     return tmp_path / "penchant/engines/cpu_kernel", start
 
 
+def test_a_kernels_sources_are_all_that_it_can_reach_in_any_folder():
+    package = Path(penchant.__file__).parent
+    reached = {path.relative_to(package).as_posix() for path in sources_of(package / "signals/replay.py")}
+    assert {"system/hashing.py", "signals/window.py", "signals/__init__.py"} <= reached
+    assert "scoring/model.py" not in reached
+
+
 @pytest.mark.slow
 def test_the_cache_is_used_only_for_the_same_build(installed, tmp_path):
     folder, start = installed
@@ -385,9 +393,10 @@ def test_the_cache_is_used_only_for_the_same_build(installed, tmp_path):
     assert start(**cache) == ("loaded", "")
     assert not list(folder.rglob("*.nbi"))
 
-    with (folder / "activations.py").open("a") as helper:
-        helper.write("# changed\n")
-    assert start(**cache) == ("compiled", "")
+    for source, outcome in (("../../http/v1.py", "loaded"), ("../weights.py", "compiled")):
+        with (folder / source).open("a") as file:
+            file.write("# changed\n")
+        assert start(**cache) == (outcome, "")
 
     for path in (tmp_path / "cache").rglob("*.nbc"):
         path.write_bytes(path.read_bytes()[:100])

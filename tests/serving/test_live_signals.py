@@ -18,7 +18,7 @@ from penchant.serving.service import Service
 from penchant.serving.settings import Settings
 from penchant.signals import DAY, HOUR, IMPRESSION_WINDOW, MINUTE
 from penchant.signals.counters import CLICKED, EVENTS, FIRST, OVERALL, SHOWN, SPANS
-from penchant.signals.measure import NAMES
+from penchant.signals.units import NAMES
 from penchant.stores import StoreOptions, open_store
 from penchant.stores.counting import COUNTED, LOADING, counted_load, recount
 from penchant.system.hashing import keys_of

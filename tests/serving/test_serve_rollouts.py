@@ -49,7 +49,7 @@ def lose_manifest(folder):
 
 def spoil_probes(folder):
     manifest = json.loads((folder / "manifest.json").read_text())
-    manifest["shift"] += 1
+    manifest["blend"]["rows"]["complete"][0][-1] += 1
     (folder / "manifest.json").write_text(json.dumps(manifest))
 
 

@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 
-from penchant.bundles.bundle import SignalSettings
+from penchant.bundles.bundle import Card, SignalSettings
 from penchant.catalogue.vocabulary import Vocabulary
-from penchant.records.history import Activity
+from penchant.records.history import Activity, HistoryRule
 from penchant.scoring.query import Query
 from penchant.scoring.signal_reader import SignalReader
 from penchant.signals import DAY, HOUR, MINUTE
 from penchant.signals.counters import EMPTY, OVERALL, SPANS, ItemCounters, merged, records_of
 from penchant.signals.credits import Credits, credits_of
-from penchant.signals.measure import NAMES
+from penchant.signals.units import AT, COUNT, NAMES, UNITS, in_plain_units, put
 from penchant.system.hashing import keys_of
 
 NOW = 1_700_000_000_000
@@ -22,12 +22,13 @@ CATEGORIES = np.array([[0], [0], [2], [2], [3]], np.int32)  # "a" and "b" share 
 def signals_of(item, history=(), activity=None, rows=(), floor=0.0):
     """rows: other users' (user, time, is_event) for the item "a"."""
     settings = SignalSettings(base_rate=0.1, floors=[[floor] * SPANS] * 3)
-    read = SignalReader(settings, None, ITEMS, CATEGORIES.__getitem__)
+    card = Card(kind="dien", history=HistoryRule(5, impressions=256), labels="impressions", signals=settings)
+    read = SignalReader(card, ITEMS, CATEGORIES.__getitem__)
     if rows:
         credits = credits_of(*map(np.array, zip(*rows, strict=True)), 30 * MINUTE)
         read.counters.put(["a", OVERALL], records_of(np.zeros(len(rows), int), 1, credits))
     query = Query("u", [item], history, activity=activity, timestamp=NOW)
-    return dict(zip(NAMES, np.exp(read(query, [item], ITEMS.rows([item]))[0][0]).tolist(), strict=True))
+    return dict(zip(NAMES, np.exp(read(query, [item], ITEMS.rows([item])).signals[0]).tolist(), strict=True))
 
 
 def odds(clicked, shown, prior):
@@ -58,6 +59,15 @@ def test_a_click_counts_in_a_rate_only_within_the_window_of_its_impression():
     assert (found["pair_shown"], found["pair_events"], found["category_shown"]) == pytest.approx((1, 1, 2))
     assert found["pair_last_shown"] == pytest.approx(1 + 3 * 3600, rel=1e-5)
     assert found["category_last_event"] == pytest.approx(1 + 50 * 60, rel=1e-5)
+
+
+def test_each_signal_is_explained_as_the_value_that_was_measured():
+    signals, values = np.empty((1, COUNT), np.float32), np.linspace(0.1, 0.9, COUNT)
+    for place in AT:
+        put(signals[0], place, values[place])
+    [plain] = in_plain_units(signals)
+    assert list(plain) == [name + unit.suffix for name, unit in UNITS.items()]
+    np.testing.assert_allclose(list(plain.values()), values, rtol=1e-3)
 
 
 def test_plain_ids_give_counts_and_no_ages():

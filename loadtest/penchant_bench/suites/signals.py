@@ -1,6 +1,7 @@
 """What live signals add to a request, when the items' counters are too many for the CPU's caches."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -47,7 +48,8 @@ def _query(request: Request) -> Query:
 def _contender(fixtures: Fixtures, ids: list[str], signals: bool) -> Callable[[Query], object]:
     scorer = random_scorer("dien", items=len(ids), history_length=fixtures.reference.steps, signals=signals)
     if scorer.card.signals:
-        scorer.card.signals.base_rate = 0.1  # as on a log of impressions, which has every signal
+        scorer.card.signals.base_rate = 0.1
+        scorer.card.history = replace(scorer.card.history, impressions=IMPRESSION_WINDOW)
     model = Model.load(export(scorer, fixtures.new_folder()), device="cpu", threads=1)
     if model.signals:
         rows = np.arange(len(ids))

@@ -132,8 +132,11 @@ def _probes(scorer: Scorer) -> list[Probe]:
             for feature in scorer.card.context_features
             if length
         }
-        scores = scorer.score(user_id, candidates, history, context).tolist()
-        probes.append(
-            Probe(user_id=user_id, history=history, candidates=candidates, context=context, scores=scores)
-        )
+        probes.append(Probe(user_id=user_id, history=history, candidates=candidates, context=context))
+    if scorer.signals:  # with no counters to read, the others may give the signals' network no weight
+        signals = scorer.signals.made_up_signals(len(probes[-1].candidates), random)
+        probes.append(probes[-1].model_copy(update={"signals": signals.tolist()}))
+    for probe in probes:
+        request = probe.user_id, probe.candidates, probe.history, probe.context
+        probe.scores = scorer.trace(*request, signals=probe.given_signals())["scores"][0].tolist()
     return probes

@@ -10,7 +10,7 @@ from penchant.catalogue.vocabulary import RESERVED, Vocabulary
 from penchant.records.history import HistoryRule
 from penchant.signals import EVENT_WINDOW
 from penchant.signals.counters import SPANS
-from penchant.signals.measure import COUNT
+from penchant.signals.units import COUNT
 from penchant_train.data.entities import Column, Entities
 from penchant_train.models.embedding import INITIAL_SPREAD
 from penchant_train.models.recipe import recipe_for
@@ -60,7 +60,7 @@ def random_scorer(
         window = max(EVENT_WINDOW, 2 * recipe.history_length)
         card.history = HistoryRule(recipe.history_length, window=window)
         card.step_behaviors, card.step_gaps = (), True
-        card.signals = SignalSettings(base_rate=0, floors=[[0] * SPANS] * 3)
+        card.signals = SignalSettings(floors=[[0] * SPANS] * 3)
     categories = Column.of([""] * RESERVED + [CATEGORIES[item % len(CATEGORIES)] for item in range(items)])
     catalogue = Entities(Vocabulary([f"i{item}" for item in range(items)]), {"category": categories})
     with torch.random.fork_rng(devices=[]), torch.no_grad():

@@ -21,7 +21,6 @@ from penchant.scoring.query import Query
 from penchant.scoring.signal_reader import SignalReader
 from penchant.scoring.similarity import Neighbours
 from penchant.signals import CATEGORIES_OF_ITEM
-from penchant.signals.measure import is_repeat
 from penchant.system.atomic import atomic_write
 from penchant_train.data.entities import Column, Entities
 from penchant_train.models.embedding import (
@@ -37,7 +36,7 @@ from penchant_train.models.network import Values
 from penchant_train.models.recipe import Recipe
 from penchant_train.models.signals import SignalModel
 
-CHECKPOINT_FORMAT = 2
+CHECKPOINT_FORMAT = 3
 
 
 class Scorer(nn.Module):
@@ -118,6 +117,7 @@ class Scorer(nn.Module):
         context: Mapping[str, Any] | None = None,
         activity: Activity | None = None,
         timestamp: int | None = None,
+        signals: np.ndarray | None = None,
     ) -> Values:
         """Every value of the network for one request, and its `scores`, [1, C]. Items have no counters."""
         steps, codes = steps_of(history, activity, self.card)
@@ -137,20 +137,20 @@ class Scorer(nn.Module):
             wanted[None],
         )
         values = self.network.trace(state, vectors)
-        logits = values["logits"] + self.prior[wanted]
-        if self.signals and (settings := self.card.signals):
-            read = SignalReader(
-                settings, self.card.target, self.items.vocabulary, self.categories.__getitem__
+        sequence, prior = values["logits"].cpu().numpy(), self.prior[wanted].cpu().numpy()
+        if self.signals:
+            read = SignalReader(self.card, self.items.vocabulary, self.categories.__getitem__)
+            query = Query(
+                user_id, candidates, history, activity=activity, timestamp=timestamp, signals=signals
             )
-            query = Query(user_id, candidates, history, activity=activity, timestamp=timestamp)
-            signals, blend = read(query, candidates, wanted)
+            reading, places = read(query, candidates, wanted), np.zeros(1, int)
             own = self.signals(
-                torch.from_numpy(signals[None]), wanted[None], users, (contexts, np.zeros(1, int))
+                torch.from_numpy(reading.signals[None]), wanted[None], users, (contexts, places)
             )
-            sequence, prior = values["logits"].numpy(), self.prior[wanted].numpy()
-            logits = torch.from_numpy(blend(own.numpy(), sequence, prior, is_repeat(signals)))
-        logits = self.card.scale * logits + self.card.shift
-        return values | {"scores": logits.sigmoid()}
+            logits = self.card.blend(sequence, prior, own.numpy(), reading.is_repeat, reading.situations)
+        else:
+            logits = self.card.blend(sequence, prior)
+        return values | {"scores": torch.from_numpy(logits).sigmoid()}
 
     def score(
         self,

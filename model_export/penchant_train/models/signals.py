@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from penchant.bundles.bundle import Card
-from penchant.signals.measure import COUNT
+from penchant.signals.units import AT, COUNT
 from penchant_train.data.entities import Entities
 from penchant_train.models.embedding import Bags, EntityEmbedding, FeatureEmbedding, PositionBias, bags_of
 
@@ -63,6 +63,13 @@ class SignalModel(nn.Module):
         profile = sum(self.context(*contexts), self.user(users)[0]) + self.first.bias
         first = code.flatten(2) @ weight.T + self.item(items)[0] + profile.unsqueeze(1)
         return self.output(self.hidden(first.relu()).relu()).squeeze(2)
+
+    def made_up_signals(self, count: int, random: np.random.Generator) -> np.ndarray:
+        """[count, COUNT], from all along each curve and a little beyond its ends"""
+        start, per_unit = self.grid.numpy().T
+        segments = random.uniform(-1, SEGMENTS + 1, (count, len(start)))
+        segments[:, : AT.pair_shown] = segments[0, : AT.pair_shown]  # the user's are common to all
+        return (start + segments / np.where(per_unit > 0, per_unit, 1)).round(3)
 
     @torch.no_grad()
     def kernel_weights(self) -> dict[str, np.ndarray]:

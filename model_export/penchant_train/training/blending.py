@@ -4,7 +4,7 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit, logsumexp, softmax
 
-from penchant.bundles.bundle import Blend
+from penchant.bundles.blend import BlendRow, Terms
 from penchant_train.training.validation import shift_for
 
 PULL = np.array([2.0, 2.0, 2.0, 0.5])  # a few rows can suggest any weights, so they are drawn to an even mean
@@ -13,7 +13,7 @@ BOUNDS = [(0.05, None), (0.0, None), (None, None), (None, None)]  # neither netw
 
 def fit_blend(
     parts: np.ndarray, is_repeat: np.ndarray, labels: np.ndarray, offsets: np.ndarray, shift: float
-) -> Blend:
+) -> BlendRow:
     """parts: [M, K, 3], the logits of the signals, the sequence and the prior; the others: [M, K]
 
     With drawn negatives, K > 1, only the order within a row is fitted, and the level is set afterwards.
@@ -31,7 +31,6 @@ def fit_blend(
         return total + PULL @ (gap**2 + step**2), np.tensordot(errors, design, 2) + pull
 
     weights = minimize(loss, np.r_[even, even], jac=True, bounds=2 * BOUNDS, tol=1e-10).x
-    new, repeat = weights.reshape(2, 4).tolist()
-    if labels.all() or not labels.any():
-        return Blend(new=new, repeat=repeat)
-    return Blend(new=new, repeat=repeat).shifted(shift_for(labels.mean(), design @ weights + offsets))
+    if labels.any() and not labels.all():
+        weights[3::4] += shift_for(labels.mean(), design @ weights + offsets)
+    return Terms(*weights[:4].tolist()), Terms(*weights[4:].tolist())

@@ -7,7 +7,7 @@ import torch
 
 from penchant.bundles.bundle import HeadToHead
 from penchant.scoring.model import Model
-from penchant.signals.measure import is_repeat
+from penchant.signals.units import is_repeat
 from penchant_train.data.dataset import Dataset
 from penchant_train.data.negatives import Negatives
 from penchant_train.data.signals import SignalLog
@@ -86,9 +86,9 @@ def _logits(
 ) -> np.ndarray:
     """rows: [M]; candidates: [M, K] -> [M, K], in the order of the scores that its bundle would give"""
     dataset = validation.dataset
-    sequence, prior = validation.logits(rows, candidates), scorer.prior.cpu().numpy()[candidates]
+    sequence, prior = validation.parts(rows, candidates)
     if not (signals and scorer.signals):
-        return sequence + prior
+        return scorer.card.blend(sequence, prior)
     measured = signals.signals(rows, candidates)
     values = torch.from_numpy(measured).to(scorer.prior.device)
     contexts = bags_of(scorer.card.context_features, dataset.contexts)
@@ -96,7 +96,7 @@ def _logits(
         scorer.signals(values[part], candidates[part], dataset.user[rows[part]], (contexts, rows[part]))
         for part in np.array_split(np.arange(len(rows)), candidates.size // 4096 + 1)
     ]
-    return signals.settings.complete(torch.cat(own).cpu().numpy(), sequence, prior, is_repeat(measured))
+    return scorer.card.blend(sequence, prior, torch.cat(own).cpu().numpy(), is_repeat(measured))
 
 
 def _served_scores(

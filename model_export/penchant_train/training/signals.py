@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from penchant.bundles.bundle import Blend
-from penchant.signals.measure import NAMES, is_repeat
+from penchant.bundles.blend import Blend, Situation, Terms
+from penchant.signals.units import NAMES, is_repeat
 from penchant_train.data.signals import NEGATIVES, PLAIN_IDS, SignalLog
 from penchant_train.data.splitting import some_pages
 from penchant_train.models.embedding import bags_of
@@ -41,7 +41,7 @@ class SignalFit:
     def __init__(self, objective: Objective, log: SignalLog, training: np.ndarray, held: np.ndarray) -> None:
         self._scorer, self._dataset, self._shift = objective.scorer, objective.dataset, objective.shift
         scorer, dataset = self._scorer, self._dataset
-        self._settings, self._tensor = log.settings, objective.tensor
+        self._tensor = objective.tensor
         self._random = np.random.default_rng([scorer.recipe.seed, 1 << 20])
         most_training, most_held = MOST_TARGETS[dataset.has_impressions]
         training = some_pages(dataset, training, most_training, self._random)
@@ -57,14 +57,14 @@ class SignalFit:
 
     def validate(self, validation: Validation) -> dict[str, float]:
         """Learn from the training rows, set the blends on the held ones, and return the figures there."""
-        sample, held, settings = self._sample, self._held, self._settings
-        schedules = self.schedules if settings.base_rate else self.schedules[:1]
+        sample, held, has_impressions = self._sample, self._held, self._dataset.has_impressions
+        schedules = self.schedules if has_impressions else self.schedules[:1]
         models = {schedule: self._trained(self._training, *schedule) for schedule in schedules}
         self._schedule = min(schedules, key=lambda schedule: self._held_loss(models[schedule]))
         model = self._scorer.signals = models[self._schedule]
         targets, candidates, labels = sample.targets[held], sample.candidates[held], sample.labels[held]
-        sequence = validation.logits(targets, candidates) - self._shift
-        prior, offsets = self._scorer.prior.cpu().numpy()[candidates], sample.offsets[held]
+        (sequence, prior), offsets = validation.parts(targets, candidates), sample.offsets[held]
+        blend = self._scorer.card.blend = Blend()
         if self._scorer.recipe.position_bias:  # or the blend would scale up what is left of a place's effect
             places = (
                 model.position(self._tensor(self._dataset.position[targets, None])).detach().cpu().numpy()
@@ -74,12 +74,12 @@ class SignalFit:
             # With no live popularity, only the prior orders a stranger's list, so it keeps its full share.
             tied = name == "stale"
             parts = np.stack([logits, sequence + prior, 0 * prior] if tied else [logits, sequence, prior], 2)
-            blend = fit_blend(parts[rows], repeats[rows], labels[rows], offsets[rows], self._shift)
+            new, repeat = fit_blend(parts[rows], repeats[rows], labels[rows], offsets[rows], self._shift)
             if tied:
-                new, repeat = ((own, both, both, shift) for own, both, _, shift in (blend.new, blend.repeat))
-                blend = Blend(new=new, repeat=repeat)
-            setattr(settings, name, blend)
-        if settings.base_rate:
+                new, repeat = new._replace(prior=new.sequence), repeat._replace(prior=repeat.sequence)
+            blend.rows[name] = new, repeat
+        blend.rows["no_store"] = blend.rows["stale"]
+        if has_impressions:
             self._fit_no_store(validation)
         own, repeats = self._predict(model, held, sample.complete), is_repeat(sample.complete[held])
 
@@ -91,43 +91,41 @@ class SignalFit:
         def aucs(prefix: str, logits: np.ndarray) -> dict[str, float]:
             return {f"{prefix}_{name}": value for name, value in figures(logits).items() if "auc" in name}
 
-        blended = figures(settings.complete(own, sequence, prior, repeats))
-        signals = np.nan_to_num(sample.complete[held], nan=0 if settings.base_rate else -30)
-        counters = [
-            aucs("baseline", signals[..., NAMES.index(name)]) for name in BASELINES[bool(settings.base_rate)]
-        ]
+        blended = figures(blend(sequence, prior, own, repeats))
+        signals = np.nan_to_num(sample.complete[held], nan=0 if has_impressions else -30)
+        counters = [aucs("baseline", signals[..., NAMES.index(name)]) for name in BASELINES[has_impressions]]
         baseline = max(counters, key=lambda found: sum(found.values()))
         return blended | aucs("signals", own) | aucs("sequence", sequence + prior) | baseline
 
     def take_in_newest(self, validation: Validation) -> None:
         """Learn again from all the rows. Both networks have then moved, so the click rate is set again."""
-        sample, held, settings = self._sample, self._held, self._settings
+        sample, held, blend = self._sample, self._held, self._scorer.card.blend
         everything = np.arange(len(sample.targets))
         model = self._scorer.signals = self._trained(everything, *self._schedule)
-        if not settings.base_rate:
+        if not self._dataset.has_impressions:
             return
-        sequence = validation.logits(sample.targets[held], sample.candidates[held]) - self._shift
+        parts = validation.parts(sample.targets[held], sample.candidates[held])
         recent, overall = (
             shift_for(sample.labels[rows].mean(), self._predict(model, rows, sample.complete))
             for rows in (held, everything)
         )
         passing = float(np.clip(recent - overall, -DAILY_SWING, DAILY_SWING))
-        self._fit_no_store(validation, settings.no_store.new[1] if settings.no_store else None)
+        self._fit_no_store(validation, blend.rows["no_store"][0].sequence)
         for name, logits, repeats, rows in self._cases(model):
-            blend, labels = getattr(settings, name), sample.labels[held][rows]
+            labels = sample.labels[held][rows]
             if labels.any() and not labels.all():
-                blended = blend(logits, sequence, np.zeros_like(logits), repeats)
-                setattr(settings, name, blend.shifted(shift_for(labels.mean(), blended[rows]) - passing))
+                blended = blend(*parts, logits, repeats, {name: 1})
+                blend.shift(shift_for(labels.mean(), blended[rows]) - passing, only=name)
 
     def _fit_no_store(self, validation: Validation, slope: float | None = None) -> None:
         """The sequence model alone. The signals left are counts that grow with time, and inflate scores."""
         sample, held = self._sample, self._held
-        sequence = validation.logits(sample.targets[held], sample.candidates[held], plain=True) - self._shift
+        sequence, _ = validation.parts(sample.targets[held], sample.candidates[held], plain=True)
         slope = slope or slope_for(sequence, sample.labels[held])
-        alone = 0.0, slope, 0.0, shift_for(validation.recent_rate(), slope * sequence)
-        self._settings.no_store = Blend(new=alone, repeat=alone)
+        alone = Terms(0.0, slope, 0.0, shift_for(validation.recent_rate(), slope * sequence))
+        self._scorer.card.blend.rows["no_store"] = alone, alone
 
-    def _cases(self, model: SignalModel) -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:
+    def _cases(self, model: SignalModel) -> Iterator[tuple[Situation, np.ndarray, np.ndarray, np.ndarray]]:
         """Each blend's name, the held targets' logits and repeats, [M, K], and which targets it is for."""
         sample, held = self._sample, self._held
         complete, partial = (

@@ -103,7 +103,7 @@ def fit(
         admit(scorer, dataset, training)
         run.validation.match_click_rate()
         admit(scorer, dataset, np.union1d(training, held))
-    card.shift += math.log(recipe.nonclicks_kept) if dataset.has_impressions else 0
+    card.blend.shift(math.log(recipe.nonclicks_kept) if dataset.has_impressions else 0)
     if unfinished:
         unfinished.unlink(missing_ok=True)
     return scorer.cpu().eval()

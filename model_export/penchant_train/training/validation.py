@@ -9,6 +9,7 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
+from penchant.bundles.blend import Blend
 from penchant_train.data.batches import serving_batches
 from penchant_train.data.negatives import Negatives
 from penchant_train.data.splitting import some_pages
@@ -68,16 +69,24 @@ class Validation:
         if dataset.has_impressions:
             shift = shift_for(self.recent_rate(), scale * logits)
             metrics = self.figures(self.targets, scale * logits + shift, labels)
-        scorer.card.scale, scorer.card.shift = scale, scale * self._objective.shift + shift
+        scorer.card.blend = Blend.of_sequence(scale, scale * self._objective.shift + shift)
         return metrics
 
     def match_click_rate(self) -> None:
         """Set the shift again, after the sequence model has learned more."""
-        card, logits = (
-            self._objective.scorer.card,
-            self.logits(self.targets, self.dataset.item[self.targets, None]),
+        blend = self._objective.scorer.card.blend
+        blend.shift(
+            shift_for(
+                self.recent_rate(), blend(*self.parts(self.targets, self.dataset.item[self.targets, None]))
+            )
         )
-        card.shift = shift_for(self.recent_rate(), card.scale * (logits - self._objective.shift))
+
+    def parts(
+        self, targets: np.ndarray, candidates: np.ndarray, plain: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The sequence model's logits as a bundle gives them, and the prior's, [M, K]."""
+        sequence = self.logits(targets, candidates, plain) - self._objective.shift
+        return sequence, self._objective.scorer.prior.cpu().numpy()[candidates]
 
     def recent_rate(self) -> float:
         """The validation rows' click rate, steadied by earlier rows where clicks are few."""

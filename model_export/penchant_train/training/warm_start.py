@@ -72,7 +72,7 @@ class WarmStart:
             observer.say("They are too few to judge a model by, so it stays as it is until there are more.")
             return scorer.cpu()
         card.trained_on, card.rows = self._span, max(card.rows or 0, len(dataset.item))
-        card.metrics, card.shift, card.verdict = {"epoch": recipe.epochs}, 0.0, None
+        card.metrics, card.verdict = {"epoch": recipe.epochs}, None
 
         self._admit(known)
         if dataset.clicked[early].any():
@@ -97,7 +97,7 @@ class WarmStart:
             self._admit(known)  # as `trainer.fit` does
             validation.match_click_rate()
             self._admit(everything)
-        card.shift += math.log(recipe.nonclicks_kept) if dataset.has_impressions else 0
+        card.blend.shift(math.log(recipe.nonclicks_kept) if dataset.has_impressions else 0)
         return scorer.cpu().eval()
 
     def _signals(

@@ -8,47 +8,23 @@ from typing import Any, Literal
 
 import numpy as np
 import orjson
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, model_validator
 from safetensors.numpy import load_file
 
+from penchant.bundles.blend import Blend, blend_of_format_2
 from penchant.bundles.features import Feature
 from penchant.errors import BundleError
 from penchant.records.history import RULE_VERSION, HistoryRule
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "manifest.json"
 
 Labels = Literal["impressions", "sampled", "imported"]
 
 
-class Blend(BaseModel):
-    """The weights of a logit's parts, as validation found them: signals, sequence model, prior, and 1.
-
-    Repeats have their own weights, because the signals predict them far better than new items.
-    """
-
-    new: tuple[float, float, float, float] = (1.0, 1.0, 0.0, 0.0)
-    repeat: tuple[float, float, float, float] = (1.0, 1.0, 0.0, 0.0)
-
-    def __call__(
-        self, signals: np.ndarray, sequence: np.ndarray, prior: np.ndarray, is_repeat: np.ndarray
-    ) -> np.ndarray:
-        weights = np.array([self.new, self.repeat], np.float32).T.take(is_repeat, axis=1)
-        return weights[0] * signals + weights[1] * sequence + weights[2] * prior + weights[3]
-
-    def shifted(self, shift: float) -> "Blend":
-        new, repeat = ((*weights[:3], weights[3] + shift) for weights in (self.new, self.repeat))
-        return Blend(new=new, repeat=repeat)
-
-
 class SignalSettings(BaseModel):
-    base_rate: float  # of clicks on impressions; 0 for a log of clicks alone
-    floors: list[list[float]]  # the least traffic that the items' counters are trusted with
-    complete: Blend = Blend()
-    clicks_only: Blend = Blend()  # when impressions have stopped arriving
-    plain_ids: Blend = Blend()  # when the caller gives the history, and nothing else is known of the user
-    stale: Blend = Blend()  # when the items' counters are too quiet to be read at all
-    no_store: Blend | None = None  # stale, and with plain ids; by default as stale
+    base_rate: float = 0.0  # of clicks on impressions, at which every rate starts
+    floors: list[list[float]]  # the least traffic that the items' counters are wholly trusted with
 
 
 class HeadToHead(BaseModel):
@@ -85,12 +61,16 @@ class Card(BaseModel):
     step_gaps: bool = False
     signals: SignalSettings | None = None
     popularity_prior: bool = False
-    scale: float = 1.0  # score = sigmoid(scale * (logit + prior) + shift)
-    shift: float = 0.0
+    blend: Blend = Blend()
     trained_on: tuple[int, int] | None = None  # first and last timestamp
     rows: int | None = None  # of the log that it was trained on
     metrics: dict[str, float] = {}
     verdict: Verdict | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return fields | {"blend": blend_of_format_2(fields)} if "scale" in fields else fields
 
 
 class Cost(BaseModel):
@@ -114,7 +94,11 @@ class Probe(BaseModel):
     history: list[str]
     candidates: list[str]
     context: dict[str, str] = {}
+    signals: list[list[float]] | None = None  # [C, signals], in place of those that would be measured
     scores: list[float] = []
+
+    def given_signals(self) -> np.ndarray | None:
+        return None if self.signals is None else np.array(self.signals, np.float32)
 
 
 class Stage(BaseModel):

@@ -69,7 +69,7 @@ class Model:
         if self.manifest.signals:
             from penchant.scoring.signal_network import SignalNetwork  # Numba is slow to import
 
-            self.signals = SignalNetwork(bundle, self.manifest.signals, self.catalogue)
+            self.signals = SignalNetwork(bundle, self.catalogue)
         self._tiles = Tiles(threads or available_cpus())
         self.engine = start_engine(bundle, engine, device, self._reproduce_probes, self._rehearse, precision)
         has_taste = len(_taste(self._encode(Query("", ())))) == self.catalogue.candidate.base.shape[1]
@@ -188,7 +188,7 @@ class Model:
         if query.k is None:
             sequence, attention = self._score_rows(user, rows, query.explain)
             logits, signals = self._finish(query, user, items, rows, sequence)
-            scores = self._probabilities(logits)
+            scores = _probabilities(logits)
             return Answer(items, scores, user.history, unknown, attention, signals=signals)
         kept = catalogue.eligible(rows, query.filter)
         if deleted := set(catalogue.deleted_among(unknown)):
@@ -218,7 +218,7 @@ class Model:
         chosen = (
             [items[at] for at in order.tolist()] if items else self.catalogue.vocabulary.ids_at(rows[order])
         )
-        answer = Answer(chosen, self._probabilities(logits[order]), user.history)
+        answer = Answer(chosen, _probabilities(logits[order]), user.history)
         if query.explain:
             answer.attention = self._score_rows(user, rows[order], explain=True).attention
             answer.signals = None if signals is None else signals[order]
@@ -245,17 +245,13 @@ class Model:
         self, query: Query, user: EncodedUser, items: Sequence[str], rows: np.ndarray, sequence: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray | None]:
         """The whole logits from the sequence model's, and the signals if they are to be explained."""
+        blend, prior = self.manifest.blend, self.catalogue.prior.take(rows)
         if self.signals is None:
-            return sequence + self.catalogue.prior.take(rows), None
-        logits, signals = self.signals(query, items, rows, user.signal_profile, sequence)
-        return logits, signals if query.explain else None
-
-    def _probabilities(self, logits: np.ndarray) -> np.ndarray:
-        odds_against = np.exp(np.minimum(logits * -self.manifest.scale - self.manifest.shift, 80))
-        scores = np.reciprocal(odds_against + 1)
-        if math.isnan(scores.dot(scores)):  # the cheapest way to find one
-            raise UserError("the model cannot score this input: a numeric feature is too large")
-        return scores
+            return blend(sequence, prior), None
+        reading = self.signals.reader(query, items, rows)
+        own = self.signals(reading, rows, user.signal_profile)
+        logits = blend(sequence, prior, own, reading.is_repeat, reading.situations)
+        return logits, reading.signals if query.explain else None
 
     def _rehearse(self, engine: Engine, steps: int, candidates: int) -> None:
         """Score a made-up request, for `engine` to be timed."""
@@ -265,13 +261,21 @@ class Model:
     def _reproduce_probes(self, engine: Engine) -> None:
         self.engine = engine
         for probe in self.manifest.probes:
-            scores = self.score(probe.user_id, probe.candidates, history=probe.history, context=probe.context)
-            error = float(np.abs(scores - probe.scores).max())
+            query = Query(probe.user_id, probe.candidates, probe.history, probe.context)
+            query.signals = probe.given_signals()
+            error = float(np.abs(self.answer(query).scores - probe.scores).max())
             if error > PROBE_TOLERANCE[engine.precision]:
                 raise BundleError(
                     f"the {engine.name} engine on {engine.device} misses a probe score of {self.name} "
                     f"version {self.version} by {error:.1e}. Try another --engine, or export the model anew"
                 )
+
+
+def _probabilities(logits: np.ndarray) -> np.ndarray:
+    scores = np.reciprocal(np.exp(np.minimum(-logits, 80)) + 1)
+    if math.isnan(scores.dot(scores)):  # the cheapest way to find one
+        raise UserError("the model cannot score this input: a numeric feature is too large")
+    return scores
 
 
 def _taste(user: EncodedUser) -> np.ndarray:

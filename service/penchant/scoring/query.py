@@ -27,6 +27,7 @@ class Query:
     similar_to: Sequence[str] | None = None  # set to rank by what goes with these items, and not by the user
     most_work: int | None = None  # multiply-adds, for ranking the catalogue
     exclude_seen: bool | None = None  # by default, only in a ranking of the catalogue
+    signals: np.ndarray | None = None  # a probe's, in place of those that would be measured
 
     @classmethod
     def of(cls, fields: Mapping[str, Any]) -> Self:
@@ -55,5 +56,5 @@ class Answer:
     attention: np.ndarray | None = None  # [C, T]
     encode_seconds: float = 0.0
     score_seconds: float = 0.0
-    signals: np.ndarray | None = None  # [C, len(signals.measure.NAMES)], if asked to explain
+    signals: np.ndarray | None = None  # [C, len(signals.units.NAMES)], if asked to explain
     shortlist: int | None = None  # how many of the catalogue's items were scored in full, if not all

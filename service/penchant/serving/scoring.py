@@ -51,7 +51,7 @@ class Result(NamedTuple):
             attention = None if answer.attention is None else answer.attention.copy(order="C")
             reply.update(history=answer.history, attention=attention)
             if answer.signals is not None:
-                from penchant.signals.plain import in_plain_units  # Numba is slow to import
+                from penchant.signals.units import in_plain_units  # Numba is slow to import
 
                 reply["signals"] = in_plain_units(answer.signals)
         return reply

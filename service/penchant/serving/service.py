@@ -153,10 +153,17 @@ class Service(Collector):
         info = GaugeMetricFamily(
             "penchant_model_info", "What serves now", labels=["model", "version", "kind", "engine", "device"]
         )
+        readable = GaugeMetricFamily(
+            "penchant_signals_readable",
+            "From 0 to 1: how much of the items' counters a model reads, which fade when traffic stops",
+            labels=["model"],
+        )
         for name, loaded in self.registry.serving.items():
             model, engine = loaded.model, loaded.model.engine
             info.add_metric([name, str(model.version), model.manifest.kind, engine.name, engine.device], 1)
-        yield info
+            if model.signals:
+                readable.add_metric([name], model.signals.reader.readable())
+        yield from (info, readable)
         rejected = GaugeMetricFamily(
             "penchant_model_rejected",
             "Versions that should serve now but fail their checks",

@@ -3,40 +3,16 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit, types
+from numba import types
 
 from penchant.signals import counters, window
-from penchant.signals.counters import HALF_LIVES, IDLE_LIMIT, RECORDS, SPANS, kept_share
+from penchant.signals.counters import IDLE_LIMIT, RECORDS, SPANS, kept_share
+from penchant.signals.units import AT, COUNT, odds, put, subroutine
 from penchant.signals.window import NOTHING, ROWS, USER, Rows, tally, tally_of
 from penchant.system.compiling import compile_kernel
 
-subroutine = njit(forceinline=True)  # by LLVM, since Numba cannot inline these several levels deep
-
 PRIOR_IMPRESSIONS = 5  # a rate starts as this many impressions at the rate of the group above it
-
-# In the order in which `_measure` writes them. The user's are the same for every candidate.
-GROUPS = {
-    "user": (
-        *("shown", "shown_1h", "rate", "rate_1h", "last_shown", "first_shown"),
-        *("events", "events_1h", "visits", "last_event"),
-    ),
-    "pair": (
-        *("shown", "shown_1h", "rate", "last_shown", "first_shown"),
-        *("events", "events_30d", "targets", "last_event"),
-    ),
-    "category": ("shown", "lift", "share", "last_event"),
-    "item": ("age", *(f"{what}_{span}" for span in HALF_LIVES for what in ("shown", "rate", "share"))),
-}
-NAMES = tuple(f"{group}_{name}" for group, names in GROUPS.items() for name in names)
-COUNT = len(NAMES)
-USER_EVENTS, PAIR, PAIR_EVENTS, CATEGORY, ITEM = map(
-    NAMES.index, ("user_events", "pair_shown", "pair_events", "category_shown", "item_age")
-)
-
-
-def is_repeat(signals: np.ndarray) -> np.ndarray:
-    """[..., COUNT] -> [...], whether the user has had the item."""
-    return signals[..., PAIR_EVENTS] >= 0
+FADE = 3  # the items' counters fade out while traffic halves this many times below the floor
 
 
 class Moment(NamedTuple):
@@ -44,32 +20,16 @@ class Moment(NamedTuple):
 
     now: float
     attribution: float
-    base_rate: float  # the click rate in training, or 0 for a log of clicks alone
+    base_rate: float  # the click rate in training
     knows_shown: bool  # False if the user's impressions were not read, which differs from having none
     impressions_flow: bool  # False if so few are arriving that the items' rates mean nothing
     events_flow: bool
 
 
 @subroutine
-def _log_age(now: float, time: float) -> float:
-    """Of seconds. A row from after `now` is brand new."""
-    return np.log1p(np.float32(0.0 if time > now else (now - time) / 1000))
-
-
-@subroutine
-def _log(value: float) -> float:
-    return np.log(np.float32(value))
-
-
-@subroutine
-def _log_odds(rate: float) -> float:
-    return _log(rate / max(1 - rate, 1e-3))
-
-
-@subroutine
-def _write(signals: np.ndarray, first: int, values: tuple[float, ...]) -> None:
-    for offset, value in enumerate(values):
-        signals[first + offset] = value
+def _age(now: float, time: float) -> float:
+    """In seconds. A row from after `now` is brand new."""
+    return 0.0 if time > now else (now - time) / 1000
 
 
 @subroutine
@@ -87,16 +47,18 @@ def _faded(record: np.ndarray, now: float) -> np.ndarray:
     return sums
 
 
-def _flows(overall: np.ndarray, now: float, floors: np.ndarray) -> tuple[bool, bool]:
-    """Whether impressions with their clicks, and events, arrive in numbers that training has seen.
+def _flows(overall: np.ndarray, now: float, floors: np.ndarray) -> tuple[float, float]:
+    """From 0 to 1, how far impressions with their clicks, and events, arrive in numbers that training saw.
 
     They do not on an old export, or where a caller posts only one of them. floors: [3, SPANS]
     """
-    sums, enough = faded(overall, now), [True, True, True]
+    sums, trust = faded(overall, now), np.ones(3)
     for kind in range(3):
         for span in range(SPANS):
-            enough[kind] &= sums[kind, span] >= floors[kind, span]
-    return enough[0] and enough[1], enough[2]
+            if sums[kind, span] < floors[kind, span]:
+                halvings = np.log2(floors[kind, span] / max(sums[kind, span], 1e-30))
+                trust[kind] = min(trust[kind], max(1 - halvings / FADE, 0.0))
+    return min(trust[0], trust[1]), trust[2]
 
 
 def _measure(
@@ -132,43 +94,31 @@ def _measure(
 @subroutine
 def _of_user(signals: np.ndarray, user: np.ndarray, rate: float, moment: Moment) -> None:
     if moment.knows_shown:
-        of_impressions = (
-            _log(1 + user[window.SHOWN]),
-            _log(1 + user[window.SHOWN_HOUR]),
-            _log_odds(rate),
-            _log_odds(_rate(user[window.CLICKED_HOUR], user[window.SHOWN_HOUR], rate)),
-            _log_age(moment.now, user[window.LAST_SHOWN]),
-            _log_age(moment.now, user[window.FIRST_SHOWN]),
-        )
-        _write(signals, 0, of_impressions)
-    of_events = (
-        _log(1 + user[window.EVENTS]),
-        _log(1 + user[window.EVENTS_HOUR]),
-        _log(1 + user[window.VISITS]),
-        _log_age(moment.now, user[window.LAST_EVENT]),
-    )
-    _write(signals, USER_EVENTS, of_events)
+        put(signals, AT.user_shown, user[window.SHOWN])
+        put(signals, AT.user_shown_1h, user[window.SHOWN_HOUR])
+        put(signals, AT.user_rate, rate)
+        put(signals, AT.user_rate_1h, _rate(user[window.CLICKED_HOUR], user[window.SHOWN_HOUR], rate))
+        put(signals, AT.user_last_shown, _age(moment.now, user[window.LAST_SHOWN]))
+        put(signals, AT.user_first_shown, _age(moment.now, user[window.FIRST_SHOWN]))
+    put(signals, AT.user_events, user[window.EVENTS])
+    put(signals, AT.user_events_1h, user[window.EVENTS_HOUR])
+    put(signals, AT.user_visits, user[window.VISITS])
+    put(signals, AT.user_last_event, _age(moment.now, user[window.LAST_EVENT]))
 
 
 @subroutine
 def _of_pair(signals: np.ndarray, pair: np.ndarray, user_rate: float, now: float) -> None:
     if pair[window.SHOWN]:
-        of_impressions = (
-            _log(pair[window.SHOWN]),
-            _log(1 + pair[window.SHOWN_HOUR]),
-            _log_odds((pair[window.CLICKED] + user_rate) / (pair[window.SHOWN] + 1)),
-            _log_age(now, pair[window.LAST_SHOWN]),
-            _log_age(now, pair[window.FIRST_SHOWN]),
-        )
-        _write(signals, PAIR, of_impressions)
+        put(signals, AT.pair_shown, pair[window.SHOWN])
+        put(signals, AT.pair_shown_1h, pair[window.SHOWN_HOUR])
+        put(signals, AT.pair_rate, (pair[window.CLICKED] + user_rate) / (pair[window.SHOWN] + 1))
+        put(signals, AT.pair_last_shown, _age(now, pair[window.LAST_SHOWN]))
+        put(signals, AT.pair_first_shown, _age(now, pair[window.FIRST_SHOWN]))
     if pair[window.EVENTS]:
-        of_events = (
-            _log(pair[window.EVENTS]),
-            _log(0.01 + pair[window.EVENTS_MONTH]),
-            _log(1 + pair[window.TARGETS]),
-            _log_age(now, pair[window.LAST_EVENT]),
-        )
-        _write(signals, PAIR_EVENTS, of_events)
+        put(signals, AT.pair_events, pair[window.EVENTS])
+        put(signals, AT.pair_events_30d, pair[window.EVENTS_MONTH])
+        put(signals, AT.pair_targets, pair[window.TARGETS])
+        put(signals, AT.pair_last_event, _age(now, pair[window.LAST_EVENT]))
 
 
 @subroutine
@@ -191,12 +141,13 @@ def _of_categories(
         if tallies[place, window.LAST_EVENT] > last_event:
             last_event = tallies[place, window.LAST_EVENT]
     if shown:
-        lift = _log_odds(_rate(clicked / count, shown / count, user_rate)) - _log_odds(user_rate)
-        _write(signals, CATEGORY, (_log(shown / count), lift))
+        put(signals, AT.category_shown, shown / count)
+        rate = _rate(clicked / count, shown / count, user_rate)
+        put(signals, AT.category_lift, odds(rate) / odds(user_rate))
     if events:
-        signals[CATEGORY + 2] = _log(events / count / (1 + tallies[USER, window.EVENTS]))
+        put(signals, AT.category_share, events / count / (1 + tallies[USER, window.EVENTS]))
     if last_event > -np.inf:
-        signals[CATEGORY + 3] = _log_age(now, last_event)
+        put(signals, AT.category_last_event, _age(now, last_event))
 
 
 @subroutine
@@ -205,16 +156,16 @@ def _of_item(
 ) -> None:
     idle = moment.now - record[counters.NEWEST]
     if idle <= IDLE_LIMIT:
-        signals[ITEM] = _log_age(moment.now, record[counters.FIRST])
+        put(signals, AT.item_age, _age(moment.now, record[counters.FIRST]))
     for span in range(SPANS):
-        kept, first = kept_share(idle, span), ITEM + 1 + 3 * span
+        kept, later = kept_share(idle, span), span * (AT.item_shown_2h - AT.item_shown_15m)
         if moment.impressions_flow:
-            shown = max(record[counters.SHOWN + span], 0.0) * kept
-            signals[first] = _log(1 + shown)
-            signals[first + 1] = _log_odds(_rate(record[counters.CLICKED + span] * kept, shown, base_rate))
+            shown, clicked = max(record[counters.SHOWN + span], 0.0) * kept, record[counters.CLICKED + span]
+            put(signals, AT.item_shown_15m + later, shown)
+            put(signals, AT.item_rate_15m + later, _rate(clicked * kept, shown, base_rate))
         if moment.events_flow:
             events = max(record[counters.EVENTS + span], 0.0) * kept
-            signals[first + 2] = _log((events + 0.1) / (totals[2, span] + 10))
+            put(signals, AT.item_share_15m + later, (events + 0.1) / (totals[2, span] + 10))
 
 
 MOMENT = types.NamedTuple((types.float64,) * 3 + (types.boolean,) * 3, Moment)

@@ -8,7 +8,8 @@ from numba import typeof
 from penchant.signals import EVENT_WINDOW, IMPRESSION_WINDOW
 from penchant.signals.counters import EMPTY, add_credits
 from penchant.signals.credits import Credits
-from penchant.signals.measure import COUNT, Moment, flows, measure
+from penchant.signals.measure import Moment, flows, measure
+from penchant.signals.units import COUNT
 from penchant.signals.window import Rows
 from penchant.system.compiling import compile_kernel
 
@@ -101,8 +102,8 @@ def _replay(
                 pages.now[page],
                 attribution,
                 base_rate,
-                base_rate > 0 and not no_shown,
-                base_rate > 0 and impressions_flow and not no_impressions_flow,
-                events_flow and not no_events_flow,
+                len(shown.items) > 0 and not no_shown,
+                len(shown.items) > 0 and impressions_flow > 0 and not no_impressions_flow,
+                events_flow > 0 and not no_events_flow,
             ),
         )

@@ -1,0 +1,82 @@
+"""Each signal's name and unit. A network reads logarithms, and people read counts, seconds and rates."""
+
+from collections import namedtuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import njit
+
+from penchant.signals.counters import HALF_LIVES
+
+subroutine = njit(forceinline=True)  # by LLVM, since Numba cannot inline these several levels deep
+
+
+class Unit(NamedTuple):
+    added: float = 0.0  # under the logarithm, so that it is never that of 0
+    as_odds: bool = False
+    suffix: str = ""  # of the name that people see
+
+
+TALLY, POSITIVE, RATE, AGE = Unit(1), Unit(), Unit(as_odds=True), Unit(1, suffix="_seconds")
+_OF_SPAN = {"shown": TALLY, "rate": RATE, "share": POSITIVE}
+
+# Bundles read the signals in this order, so a new group goes last. The user's suit every candidate.
+GROUPS = {
+    "user": {
+        "shown": TALLY,
+        "shown_1h": TALLY,
+        "rate": RATE,
+        "rate_1h": RATE,
+        "last_shown": AGE,
+        "first_shown": AGE,
+        "events": TALLY,
+        "events_1h": TALLY,
+        "visits": TALLY,
+        "last_event": AGE,
+    },
+    "pair": {
+        "shown": POSITIVE,
+        "shown_1h": TALLY,
+        "rate": RATE,
+        "last_shown": AGE,
+        "first_shown": AGE,
+        "events": POSITIVE,
+        "events_30d": Unit(0.01),
+        "targets": TALLY,
+        "last_event": AGE,
+    },
+    "category": {"shown": POSITIVE, "lift": POSITIVE, "share": POSITIVE, "last_event": AGE},
+    "item": {"age": AGE} | {f"{name}_{span}": unit for span in HALF_LIVES for name, unit in _OF_SPAN.items()},
+}
+UNITS = {f"{group}_{name}": unit for group, units in GROUPS.items() for name, unit in units.items()}
+NAMES, COUNT = tuple(UNITS), len(UNITS)
+Places = namedtuple("Places", NAMES)  # type: ignore[misc]
+AT: Any = Places(*range(COUNT))  # each signal's place, by name, which a kernel can read too
+_ADDED, _AS_ODDS = (np.array(column) for column in list(zip(*UNITS.values(), strict=True))[:2])
+
+
+@subroutine
+def odds(rate: float) -> float:
+    return rate / max(1 - rate, 1e-3)
+
+
+@subroutine
+def put(signals: np.ndarray, place: int, value: float) -> None:
+    """signals: [COUNT]; value: in plain units"""
+    signals[place] = np.log(np.float32(odds(value) if _AS_ODDS[place] else value + _ADDED[place]))
+
+
+def in_plain_units(signals: np.ndarray) -> list[dict[str, float]]:
+    """signals: [C, COUNT] -> the values that `put` was given, by name, less those that are missing"""
+    values = np.maximum(np.exp(signals, dtype=float) - _ADDED, 0)
+    values = np.where(_AS_ODDS, values / (1 + values), values).round(7)
+    names = [name + unit.suffix for name, unit in UNITS.items()]
+    return [
+        {name: float(f"{value:.4g}") for name, value in zip(names, row, strict=True) if value == value}
+        for row in values.tolist()
+    ]
+
+
+def is_repeat(signals: np.ndarray) -> np.ndarray:
+    """[..., COUNT] -> [...], whether the user has had the item."""
+    return signals[..., AT.pair_events] >= 0
