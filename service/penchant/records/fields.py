@@ -13,6 +13,7 @@ class ScoreFields(TypedDict, total=False):
     history: Iterable[Id | Mapping[str, Any]] | None  # oldest first
     timestamp: Time | None
     context: Attributes | None
+    features: Mapping[str, Any] | None  # by name, a list or an array with a value for each candidate
     explain: bool
 
 

@@ -7,7 +7,9 @@ from typing import Any, Self
 import numpy as np
 
 from penchant.catalogue.filters import Condition, conditions_of
+from penchant.errors import UserError
 from penchant.records.history import Activity, Attributes, HistoryRule
+from penchant.records.item_values import Features, read_features
 
 Past = tuple[Sequence[str], Activity | None]  # a user's events, oldest first, before a model has chosen
 
@@ -28,6 +30,7 @@ class Query:
     most_work: int | None = None  # multiply-adds, for ranking the catalogue
     exclude_seen: bool | None = None  # by default, only in a ranking of the catalogue
     signals: np.ndarray | None = None  # a probe's, in place of those that would be measured
+    features: Features = field(default_factory=dict)  # of the candidates
 
     @classmethod
     def of(cls, fields: Mapping[str, Any]) -> Self:
@@ -35,6 +38,10 @@ class Query:
         given = {name: value for name, value in fields.items() if value is not None}
         if "filter" in given:
             given["filter"] = conditions_of(given["filter"])
+        if given.get("features"):
+            if "candidates" not in given:
+                raise UserError("features: these have a value for each candidate, so send `candidates` too")
+            given["features"] = read_features(given["features"], len(given["candidates"]))
         return cls(**given)
 
     @property
@@ -58,3 +65,4 @@ class Answer:
     score_seconds: float = 0.0
     signals: np.ndarray | None = None  # [C, len(signals.units.NAMES)], if asked to explain
     shortlist: int | None = None  # how many of the catalogue's items were scored in full, if not all
+    goals: dict[str, np.ndarray] = field(default_factory=dict)  # [C] each, the chances of leading to it
