@@ -23,6 +23,7 @@ from penchant.http.routes import (
     new_router,
 )
 from penchant.http.tracing import report_stages
+from penchant.records.feedback import CLICK
 from penchant.records.history import Attributes, Event, Impression
 from penchant.records.timestamps import EPOCH, MILLISECONDS
 from penchant.scoring.model import Model
@@ -30,6 +31,7 @@ from penchant.serving import metrics
 from penchant.serving.refusals import Refusal
 from penchant.serving.scoring import Result
 from penchant.serving.service import Service
+from penchant.serving.traffic_split import Assignment
 from penchant.stores import check_timestamp
 
 hot = new_router("v1")
@@ -76,17 +78,9 @@ async def add_events(body: schemas.EventsRequest, exchange: CurrentExchange) -> 
 @hot.post("/v1/impressions", dependencies=[FULL_KEY], response_model=schemas.Accepted)
 async def add_impressions(body: schemas.ImpressionsRequest, exchange: CurrentExchange) -> Response:
     """Store what users were shown. A click stays an event, and may arrive before or after its impression."""
-    shares, pages = exchange.service.scorer.split.shares, []
-    for position, page in enumerate(body.impressions):
-        if page.scores is not None and len(page.scores) != len(page.items):
-            raise Refusal("invalid", f"impressions[{position}].scores: there must be one for each item")
-        timestamp = _stored_time(page.timestamp, f"impressions[{position}].timestamp")
-        chosen = page.request_id, page.model, page.version, shares.get(page.model or "")
-        pages.append(
-            Impression(
-                page.user_id, timestamp, page.items, None, page.scores, _spelled(page.context), *chosen
-            )
-        )
+    pages = [
+        _posted(page, f"impressions[{at}]", exchange.service) for at, page in enumerate(body.impressions)
+    ]
     await exchange.service.recorder.add_impressions(pages)
     return OrjsonResponse({"accepted": len(pages)})
 
@@ -127,14 +121,35 @@ def _reply(result: Result, exchange: CurrentExchange) -> Response:
     )
 
 
+def _posted(page: schemas.PostedImpression, field: str, service: Service) -> Impression:
+    for name, values in (("positions", page.positions), ("scores", page.scores)):
+        if values is not None and len(values) != len(page.items):
+            raise Refusal("invalid", f"{field}.{name}: there must be one for each item")
+    split, loaded = service.scorer.split, service.registry.serving.get(page.model or "")
+    given = page.model if page.model and page.model == split.model_for(page.user_id) else None
+    predicts = _predicts(loaded.model) if loaded else CLICK  # a caller's own scores are click rates
+    return Impression(
+        *(page.user_id, _stored_time(page.timestamp, f"{field}.timestamp"), page.items, page.positions),
+        *(page.scores, _spelled(page.context), page.request_id, page.model, page.version),
+        predicts=predicts if page.scores else None,
+        **split.assignment(given, page.test, page.arm)._asdict(),
+    )
+
+
+def _predicts(model: Model) -> str | None:
+    return (model.manifest.target or CLICK) if model.manifest.labels == "impressions" else None
+
+
 async def _record(
     body: schemas.RankRequest, timestamp: int, result: Result, exchange: CurrentExchange
 ) -> Result:
     service, model = exchange.service, result.model
-    share = None if body.model else service.scorer.split.shares.get(model.name)
     scores = list(map(float, map(str, result.answer.scores)))  # with the digits that the reply has
     shown = result.answer.items, None, scores, _spelled(body.context)
-    page = Impression(body.user_id, timestamp, *shown, exchange.request_id, model.name, model.version, share)
+    page = Impression(body.user_id, timestamp, *shown, exchange.request_id, model.name, model.version)
+    page = page._replace(predicts=_predicts(model), **result.assignment._asdict())
+    if result.unknown_context:
+        metrics.UNKNOWN_CONTEXT.inc()
     if body.timestamp is not None:
         asked = repr(body.for_serving()).encode()
         page = page._replace(request_hash=hashlib.blake2b(asked, digest_size=6).hexdigest())
@@ -150,7 +165,8 @@ async def _record(
     answer = replace(result.answer, items=first.items, scores=np.array(first.scores, np.float32))
     if list(first.items) != list(result.answer.items):
         answer.attention = answer.signals = None
-    return result._replace(answer=answer)
+    assignment = Assignment(first.test, first.arm, first.traffic_share)
+    return result._replace(answer=answer, assignment=assignment, recorded_as=first.request_id)
 
 
 def _spelled(context: Attributes | None) -> dict[str, str] | None:

@@ -1,6 +1,7 @@
 """The one scoring path, for every route and for `penchant score`: choose, admit, read, compute, count."""
 
 import random
+from collections.abc import Sequence
 from dataclasses import replace
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from penchant.serving.refusals import Refusal, check_count
 from penchant.serving.request import Caller, ScoringRequest
 from penchant.serving.settings import Settings
 from penchant.serving.shadow import Shadow
-from penchant.serving.traffic_split import TrafficSplit
+from penchant.serving.traffic_split import Assignment, TrafficSplit
 from penchant.stores import Store
 
 MOST_ATTENTION_WEIGHTS = 1_000_000  # about 12 MB of JSON
@@ -30,11 +31,14 @@ class Result(NamedTuple):
     answer: Answer
     degraded: bool
     seconds: tuple[float, float, float, float]  # in the order of metrics.STAGES
+    assignment: Assignment
+    unknown_context: Sequence[str] = ()
+    recorded_as: str | None = None  # the first attempt's request id, which events should name
 
     def reply(self, request_id: str) -> dict[str, Any]:
         answer = self.answer
         reply: dict[str, Any] = {
-            "request_id": request_id,
+            "request_id": self.recorded_as or request_id,
             "model": self.model.name,
             "version": self.model.version,
         }
@@ -45,6 +49,10 @@ class Result(NamedTuple):
         )
         if answer.shortlist is not None:
             reply["shortlist"] = answer.shortlist
+        if self.assignment.test is not None:
+            reply.update(test=self.assignment.test, arm=self.assignment.arm)
+        if self.unknown_context:
+            reply["unknown_context"] = self.unknown_context
         if self.degraded:
             reply["degraded"] = True
         if self.query.explain:
@@ -88,6 +96,7 @@ class ScoringPipeline:
         model = loaded.model
         if request.explain and not caller.may_read_history:
             raise Refusal("weak_key", "explain shows a user's history, and this key may only score")
+        unknown_context = self._unknown_context(request) if request.context else ()
         query = self._query(request, model)
 
         admitted = perf_counter()
@@ -108,7 +117,8 @@ class ScoringPipeline:
         computing = answer.encode_seconds + answer.score_seconds
         queued = admitted - caller.arrived + perf_counter() - read - computing
         seconds = queued, read - admitted, answer.encode_seconds, answer.score_seconds
-        result = Result(model, query, answer, degraded, seconds)
+        assignment = self.split.assignment(None if request.model else name, request.test, request.arm)
+        result = Result(model, query, answer, degraded, seconds, assignment, unknown_context)
         if query.similar_to is not None:  # its scores are no probabilities, to count or to compare
             return result
         _count(result)
@@ -119,6 +129,14 @@ class ScoringPipeline:
     def _names(self) -> str:
         return ", ".join(sorted(self._registry.serving))
 
+    def _unknown_context(self, request: ScoringRequest) -> list[str]:
+        """A page that is recorded keeps these for the next model. Otherwise they can only be mistakes."""
+        unknown = sorted(set(request.context or ()) - self._registry.context_names)
+        if unknown and not request.record:
+            known = ", ".join(sorted(self._registry.context_names)) or "no context"
+            raise Refusal("invalid", f"context: no model has {unknown[0][:64]!r}. They take: {known}")
+        return unknown
+
     def _query(self, request: ScoringRequest, model: Model) -> Query:
         settings = self._settings
         query = replace(request, most_work=settings.max_rank_work)
@@ -126,9 +144,6 @@ class ScoringPipeline:
             query.user_id = ""  # nobody's, so that the vector that was trained for them goes unused
         replies = len(request.candidates or ())
         if request.context:
-            if unknown := request.context.keys() - self._registry.context_names:
-                known = ", ".join(sorted(self._registry.context_names)) or "no context"
-                raise Refusal("invalid", f"context: no model has {min(unknown)[:64]!r}. They take: {known}")
             query.context = _own_context(model, request.context)
         if request.k is not None:
             replies = min(request.k, len(model.catalogue) if request.candidates is None else replies)
