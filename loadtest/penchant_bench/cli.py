@@ -16,7 +16,7 @@ from penchant.cli import options
 from penchant.errors import UserError
 from penchant_bench.load import LOCUSTFILE
 from penchant_bench.load.profile import Profile
-from penchant_bench.suites import SUITES, USUAL, WITH_REDIS
+from penchant_bench.speed import SUITES, USUAL
 from penchant_train.evaluation.cli import Features, Items
 
 if TYPE_CHECKING:
@@ -27,7 +27,9 @@ WITH_OWN_FLAGS = {
     name: typer.Typer(add_completion=False, rich_markup_mode=None) for name in ("clicks", "retraining")
 }
 
-SUITE_LIST = "\b\nSuites:\n" + "\n".join(f"  {name:<11} {meaning}" for name, meaning in SUITES.items())
+SUITE_LIST = "\b\nSuites:\n" + "\n".join(f"  {name:<11} {suite.meaning}" for name, suite in SUITES.items())
+Users = Annotated[list[Path] | None, typer.Option(metavar="FILE", help="user_id and attributes.")]
+Out = Annotated[Path, typer.Option(metavar="FOLDER", help="For the report.")]
 TRAFFIC = {setting.name: typer.Option(help=setting.metadata["help"]) for setting in fields(Profile)}
 
 
@@ -52,7 +54,7 @@ def bench(
             metavar="[SUITE]...", help=f"Some of those below, or all. Default: {', '.join(USUAL)}."
         ),
     ] = None,
-    out: Annotated[Path, typer.Option(metavar="FOLDER", help="For the report.")] = Path("bench-report"),
+    out: Out = Path("bench-report"),
     models: Annotated[
         Path | None, typer.Option(metavar="FOLDER", exists=True, help="Sweep your own bundles.")
     ] = None,
@@ -73,8 +75,8 @@ def bench(
     """Time Penchant on this machine, beside its peers."""
     added = ["models"] * bool(models) + ["training"] * bool(events) + ["gpu"] * (device == "cuda")
     names = _chosen(suites or [], added)
-    from penchant_bench.fixtures import Fixtures
-    from penchant_bench.run import run_suites
+    from penchant_bench.speed.fixtures import Fixtures
+    from penchant_bench.speed.run import run_suites
 
     _stop_cleanly_on_signals()
     run_suites(names, Fixtures(quick, time_factor, models, events), out)
@@ -87,7 +89,7 @@ def clicks(
     events: Annotated[list[Path], typer.Option(metavar="FILE", help="The impressions to learn from.")],
     test: Annotated[Path, typer.Option(metavar="FILE", help="The later impressions to replay.")],
     items: Items = None,
-    users: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="user_id and attributes.")] = None,
+    users: Users = None,
     context: Features = None,
     item_feature: Features = None,
     user_feature: Features = None,
@@ -102,12 +104,12 @@ def clicks(
     ] = None,
     http: Annotated[bool, typer.Option(help="Replay through a real server too.")] = True,
     callers: Annotated[bool, typer.Option(help="Measure callers who send less than all.")] = True,
-    out: Annotated[Path, typer.Option(metavar="FOLDER", help="For the report.")] = Path("bench-report"),
+    out: Out = Path("bench-report"),
 ) -> None:
     """Compare Penchant with LightGBM on a log of impressions."""
     from penchant.reports.report import Report
-    from penchant_bench.clicks import run
-    from penchant_bench.run import check_writable
+    from penchant_bench.quality.clicks import run
+    from penchant_bench.speed.run import check_writable
     from penchant_train.data.dataset import Sources
     from penchant_train.models.recipe import read_choices
 
@@ -129,23 +131,19 @@ def retraining(
         Path | None, typer.Option(metavar="FILE", help="Later impressions, on which to judge warm starts.")
     ] = None,
     items: Items = None,
-    users: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="user_id and attributes.")] = None,
+    users: Users = None,
     context: Features = None,
     item_feature: Features = None,
     user_feature: Features = None,
     retrainings: Annotated[int, typer.Option(min=0, help="How many to put through the gate.")] = 7,
 ) -> None:
     """Compare a warm start with training afresh, and count what the gate holds back."""
-    from penchant_bench.retraining import run
+    from penchant.files import Layout
+    from penchant_bench.quality.retraining import run
     from penchant_train.data.dataset import Sources
 
     sources = Sources(
-        events,
-        items,
-        users,
-        context=context or (),
-        item_features=item_feature or (),
-        user_features=user_feature or (),
+        events, items, users, Layout(), None, context or (), item_feature or (), user_feature or ()
     )
     print(run(sources, test, retrainings).text())
 
@@ -154,7 +152,8 @@ def _chosen(named: list[str], added: list[str]) -> list[str]:
     if unknown := [name for name in named if name not in [*SUITES, "all"]]:
         raise UserError(f"there is no suite {unknown[0]!r}. There are: {', '.join(SUITES)}, and all")
     names = list(dict.fromkeys([*added, *(SUITES if "all" in named else named)])) or list(USUAL)
-    if not shutil.which("redis-server") and (lacking := [name for name in names if name in WITH_REDIS]):
+    lacking = [name for name in names if name in SUITES and SUITES[name].needs_redis]
+    if lacking and not shutil.which("redis-server"):
         problem = f"redis-server is not on the PATH, and {', '.join(lacking)} cannot run without it"
         if named:
             raise UserError(f"{problem}. Install Redis, or choose other suites")
@@ -224,10 +223,8 @@ def load(
     if not find_spec("locust"):  # only looked for: importing it would patch this process
         raise ModuleNotFoundError(name="locust")
     _stop_cleanly_on_signals()
-    settings, thresholds = (
-        trial.TrialSettings(seconds, connections, processes),
-        Thresholds(p99, max_failures, min_rate),
-    )
+    settings = trial.TrialSettings(seconds, connections, processes)
+    thresholds = Thresholds(p99, max_failures, min_rate)
     if not run.load_test(url, profile, settings, thresholds, steps if find_rate else 0, out):
         raise typer.Exit(1)
     return None

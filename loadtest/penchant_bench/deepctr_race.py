@@ -23,8 +23,9 @@ from threadpoolctl import threadpool_limits
 
 from penchant.errors import UserError
 from penchant.reports.report import Row, Table
-from penchant.scoring.model import Model
+from penchant_bench.command import run
 from penchant_bench.peers.deepctr_dien import DeepCtrPeer
+from penchant_bench.speed.workloads import load
 from penchant_train.data.dataset import Dataset, Sources
 from penchant_train.evaluation.cases import GIVEN, Case, draw_cases
 from penchant_train.evaluation.holdout import Holdout, load_holdout
@@ -65,10 +66,8 @@ def train_penchant(holdout: Holdout, cases: list[Case], seed: int) -> Iterator[T
         scorer = fit(holdout.past, recipe)
         seconds = process_time() - started
         with tempfile.TemporaryDirectory(prefix="penchant-") as models:
-            served = Model.load(export(scorer, Path(models)), device="cpu", threads=1)
-            auc = measure_clicks(ServedModel(served, holdout.log), holdout, cases)[GIVEN](
-                np.ones(len(cases))
-            )["AUC"]
+            served = ServedModel(load(export(scorer, Path(models))), holdout.log)
+            auc = measure_clicks(served, holdout, cases)[GIVEN](np.ones(len(cases)))["AUC"]
         yield TrainingResult(epochs, auc, seconds)
 
 
@@ -124,8 +123,4 @@ def race(
 
 
 if __name__ == "__main__":
-    try:
-        typer.run(race)
-    except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+    run(race)

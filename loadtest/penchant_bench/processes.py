@@ -10,17 +10,18 @@ import sys
 import tempfile
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from time import perf_counter, sleep
-from typing import IO, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import psutil
+from redis import Redis
 
 from penchant.errors import Unavailable, UserError
+from penchant.reports.report import Row
 from penchant.reports.timing import pinned
 
-PENCHANT = (sys.executable, "-m", "penchant")
 MEGABYTE = 1e6
 START_SECONDS = 300
 STOP_SECONDS = 10
@@ -28,17 +29,16 @@ STOP_SECONDS = 10
 Command = Sequence[object]
 
 
+def penchant(*arguments: object, **flags: object) -> Command:
+    named = (f"--{name.replace('_', '-')}={value}" for name, value in flags.items())
+    return [sys.executable, "-m", "penchant", *arguments, *named]
+
+
 class Process:
     """A running program. It gets none of the user's own Penchant settings, so it never opens their store."""
 
     def __init__(
-        self,
-        command: Command,
-        cores: Collection[int],
-        *,
-        variables: Mapping[str, str] | None = None,
-        stdin: IO[bytes] | int = subprocess.DEVNULL,
-        stdout: int | None = None,
+        self, command: Command, cores: Collection[int], variables: Mapping[str, str] | None = None
     ) -> None:
         self._command = [str(part) for part in command]
         self._folder = tempfile.TemporaryDirectory(prefix="penchant-process-")
@@ -51,8 +51,8 @@ class Process:
                 self._command,
                 cwd=self._folder.name,
                 env={**inherited, **(variables or {})},
-                stdin=stdin,
-                stdout=stdout or log,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
                 stderr=log,
                 start_new_session=True,
             )
@@ -65,7 +65,7 @@ class Process:
         return found
 
     def await_success(self) -> None:
-        if self.popen.communicate() and self.popen.returncode:
+        if self.popen.wait():
             raise self._failure(f"exited with {self.popen.returncode}")
 
     def _failure(self, what: str) -> Unavailable:
@@ -78,19 +78,26 @@ class Process:
     def resident_megabytes(self) -> float:
         return sum(member.memory_info().rss for member in self.family()) / MEGABYTE
 
+    def proportional_megabytes(self) -> float | None:
+        """A page that processes share is divided among them. Only Linux tells."""
+        return (
+            sum(member.memory_full_info().pss for member in self.family()) / MEGABYTE
+            if psutil.LINUX
+            else None
+        )
+
     def cpu_seconds(self) -> float:
         return sum(sum(member.cpu_times()[:2]) for member in self.family())
 
     @contextmanager
-    def watching_memory(self, interval: float) -> Iterator[list[tuple[float, float]]]:
-        """A list that gains the time and the resident megabytes, every `interval` seconds."""
-        samples: list[tuple[float, float]] = []
-        started, done = perf_counter(), threading.Event()
+    def watching_memory(self, interval: float) -> Iterator[list[float]]:
+        """A list that gains the resident megabytes every `interval` seconds."""
+        samples, done = list[float](), threading.Event()
 
         def watch() -> None:
             while not done.is_set():
                 with suppress(psutil.NoSuchProcess):
-                    samples.append((perf_counter() - started, self.resident_megabytes()))
+                    samples.append(self.resident_megabytes())
                 done.wait(interval)
 
         watcher = threading.Thread(target=watch)
@@ -115,18 +122,17 @@ class Process:
         self._folder.cleanup()
 
 
-class Finished(NamedTuple):
-    seconds: float
-    peak_megabytes: float | None
-
-
-def run_to_end(
-    command: Command, cores: Collection[int], stdin: IO[bytes] | int = subprocess.DEVNULL
-) -> Finished:
-    with Process(command, cores, stdin=stdin) as process, process.watching_memory(0.1) as memory:
+def run_to_end(command: Command, cores: Collection[int]) -> Row:
+    spent = _childrens_cpu_seconds()
+    with Process(command, cores) as process, process.watching_memory(0.1) as megabytes:
         process.await_success()
         seconds = perf_counter() - process.started
-    return Finished(seconds, max((megabytes for _, megabytes in memory), default=None))
+    spent = _childrens_cpu_seconds() - spent
+    return {"seconds": seconds, "CPU seconds": spent, "peak MB": max(megabytes, default=None)}
+
+
+def _childrens_cpu_seconds() -> float:
+    return os.times().children_user + os.times().children_system
 
 
 class Server(NamedTuple):
@@ -144,9 +150,16 @@ def http_server(
     command: Command, cores: Collection[int], variables: Mapping[str, str] | None = None
 ) -> Iterator[Server]:
     """`command` must choose a free port, and log its URL when it is ready."""
-    with Process(command, cores, variables=variables) as process:
+    with Process(command, cores, variables) as process:
         port = int(process.await_output(r"on http://127\.0\.0\.1:(\d+)\D")[1])
         yield Server(process, port, perf_counter() - process.started)
+
+
+def serve(
+    models: Path, cores: Collection[int], variables: Mapping[str, str] | None = None, **settings: object
+) -> AbstractContextManager[Server]:
+    usual = {"models": models, "port": 0, "shutdown_delay": 0, "device": "cpu"}
+    return http_server(penchant("serve", **usual | settings), cores, variables)
 
 
 @contextmanager
@@ -159,6 +172,13 @@ def redis_server(cores: Collection[int]) -> Iterator[str]:
     ) as redis:
         redis.await_output("Ready to accept connections")
         yield f"redis://127.0.0.1:{port}"
+
+
+def redis_bytes(url: str) -> int:
+    """What it holds, without its clients' buffers."""
+    with Redis.from_url(url) as redis:
+        memory: Any = redis.info("memory")
+    return memory["used_memory"] - memory["mem_clients_normal"]
 
 
 def program(name: str) -> str:

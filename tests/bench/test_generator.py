@@ -8,10 +8,10 @@ from itertools import pairwise
 import pytest
 
 from penchant.errors import Unavailable
-from penchant_bench import generator as module
-from penchant_bench.generator import DROPPED, Generator, Target, TimedReply, post
-from penchant_bench.rates import compare_rates, poisson_arrivals
-from penchant_bench.suites.overload import normal_from
+from penchant_bench.speed import generator as module
+from penchant_bench.speed.generator import DROPPED, Generator, Target, TimedReply, post
+from penchant_bench.speed.rates import compare_rates, poisson_arrivals
+from penchant_bench.speed.suites.pressure import normal_from
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -71,7 +71,7 @@ def test_a_reply_is_read_whole(server):
 
 
 def test_refusals_are_not_throughput_and_errors_are_not_measured(server):
-    assert compare_rates({"busy": target(server, 503)}, 0.01)["busy"].per_second == 0
+    assert compare_rates({"busy": target(server, 503)}, 0.01)["busy"]["requests/s"] == 0
     with pytest.raises(Unavailable, match="broken failed under load"):
         compare_rates({"broken": target(server, 200, 500)}, 0.01)
 

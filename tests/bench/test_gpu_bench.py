@@ -21,11 +21,11 @@ def test_every_table_is_filled(device):
     latency, throughput, memory, sweep = (table.rows for table in tables.measure(tables.TINY, device))
     assert latency[0]["contender"] == throughput[0]["engine"] == memory[0]["engine"] == "fused"
     assert all(row["ms"] > 0 for row in latency)
-    assert all(row["candidates/s"] == 8 * row["requests/s"] > 0 for row in throughput)
+    assert all(row["requests/s"] > 0 for row in throughput)
     assert [(row["model"], row["candidates"]) for row in sweep] == [
-        (model, count) for model in tables.MODELS for count in (2, 7)
+        (model, count) for model in tables.SERIAL_AND_PARALLEL for count in (2, 7)
     ]
-    assert {row["model"] for row in sweep if "fused" in row} == {"DIEN", "Scan", "DIN"}
+    assert {row["model"] for row in sweep if "fused" in row} == {"DIEN", "DIEN, scan", "DIN"}
 
 
 def test_a_speedup_is_the_peers_time_over_ones_own():

@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-from importlib import import_module
 from pathlib import Path
 
 import psutil
@@ -13,29 +12,30 @@ from typer.testing import CliRunner
 from penchant.engines.cpu_kernel import INTEGER_PRODUCTS
 from penchant.errors import Unavailable, UserError
 from penchant_bench import cli
-from penchant_bench.fixtures import Fixtures
 from penchant_bench.peers import scoring
 from penchant_bench.processes import Process
-from penchant_bench.suites import SUITES
+from penchant_bench.speed import SUITES
+from penchant_bench.speed.fixtures import Fixtures
+from penchant_bench.speed.run import run_suite
 from support.programs import find_program
 from support.servers import PENCHANT, environment, eventually
 
 # The first column of each table, in order.
 EXPECTED = {
     "shapes": [{18}],
-    "corners": [{"default DIEN", "reference DIEN"}, *[{"DIEN", "DIEN, scan", "DIN", "GRU", "R-TCN"}] * 2],
+    "corners": [{"default DIEN", "DIEN"}, {2, 6}],
     "scan": [{3, 6, 60}],
-    "signals": [{"without", "with"}],
-    "http": [{"reference", "small"}, {6, 3}],
+    "signals": [{"reference", "small"}],
+    "http": [{"reference", "small"}],
     "kinds": [{"reference", "small"}],
     "interfaces": [{"reference", "small"}] * 3 + [{1, 100}],
-    "catalogue": [{"NumPy product and argpartition", "Model.rank", "/v1/rank"}, 6, 2],
+    "catalogue": [8, {"1 users", "20 users"}],
     "latency": [{"reference", "small"}],
     "overload": [1, {"200", "503"}],
-    "cores": [3, {40, 800}],
-    "startup": [{"penchant --help", "Python alone"}, {"first", "later"}, {"redis", "sqlite"}],
-    "ingest": [4, 8],
-    "impressions": [7, 2],
+    "cores": [3, 2],
+    "startup": [{"penchant --help", "Python alone"}, {"first", "later", "with 300 live items"}],
+    "ingest": [3, 8],
+    "impressions": [7],
     "training": [{"rtcn"}],
 }
 QUICK = ("shapes", "corners", "scan", "http")
@@ -71,16 +71,18 @@ def test_every_suite_is_tested():
     "suite", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in EXPECTED]
 )
 def test_a_suite_fills_its_tables(fixtures, suite):
-    section = import_module(f"penchant_bench.suites.{suite}").run(fixtures)
+    section = run_suite(suite, fixtures)
     tables = [part for part in section.parts if hasattr(part, "rows")]
     for table, expected in zip(tables, EXPECTED[suite], strict=True):
         firsts = {row[table.columns[0]] for row in table.rows}
         assert (len(firsts) if isinstance(expected, int) else firsts) == expected
         timed = [
-            value for row in table.rows for name, value in row.items() if name.endswith(("ms", " s", "/s"))
+            value
+            for row in table.rows
+            for name, value in row.items()
+            if name.endswith(("ms", " s", "/s", "seconds"))
         ]
-        assert timed.count(None) == (suite == "shapes")  # one peer cannot take an empty history
-        assert all(value is None or value > 0 for value in timed)
+        assert all(value > 0 for value in timed)
     assert all(part.series for part in section.parts if part not in tables)
 
 
@@ -90,13 +92,13 @@ def test_the_command_prints_tables_and_writes_a_report(models, tmp_path):
     assert "x hand-split" in result.stdout
     assert "running" not in result.stdout
     own, engines = json.loads((tmp_path / "report.json").read_text())["sections"]
-    swept = {(row["model"], row["engine"]) for row in own["parts"][-1]["rows"]}
-    assert swept == {("dien", "fused"), ("dien", "onnx"), ("rtcn", "onnx")}
-    rows = {row["contender"]: row for row in engines["parts"][0]["rows"] if row["workload"] == "reference"}
+    swept = {row["way"] for row in own["parts"][-1]["rows"]}
+    assert swept == {"dien on fused", "dien on onnx", "rtcn on onnx"}
+    rows = {row["way"]: row for row in engines["parts"][0]["rows"] if row["workload"] == "reference"}
     fused, hand_split = rows["fused"], rows["hand-split"]
     assert ("fused, fast" in rows) == INTEGER_PRODUCTS
     assert float(rows["hand-split, int8"]["largest error"]) > 1e-5  # so it really was quantised
-    assert fused["x hand-split"] == hand_split["ms"] / fused["ms"]
+    assert fused["x hand-split"] == pytest.approx(hand_split["ms"] / fused["ms"])
     assert (tmp_path / "report.html").read_text().count("<svg") == 2 * len(list(tmp_path.glob("*.svg"))) == 10
 
 

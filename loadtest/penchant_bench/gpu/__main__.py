@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from penchant_bench.gpu.command import run
+from penchant_bench.command import run
 
 
 def main(device: Literal["cuda", "cpu"] = "cuda") -> None:

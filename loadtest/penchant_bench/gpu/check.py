@@ -17,7 +17,7 @@ from typing import Literal, NamedTuple
 from penchant.errors import UserError
 from penchant.reports.report import Row, Table, hardware
 from penchant.system.cpus import available_cpus
-from penchant_bench.gpu.command import require, run
+from penchant_bench.command import require, run
 
 SUITE = Path("tests/engines/test_conformance.py")
 

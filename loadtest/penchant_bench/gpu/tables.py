@@ -10,27 +10,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from penchant import Model
 from penchant.engines.cuda.onnx import why_no_provider
 from penchant.reports.report import Row, Table
 from penchant.reports.timing import interleave
 from penchant.system.cpus import available_cpus
+from penchant_bench.command import require
 from penchant_bench.gpu import workers
-from penchant_bench.gpu.command import require
 from penchant_bench.gpu.torch_engine import TorchEngine
-from penchant_bench.workloads import USERS, Shape
+from penchant_bench.speed.workloads import SERIAL_AND_PARALLEL, USERS, Shape, load, scoring
 from penchant_train.export.publishing import export
 from penchant_train.models.random_weights import REFERENCE, REFERENCE_ITEMS, random_scorer
 
 ENGINES = ("fused", "onnx")
 ONE_CORE, EAGER, CAPTURED = "one CPU core", "PyTorch eager", "PyTorch CUDA graph"
-MODELS: dict[str, dict[str, Any]] = {
-    "DIEN": {"kind": "dien"},
-    "Scan": {"kind": "dien", "evolution": "scan"},
-    "GRU": {"kind": "dien", "evolution": "gru"},
-    "DIN": {"kind": "din"},
-    "R-TCN": {"kind": "rtcn"},
-}
 
 
 class Sizes(NamedTuple):
@@ -49,21 +41,20 @@ class Lineup:
     """One made-up model, loaded for each contender."""
 
     def __init__(self, folder: Path, name: str, steps: int, items: int, device: str) -> None:
-        choices: dict[str, Any] = REFERENCE | MODELS[name] | {"history_length": steps}
+        choices: dict[str, Any] = REFERENCE | SERIAL_AND_PARALLEL[name] | {"history_length": steps}
         scorer = random_scorer(items=items, users=USERS, **choices)
-        self.bundle = export(scorer, folder, name)
-        load = partial(Model.load, self.bundle, device="cpu", threads=1)
-        on_cpu = load()
+        self.bundle = export(scorer, Path(tempfile.mkdtemp(dir=folder)))
+        on_cpu = load(self.bundle)
         runs = {"fused": bool(on_cpu.manifest.kernel), "onnx": device == "cpu" or not why_no_provider()}
         self.engines = [engine for engine in ENGINES if runs[engine]]
-        self.models = {engine: load(engine=engine, device=device) for engine in self.engines}
+        self.models = {engine: load(self.bundle, engine=engine, device=device) for engine in self.engines}
         for peer in (EAGER,) if device == "cpu" else (CAPTURED, EAGER) * torch.cuda.is_available():
-            self.models[peer] = load()
+            self.models[peer] = load(self.bundle)
             self.models[peer].engine = TorchEngine(scorer.network, device, capture=peer == CAPTURED)
         self.models[ONE_CORE] = on_cpu
 
     def milliseconds(self, shape: Shape, seconds: float) -> dict[str, float]:
-        calls = {name: partial(workers.ask, model) for name, model in self.models.items()}
+        calls = {name: scoring(model) for name, model in self.models.items()}
         timings = interleave(
             calls, workers.requests_for(self.models[ONE_CORE], shape), seconds, same_scores=True
         )
@@ -83,14 +74,14 @@ def measure(sizes: Sizes, device: str = "cuda") -> Iterator[Table]:
         reference, shape = lineup_of("DIEN", sizes.reference.steps), sizes.reference
         rows = with_speedups(reference.milliseconds(shape, sizes.seconds))
         yield Table(f"Model.score with the reference DIEN, at {shape}", rows)
-        yield Table("The same from many callers", _throughput(reference, device, sizes))
+        yield Table("The same from many callers", list(_throughput(reference, device, sizes)))
         rows = [
             {"engine": engine, "MiB": workers.mebibytes(reference.bundle, engine, device, shape)}
             for engine in reference.engines
         ]
         yield Table("Its device memory, beyond an empty context", rows)
         rows = []
-        for steps, name in product(sizes.steps, MODELS):
+        for steps, name in product(sizes.steps, SERIAL_AND_PARALLEL):
             lineup = lineup_of(name, steps)
             lineup.models.pop(EAGER, None)
             for count in sizes.candidates:
@@ -107,20 +98,9 @@ def with_speedups(milliseconds: dict[str, float]) -> list[Row]:
     ]
 
 
-def _throughput(lineup: Lineup, device: str, sizes: Sizes) -> list[Row]:
-    crowds, shape = [crowd for crowd in sizes.crowds if crowd[0] <= available_cpus()], sizes.reference
-    return [
-        {
-            "engine": engine,
-            "processes": processes,
-            "threads in each": threads,
-            "requests/s": rate,
-            "candidates/s": rate * shape.candidates,
-        }
-        for engine in lineup.engines
-        for (processes, threads), rate in zip(
-            crowds,
-            workers.request_rates(lineup.bundle, engine, device, crowds, shape, sizes.seconds),
-            strict=True,
-        )
-    ]
+def _throughput(lineup: Lineup, device: str, sizes: Sizes) -> Iterator[Row]:
+    crowds = [crowd for crowd in sizes.crowds if crowd[0] <= available_cpus()]
+    for engine in lineup.engines:
+        rates = workers.request_rates(lineup.bundle, engine, device, crowds, sizes.reference, sizes.seconds)
+        for (processes, threads), rate in zip(crowds, rates, strict=True):
+            yield {"engine": engine, "processes": processes, "threads in each": threads, "requests/s": rate}

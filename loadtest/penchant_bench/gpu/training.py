@@ -8,7 +8,7 @@ from typing import Literal
 
 from penchant.reports.report import Row, Table
 from penchant.simulation import Shop, write
-from penchant_bench.gpu.command import require, run
+from penchant_bench.command import require, run
 from penchant_train.data.dataset import Sources
 from penchant_train.training.pipeline import train
 
@@ -30,15 +30,11 @@ def main(
         log = events or write(Path(folder, "simulated.csv"), Shop().events(SIMULATED_EVENTS))
         for turn, on in enumerate((device, "cpu")):
             started = perf_counter()
-            auc = train(Sources(log, items), model, Path(folder), f"run{turn}", on, epochs=epochs)[
-                "validation"
-            ]["auc"]
-            rows.append({"device": on, "seconds": perf_counter() - started, "validation AUC": auc})
-    print(
-        Table(
-            f"Training {model} on {log.name} for {epochs} epochs, from file to bundle", rows, digits=4
-        ).text()
-    )
+            made = train(Sources(log, items), model, Path(folder), f"run{turn}", on, epochs=epochs)
+            seconds = perf_counter() - started
+            rows.append({"device": on, "seconds": seconds, "validation AUC": made["validation"]["auc"]})
+    title = f"Training {model} on {log.name} for {epochs} epochs, from file to bundle"
+    print(Table(title, rows, digits=4).text())
     if not rows[0]["validation AUC"] >= rows[1]["validation AUC"] - AUC_TOLERANCE:
         sys.exit(f"error: the GPU's model falls more than {AUC_TOLERANCE} short of the CPU's")
 

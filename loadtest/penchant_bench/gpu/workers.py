@@ -9,17 +9,11 @@ from pathlib import Path
 from threading import Barrier
 from time import perf_counter
 
-import numpy as np
-
 from penchant import Model
-from penchant_bench.workloads import Request, Shape, draw_requests
+from penchant_bench.speed.workloads import Request, Shape, draw_requests, load, scoring
 
 SPAWN = multiprocessing.get_context("spawn")  # a CUDA context does not survive a fork
 PATIENCE = 120  # seconds for the other processes to load
-
-
-def ask(model: Model, request: Request) -> np.ndarray:
-    return model.score(request.user_id, request.candidates, history=request.history)
 
 
 def requests_for(model: Model, shape: Shape) -> list[Request]:
@@ -41,12 +35,12 @@ def request_rates(
 def _rates(
     bundle: Path, engine: str, device: str, share: list[int], shape: Shape, seconds: float, start: Barrier
 ) -> list[float]:
-    model = Model.load(bundle, engine=engine, device=device, threads=1)
-    requests = requests_for(model, shape)
+    model = load(bundle, engine=engine, device=device)
+    ask, requests = scoring(model), requests_for(model, shape)
 
     def ask_until(stop: float) -> int:
         for answered in count():
-            ask(model, requests[answered % len(requests)])
+            ask(requests[answered % len(requests)])
             if perf_counter() > stop:  # this one came too late to count
                 break
         return answered
@@ -67,8 +61,8 @@ def mebibytes(bundle: Path, engine: str, device: str, shape: Shape) -> float:
 
 def _growth(bundle: Path, engine: str, device: str, shape: Shape) -> int:
     before = _bytes_in_use(device)
-    model = Model.load(bundle, engine=engine, device=device, threads=1)
-    ask(model, requests_for(model, shape)[0])
+    model = load(bundle, engine=engine, device=device)
+    scoring(model)(requests_for(model, shape)[0])
     return _bytes_in_use(device) - before
 
 

@@ -103,7 +103,7 @@ def hand_split(plain: Any, steps: int) -> bytes:
     return op.finish(op("Sigmoid", op("Squeeze", _tower(op, rest, first), [1])), steps)
 
 
-def in_int8(graph: bytes) -> bytes:
+def hand_split_in_int8(plain: Any, steps: int) -> bytes:
     """With ONNX Runtime's dynamic quantisation, which takes each product that has constant weights."""
     from onnxruntime.quantization import quantize_dynamic
 
@@ -111,7 +111,9 @@ def in_int8(graph: bytes) -> bytes:
         path = Path(folder, "int8.onnx")
         logging.disable(logging.WARNING)  # its advice on pre-processing
         try:
-            quantize_dynamic(load_from_string(graph), path, op_types_to_quantize=["MatMul"])
+            quantize_dynamic(
+                load_from_string(hand_split(plain, steps)), path, op_types_to_quantize=["MatMul"]
+            )
         finally:
             logging.disable(logging.NOTSET)
         return path.read_bytes()

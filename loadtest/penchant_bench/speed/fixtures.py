@@ -4,7 +4,7 @@ import asyncio
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
 from contextlib import AbstractContextManager, ExitStack
 from functools import cache, cached_property
 from pathlib import Path
@@ -16,17 +16,17 @@ from redis import Redis
 from threadpoolctl import threadpool_limits
 
 from penchant.records.history import Event
+from penchant.reports.report import Row
 from penchant.reports.timing import pinned, usable_cores
 from penchant.stores import StoreOptions, open_store
 from penchant_bench.peers.graphs import hand_split
 from penchant_bench.peers.server import KEY_PREFIX
-from penchant_bench.processes import PENCHANT, Server, http_server, redis_server
-from penchant_bench.workloads import USERS, Request, Shape, draw_requests
+from penchant_bench.processes import Server, http_server, redis_server, serve
+from penchant_bench.speed.workloads import USERS, Request, Shape, draw_requests
 from penchant_train.export.publishing import export
 from penchant_train.importers.plain import scorer_from_plain
 from penchant_train.importers.plain_model import PlainDien
 from penchant_train.models.random_weights import REFERENCE, REFERENCE_ITEMS, random_scorer
-from penchant_train.models.recipe import recipe_for
 
 Size = TypeVar("Size")
 
@@ -54,10 +54,11 @@ class Fixtures(ExitStack):
             "reference": draw_requests(self.items, self.reference),
             "small": draw_requests(self.items, self.small, first_user=USERS),
         }
-        self.users = [request.user_id for request in self._requests()]
+        self._requests = [request for requests in self.workloads.values() for request in requests]
+        self.users = [request.user_id for request in self._requests]
         self.plain = cache(self._plain)
         self.plain_bundle = cache(self._plain_bundle)
-        self.random_bundle = cache(self._random_bundle)
+        self.bundle = cache(self._bundle)
 
     def __enter__(self) -> "Fixtures":
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="penchant-bench-")))
@@ -74,9 +75,9 @@ class Fixtures(ExitStack):
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.folder))
 
-    def as_client(self) -> AbstractContextManager[None]:
-        """Leave the timed core to the servers."""
-        return pinned(self.other_core)
+    @property
+    def shapes(self) -> str:
+        return f"Reference: {self.reference}. Small: {self.small}."
 
     @property
     def placement(self) -> str:
@@ -93,25 +94,18 @@ class Fixtures(ExitStack):
         scorer = scorer_from_plain(self.plain(width).state_dict(), self.items, self.users, history_length)
         return export(scorer, self.new_folder(), "reference")
 
-    def _random_bundle(self, name: str, kind: str, **choices: Any) -> Path:
-        scorer = random_scorer(kind, items=len(self.items), users=len(self.users), **choices)
-        return export(scorer, self.new_folder(), name)
+    def _bundle(self, kind: str = "dien", name: str = "", **choices: Any) -> Path:
+        """The default recipe, set to read the whole reference history. Signals are off unless chosen."""
+        usual: Row = {
+            "items": len(self.items),
+            "users": len(self.users),
+            "history_length": self.reference.steps,
+        }
+        return export(random_scorer(kind, **usual | choices), self.new_folder(), name or kind)
 
     @property
     def reference_bundle(self) -> Path:
         return self.plain_bundle(REFERENCE["width"], self.reference.steps)
-
-    def default_bundle(self, kind: str, name: str = "", **choices: Any) -> Path:
-        """The default recipe, set to read the whole reference history. Signals are off unless chosen."""
-        return self.random_bundle(name or kind, kind, history_length=self.reference.steps, **choices)
-
-    @property
-    def longer_histories(self) -> str:
-        usual = {kind: recipe_for(kind).history_length for kind in ("dien", "rtcn")}
-        return (
-            f"By default DIEN reads {usual['dien']} events and R-TCN {usual['rtcn']}. "
-            f"Here the default recipes are set to read {self.reference.steps}."
-        )
 
     def models_folder(self, *bundles: Path) -> Path:
         """A folder of models for `--models`."""
@@ -125,29 +119,18 @@ class Fixtures(ExitStack):
         """The URL of a Redis with every workload's histories, in Penchant's form and in the peer's."""
         url = self.enter_context(redis_server(self.other_core))
         with Redis.from_url(url) as client:
-            for request in self._requests():
+            for request in self._requests:
                 client.rpush(KEY_PREFIX + request.user_id, *request.history)
-        return fill(url, self._requests())
+        return fill(url, self._requests)
 
     @cached_property
     def sqlite(self) -> str:
-        return fill(f"sqlite:///{self.folder / 'penchant.db'}", self._requests())
+        return fill(f"sqlite:///{self.folder / 'penchant.db'}", self._requests)
 
-    def _requests(self) -> list[Request]:
-        return [request for requests in self.workloads.values() for request in requests]
-
-    def serve(
-        self,
-        *bundles: Path,
-        cores: Collection[int] = (),
-        variables: Mapping[str, str] | None = None,
-        **settings: object,
-    ) -> AbstractContextManager[Server]:
-        """`penchant serve` on the CPU, on Redis unless `store` is among the settings."""
-        usual = {"models": self.models_folder(*bundles), "port": 0, "shutdown_delay": 0, "device": "cpu"}
-        settings = usual | {"store": settings.get("store") or self.redis} | settings
-        flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
-        return http_server([*PENCHANT, "serve", *flags], cores or self.timed_core, variables)
+    def serve(self, *bundles: Path, **settings: Any) -> AbstractContextManager[Server]:
+        """On the timed core and on Redis, unless the settings say otherwise."""
+        usual: Row = {"cores": self.timed_core, "store": settings.get("store") or self.redis}
+        return serve(self.models_folder(*bundles), **usual | settings)
 
     def serve_peer(self, with_model: bool) -> AbstractContextManager[Server]:
         command: list[object] = [sys.executable, "-m", "penchant_bench.peers.server", self.redis]
@@ -174,8 +157,3 @@ def fill(store_url: str, requests: Collection[Request]) -> str:
 
     asyncio.run(add())
     return store_url
-
-
-def scoring(scorer: Any) -> Callable[[Request], Any]:
-    """A contender that asks a `Model` or a `Peer`."""
-    return lambda request: scorer.score(request.user_id, request.candidates, history=request.history)

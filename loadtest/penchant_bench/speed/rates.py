@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from functools import partial
 from statistics import median
 from time import thread_time
-from typing import NamedTuple
 
 import numpy as np
 import orjson
@@ -14,25 +13,12 @@ import orjson
 from penchant.errors import Unavailable
 from penchant.reports.report import Row
 from penchant.reports.timing import interleave
-from penchant_bench.generator import Generator, Target, TimedReply, post
 from penchant_bench.processes import Server
-from penchant_bench.workloads import Request
+from penchant_bench.speed.generator import Generator, Target, TimedReply, post
+from penchant_bench.speed.workloads import Request
 
 CONNECTIONS = 4
 ROUNDS = 5
-
-
-class Rate(NamedTuple):
-    per_second: float
-    milliseconds: float
-    generator_share: float  # of its core. Near 1, the generator set the pace, and not the server
-
-    def cells(self) -> Row:
-        return {
-            "requests/s": self.per_second,
-            "median ms": self.milliseconds,
-            "generator CPU %": round(100 * self.generator_share),
-        }
 
 
 def asking(server: Server, requests: Iterable[Request], path: str = "/v1/score", **fields: object) -> Target:
@@ -46,7 +32,7 @@ def first_reply(target: Target) -> dict:
 
 def compare_rates(
     targets: Mapping[str, Target], seconds_each: float, connections: int = CONNECTIONS
-) -> dict[str, Rate]:
+) -> dict[str, Row]:
     """The medians over several turns each, after one to warm up."""
     with ExitStack() as stack:
         turns = {
@@ -54,14 +40,17 @@ def compare_rates(
             for name, target in targets.items()
         }
         timings = interleave(turns, [seconds_each / ROUNDS], 0, least_rounds=ROUNDS)
-    return {name: Rate(*map(median, zip(*timing.results, strict=True))) for name, timing in timings.items()}
+    return {
+        name: {column: median(turn[column] for turn in timing.results) for column in timing.results[0]}
+        for name, timing in timings.items()
+    }
 
 
 def capacity(target: Target, seconds: float) -> float:
-    return compare_rates({"the server": target}, seconds)["the server"].per_second
+    return compare_rates({"the server": target}, seconds)["the server"]["requests/s"]
 
 
-def _turn(name: str, generator: Generator, connections: int, seconds: float) -> Rate:
+def _turn(name: str, generator: Generator, connections: int, seconds: float) -> Row:
     spent = thread_time()
     replies = generator.saturate(seconds, connections)
     spent = thread_time() - spent
@@ -69,7 +58,11 @@ def _turn(name: str, generator: Generator, connections: int, seconds: float) -> 
     if statuses.keys() - {200, 503}:
         raise Unavailable(f"{name} failed under load. Its replies by status: {dict(statuses)}")
     elapsed = max(reply.due + reply.seconds for reply in replies)
-    return Rate(statuses[200] / elapsed, percentile_ms(replies, 50), spent / elapsed)
+    return {
+        "requests/s": statuses[200] / elapsed,
+        "median ms": percentile_ms(replies, 50),
+        "generator CPU %": round(100 * spent / elapsed),  # near 100, it set the pace, and not the server
+    }
 
 
 def percentile_ms(replies: Sequence[TimedReply], percent: float) -> float:

@@ -1,10 +1,22 @@
 """Made-up requests. Users and candidates rotate, because a cached answer is no measurement."""
 
 import random
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from penchant import Model
 
 USERS = 256
+SERIAL_AND_PARALLEL: dict[str, dict[str, Any]] = {
+    "DIEN": {"kind": "dien"},
+    "DIEN, scan": {"kind": "dien", "evolution": "scan"},
+    "DIN": {"kind": "din"},
+    "GRU": {"kind": "dien", "evolution": "gru"},
+    "R-TCN": {"kind": "rtcn"},
+}
+
+load = partial(Model.load, device="cpu", threads=1)
 
 
 class Shape(NamedTuple):
@@ -34,3 +46,8 @@ def draw_requests(
         Request(f"u{user}", draw(items, k=shape.steps), draw(items, k=shape.candidates))
         for user in range(first_user, first_user + count)
     ]
+
+
+def scoring(scorer: Any) -> Callable[[Request], Any]:
+    """A contender that asks a `Model` or a `Peer`."""
+    return lambda request: scorer.score(request.user_id, request.candidates, history=request.history)

@@ -12,9 +12,9 @@ import duckdb
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
-from penchant import Model
 from penchant.errors import UserError
 from penchant.reports.report import Row, Section, Table
+from penchant_bench.speed.workloads import load
 from penchant_train.data.dataset import Sources
 from penchant_train.evaluation.evaluate import add_new_items
 from penchant_train.evaluation.holdout import load_holdout
@@ -82,7 +82,7 @@ def _warm_starts(log: LogParts, sources: Sources, test: Path, models: Path) -> I
             shutil.copytree(first.parent, models / way)
         started = process_time()
         bundle = Path(train(part, "dien", models / way, device="cpu", start=start)["bundle"])
-        seconds, model = process_time() - started, Model.load(bundle, device="cpu", threads=1)
+        seconds, model = process_time() - started, load(bundle)
         add_new_items(model, holdout.log)
         scores, labels = replay(model, holdout.log, rows), holdout.log.clicked[rows]
         figures = {"AUC": roc_auc_score(labels, scores), "predicted / real": scores.sum() / labels.sum()}

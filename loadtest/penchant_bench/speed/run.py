@@ -8,9 +8,10 @@ from pathlib import Path
 from time import perf_counter
 
 from penchant.errors import Unavailable, UserError
-from penchant.reports.report import Report
+from penchant.reports.report import Report, Section
 from penchant.reports.timing import Disagreement
-from penchant_bench.fixtures import Fixtures
+from penchant_bench.speed import ADDED_BY_FLAGS, SUITES
+from penchant_bench.speed.fixtures import Fixtures
 
 
 def run_suites(names: Sequence[str], fixtures: Fixtures, out: Path) -> None:
@@ -24,7 +25,7 @@ def run_suites(names: Sequence[str], fixtures: Fixtures, out: Path) -> None:
                 print(f"running {name}", file=sys.stderr)
                 started = perf_counter()
                 try:
-                    section = import_module(f"penchant_bench.suites.{name}").run(fixtures)
+                    section = run_suite(name, fixtures)
                 except (Unavailable, Disagreement) as error:
                     failures.append(f"the suite {name} failed: {error}")
                     continue
@@ -36,6 +37,11 @@ def run_suites(names: Sequence[str], fixtures: Fixtures, out: Path) -> None:
             print(f"wrote {report.save(out)}, with its JSON and plots beside it", file=sys.stderr)
     if failures:
         raise Unavailable("\n".join(failures))
+
+
+def run_suite(name: str, fixtures: Fixtures) -> Section:
+    module = ADDED_BY_FLAGS.get(name) or SUITES[name].module
+    return getattr(import_module(f"penchant_bench.speed.suites.{module}"), name)(fixtures)
 
 
 def check_writable(folder: Path) -> None:

@@ -23,7 +23,8 @@ from penchant.scoring.query import Query
 from penchant.signals import DAY
 from penchant.stores import StoreOptions, open_store
 from penchant_bench.peers import boosted_trees
-from penchant_bench.processes import PENCHANT, http_server
+from penchant_bench.processes import serve
+from penchant_bench.speed.workloads import load
 from penchant_train.data.dataset import Sources
 from penchant_train.evaluation.evaluate import add_new_items, as_trained
 from penchant_train.evaluation.holdout import Holdout, load_holdout
@@ -55,7 +56,7 @@ def run(
             started = process_time()
             bundle = Path(train(sources, kind, folder / "trained", device="cpu", **settings)["bundle"])
             seconds = process_time() - started
-        model = _load(bundle)
+        model = load(bundle)
         sources = _with_columns_of(model, sources)
         replay = _Replay(_holdout(sources, test), with_items=bool(sources.items))
 
@@ -75,7 +76,7 @@ def run(
         gaps = [f"{rows[0][name] - theirs[name]:+.4f} in {name}" for name in FIGURES[:2] if name in theirs]
         conclusion = f"Penchant less LightGBM: {' and '.join(gaps)}."
         if model.manifest.signals:
-            alone = replay.figures(replay.in_process(_without_sequence(_load(bundle))))
+            alone = replay.figures(replay.in_process(_without_sequence(load(bundle))))
             aucs = {name: alone[name] for name in FIGURES[:2] if name in alone}
             rows.append({"": "Penchant's signals alone"} | aucs)
             added = [f"{rows[-2][name] - auc:+.4f} in {name}" for name, auc in aucs.items()]
@@ -88,7 +89,7 @@ def run(
                 made = train(sources, model.manifest.kind, folder / "plain", device="cpu", **plain)
                 reference = Path(made["bundle"])
             _say("Replaying callers who send less.")
-            models = {"this": model, "reference": _load(reference)}
+            models = {"this": model, "reference": load(reference)}
             tables.append(Table("Callers who send less", list(replay.callers(models)), digits=4, names=2))
     return Section("Clicks", tables, conclusion=conclusion)
 
@@ -141,11 +142,8 @@ def _over_http(replay: _Replay, bundle: Path, model: Model, sources: Sources, fo
     version = bundle if (bundle / "manifest.json").exists() else bundle / str(model.version)
     (folder / "served" / "model").mkdir(parents=True)
     (folder / "served" / "model" / "1").symlink_to(version.absolute())
-    flags = {"models": folder / "served", "store": store, "port": 0, "device": "cpu", "shutdown-delay": 0}
-    flags |= {"store-timeout": PATIENCE_SECONDS}  # on a busy machine, wait rather than score without history
-    command = [*PENCHANT, "serve", *(f"--{name}={value}" for name, value in flags.items())]
     with (
-        http_server(command, usable_cores()) as server,
+        serve(folder / "served", usable_cores(), store=store, store_timeout=PATIENCE_SECONDS) as server,
         Client(server.url, timeout=PATIENCE_SECONDS) as client,
     ):
         return _play(client, replay)
@@ -204,10 +202,6 @@ def _without_sequence(model: Model) -> Model:
     for name, (new, repeat) in rows.items():
         rows[name] = new._replace(sequence=0), repeat._replace(sequence=0)
     return model
-
-
-def _load(bundle: Path) -> Model:
-    return Model.load(bundle, device="cpu", threads=1)
 
 
 def _say(line: str) -> None:

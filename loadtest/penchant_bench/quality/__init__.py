@@ -1,0 +1,1 @@
+"""How good the models are on a real log, beside their peers."""

@@ -1,0 +1,31 @@
+"""How fast Penchant is. A suite lists contenders, and one of three runners times them."""
+
+from typing import NamedTuple
+
+
+class Suite(NamedTuple):
+    module: str  # of `suites`, in which a function has the suite's name
+    needs_redis: bool
+    meaning: str
+
+
+SUITES = {
+    "engines": Suite("kernels", False, "Model.score on two workloads, beside the ONNX Runtime peers"),
+    "shapes": Suite("kernels", False, "the same at other widths, history lengths and candidate counts"),
+    "corners": Suite("serial_cost", False, "what being serial costs: DIEN, its scan, DIN, a GRU and R-TCN"),
+    "scan": Suite("serial_cost", False, "the default DIEN with the scan, against the AUGRU"),
+    "signals": Suite("serving", True, "what live signals add to a request, with a million items"),
+    "http": Suite("serving", True, "/v1/score beside plain FastAPI with Redis and ONNX Runtime"),
+    "kinds": Suite("serving", True, "every kind of model, through Model.score and over HTTP"),
+    "interfaces": Suite("ways_in", True, "/v2, explain, ranking, events, SQLite, Client and penchant score"),
+    "catalogue": Suite("ranking", True, "a million items: /v1/rank, filters, similar items, penchant rank"),
+    "latency": Suite("pressure", True, "the tail at half of capacity, with Poisson arrivals"),
+    "overload": Suite("pressure", True, "three times capacity for 30 seconds"),
+    "cores": Suite("pressure", True, "two cores against one, and the memory that workers share"),
+    "startup": Suite("commands", True, "--help, time to readiness, resident memory and idle CPU"),
+    "ingest": Suite("commands", True, "penchant ingest beside redis-cli --pipe, and bytes per user"),
+    "impressions": Suite("commands", True, "ingest, dump and results on a million items shown"),
+    "training": Suite("commands", False, "penchant train, export and evaluate"),
+}
+USUAL = ("corners", "scan", "engines", "shapes", "http")
+ADDED_BY_FLAGS = {"models": "serial_cost", "gpu": "kernels"}  # and their modules
