@@ -7,8 +7,8 @@ from datetime import date, timedelta
 
 import pytest
 
-from penchant.cli import ingesting, main
-from penchant.files import connect, read_items
+from penchant.cli import main
+from penchant.files import batches, connect, read_items
 from penchant.files.dumps.catalogue import write_catalogue
 from penchant.records.history import Event, Item
 from support.redis_groups import cluster
@@ -66,9 +66,9 @@ def test_only_clicks_are_stored_and_a_second_run_changes_nothing(penchant, store
 
 
 def test_users_that_span_batches_are_whole_and_trimmed(penchant, store, tmp_path, monkeypatch):
-    monkeypatch.setattr(ingesting, "ROWS_PER_BATCH", 1300)
+    monkeypatch.setattr(batches, "ROWS_PER_BATCH", 1300)
     events = [Event(f"u{n % 3}", (NOON + n * 7 % 4500) * SECOND, f"i{n}") for n in range(4500)]
-    rows = (f"{user},{item},{time}" for user, time, item, _ in events)
+    rows = (f"{user},{item},{time}" for user, time, item, *_ in events)
     log = write(tmp_path / "log.csv", "user_id,item_id,timestamp", *rows)
     assert penchant("ingest", log)[0] == 0
     assert store.everything() == sorted(events)

@@ -19,7 +19,7 @@ from penchant.records.names import behavior_name
 
 HEADER = "user_id,item_id,timestamp"
 LOG = f"{HEADER}\nu,a,1\nv,b,2\n"
-PAIRS = [("u", "a", 1000, "", 1), ("v", "b", 2000, "", 1)]
+PAIRS = [("u", "a", 1000, "", None), ("v", "b", 2000, "", None)]
 
 
 @pytest.fixture(scope="module")
@@ -126,7 +126,7 @@ def test_a_context_column_is_settled_like_an_attribute(read, save):
     assert rows[0][-1] == "12.5"
 
 
-BASKET = [("u", "a", 1000, "", 1), ("u", "7", 1000, "", 1)]
+BASKET = [("u", "a", 1000, "", None), ("u", "7", 1000, "", None)]
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ def test_paths_through_one_list_stay_in_step(db, read, save, tmp_path):
     for path in (file, tmp_path / "file.parquet"):
         table, rows = read(path, columns=columns)
         assert (rows, table.skipped) == (
-            [("9", "1", 5000, "cart", 1), ("9", "3", 7000, "", 1)],
+            [("9", "1", 5000, "cart", None), ("9", "3", 7000, "", None)],
             {"no item": 2},
         )
 
@@ -278,7 +278,7 @@ def test_a_partitioned_folder_or_a_glob(db, read, save, tmp_path, suffix):
     for name, content in (("_SUCCESS", "{}"), (".part.crc", "x"), ("_temporary/part", "x"), ("empty", "")):
         save(content, f"log/{name}")
     for paths in ("log", "log/*", f"**/*.{suffix}"):
-        assert sorted(read(tmp_path / paths)[1]) == [("u", "a", 1000, "add to/cart", 1), PAIRS[1]]
+        assert sorted(read(tmp_path / paths)[1]) == [("u", "a", 1000, "add to/cart", None), PAIRS[1]]
 
 
 def test_several_files_may_differ_in_format_and_columns(db, read, save, tmp_path):
@@ -293,8 +293,8 @@ def test_several_files_may_differ_in_format_and_columns(db, read, save, tmp_path
 def test_columns_are_numbered_without_a_header(read, save):
     options = {"no_header": True, "columns": {"user_id": "1", "timestamp": "2", "item_id": "3"}}
     assert read(save("1;2;3\nu;1;a,b\n"), **options)[1] == [
-        ("1", "3", 2000, "", 1),
-        ("u", "a,b", 1000, "", 1),
+        ("1", "3", 2000, "", None),
+        ("u", "a,b", 1000, "", None),
     ]
     assert read(save("item_id,title\na,Hat\n"), read_items, **options)[1] == [("a", "Hat")]
 
@@ -359,7 +359,7 @@ def test_a_workbooks_first_sheet(read, tmp_path):
         return tmp_path / "log.xlsx"
 
     table, rows = read(workbook(123456789012345))
-    assert rows == [("123456789012345", "007", 1709287200000, "", 1)]
+    assert rows == [("123456789012345", "007", 1709287200000, "", None)]
     assert "only the sheet 'March' is read, of 2" in table.summary()
     with pytest.raises(UserError, match="lost digits"):
         read(workbook(1234567890123456789))

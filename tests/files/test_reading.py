@@ -21,9 +21,9 @@ CLEAN = f"""{HEADER},behavior,device type
 13047,café,2024-04-25T00:00:59Z,,desk top
 """
 EVENTS = [
-    ("17850", "00123", 1709287200000, "pv", 1, "phone"),
-    ("17850", "123456789012345678901234567890", 1710441005000, "buy", 1, None),
-    ("13047", "café", 1714003259000, "", 1, "desk top"),
+    ("17850", "00123", 1709287200000, "pv", None, "phone"),
+    ("17850", "123456789012345678901234567890", 1710441005000, "buy", None, None),
+    ("13047", "café", 1714003259000, "", None, "desk top"),
 ]
 LINES = CLEAN.splitlines()
 RECORDS = [dict(zip(LINES[0].split(","), line.split(","), strict=True)) for line in LINES[1:]]
@@ -92,7 +92,7 @@ RESAVED = {
 def test_resaved_copies_give_the_same_events(load, name):
     table, rows = load(RESAVED[name], name)
     assert rows == EVENTS
-    assert (table.extras, table.rows, table.skipped, table.labelled) == (("device_type",), 3, {}, False)
+    assert (table.extras, table.rows, table.skipped) == (("device_type",), 3, {})
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "latin-1", "utf-16"])
@@ -114,7 +114,6 @@ def test_parquet_types_become_text(db, load, tmp_path):
         'nan'::DOUBLE AS price) TO '{tmp_path}/log.parquet'""")
     table, rows = load(None, "log.parquet")
     assert rows == [("17850", "18446744073709551615", 1709287200250, "", 0, "a|b", None)]
-    assert table.labelled
 
 
 def test_incomplete_rows_are_counted(load):
@@ -135,7 +134,7 @@ def test_a_point_stays_in_a_column_that_is_not_whole_numbers(load):
 def test_a_json_key_that_starts_late_is_read(load):
     line = '{"user_id": 1, "item_id": 2, "timestamp": 3%s}\n'
     _, rows = load(line % "" * 30_000 + line % ', "behavior": "buy"', "log.jsonl")
-    assert rows[-1] == ("1", "2", 3000, "buy", 1)
+    assert rows[-1] == ("1", "2", 3000, "buy", None)
 
 
 def test_json_keys_may_change_case_between_rows(load):
@@ -178,7 +177,7 @@ def test_any_header_is_only_a_name(db, load):
 
 
 FILM = {"item_id": "7", "title": '"Léon", A: B', "category": "Crime|Drama"}
-CLICK = {"user_id": "5", "item_id": "7", "timestamp": 959821507000, "behavior": "", "label": 1}
+CLICK = {"user_id": "5", "item_id": "7", "timestamp": 959821507000, "behavior": "", "label": None}
 PRESETS = [
     ("movielens", "ratings.dat", "5::7::3::959821507\n", CLICK | {"rating": "3"}),
     ("movielens", "u.data", "5\t7\t3\t959821507\n", CLICK | {"rating": "3"}),

@@ -30,7 +30,9 @@ IDS = st.sampled_from(AWKWARD) | st.text(
     st.characters(codec="utf-8", min_codepoint=1), min_size=1, max_size=32
 )
 TIMES = st.integers(-62_135_596_800_000, 253_402_300_799_999)  # the years 1 to 9999
-EVENTS = st.lists(st.builds(Event, IDS, TIMES, IDS, IDS.map(behavior_name) | st.just("")), max_size=30)
+EVENTS = st.lists(
+    st.builds(Event, IDS, TIMES, IDS, IDS.map(behavior_name) | st.just(""), st.none(), st.none()), max_size=30
+)
 SUFFIXES = [".csv", ".tsv.gz", ".csv.zst", ".jsonl", ".jsonl.gz", ".parquet"]
 
 
@@ -46,9 +48,8 @@ def test_a_dump_reads_back_exactly(tmp_path_factory, suffix, events):
     assert write_dump(path, StoreLog(batches)).events == len(events)
     with connect() as db:
         table = read_events(db, path)
-        assert (
-            db.execute(f"SELECT user_id, timestamp, item_id, behavior FROM {table.name}").fetchall() == events
-        )
+        rows = db.execute(f"SELECT user_id, timestamp, item_id, behavior FROM {table.name}").fetchall()
+        assert [Event(*row) for row in rows] == events
 
 
 def test_a_failed_dump_leaves_the_old_file_alone(tmp_path):

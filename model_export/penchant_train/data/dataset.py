@@ -11,8 +11,8 @@ from penchant import files
 from penchant.bundles.steps import gap_codes, tie_ranks
 from penchant.catalogue.vocabulary import RESERVED
 from penchant.errors import UserError
-from penchant.files.database import literal
-from penchant.files.dumps import columns as dumps
+from penchant.files.database import literal, one_row
+from penchant.files.log import declared_columns
 from penchant.records.names import behavior_name
 from penchant_train.data.columns import code_values, parse_features, read_entities
 from penchant_train.data.entities import Column, Entities
@@ -38,7 +38,7 @@ class Sources:
 
 @dataclass
 class Dataset:
-    """The log's N rows, by user and time. Each is an impression, an event, or both."""
+    """The log's N rows, by user and time. Each is an impression or an event."""
 
     items: Entities  # in order of first appearance
     users: Entities
@@ -130,12 +130,12 @@ class Dataset:
 def load_dataset(sources: Sources, say: Callable[[str], None] = lambda line: None) -> Dataset:
     with files.connect(MEMORY_LIMIT) as db:
         declared = (*sources.context, *sources.item_features, *sources.user_features)
-        used = {files.column_name(name) for text in declared for name in (text, text.rpartition(":")[0])}
-        events = files.read_events(db, sources.events, sources.layout, used)
+        log, used = files.read_log(db, sources.events, sources.layout, declared), declared_columns(declared)
+        events = log.table
         say(events.summary())
         if not events.rows:
             raise UserError(f"too little data: {files.named(sources.events)} holds no events")
-        _keep_behaviors(db, events, sources, say)
+        _keep_behaviors(db, sources, say)
         item_table = files.read_items(db, sources.items, sources.layout, used) if sources.items else None
         user_table = files.read_users(db, sources.users, sources.layout, used) if sources.users else None
         listed = item_table.extras if item_table else ()
@@ -159,7 +159,7 @@ def load_dataset(sources: Sources, say: Callable[[str], None] = lambda line: Non
         ignored = set(of_items + of_users).difference(
             kept, *kinds.values(), ["position"] * dataset.has_positions
         )
-        ignored.difference_update(dumps.OWN_COLUMNS if dumps.KIND in events.extras else [dumps.DELETIONS])
+        ignored.difference_update(set(events.extras).difference(log.extras))
         ignored.update(*(table.ignored for table in (events, item_table, user_table) if table))
         say(f"Ignored columns: {', '.join(sorted(ignored)) or 'none'}.")
     if not dataset.clicked.any():
@@ -169,10 +169,8 @@ def load_dataset(sources: Sources, say: Callable[[str], None] = lambda line: Non
     return dataset
 
 
-def _keep_behaviors(
-    db: DuckDBPyConnection, events: files.LoadedTable, sources: Sources, say: Callable[[str], None]
-) -> None:
-    """Leaves the view `kept`, which says of each row if it is an impression, an event, and a click."""
+def _keep_behaviors(db: DuckDBPyConnection, sources: Sources, say: Callable[[str], None]) -> None:
+    """Leaves the view `kept`, of impressions and events, which says of each if it is a click."""
     behaviors = sources.behaviors and tuple(map(behavior_name, sources.behaviors))
     target = sources.target and behavior_name(sources.target)
     if behaviors and target and target not in behaviors:
@@ -180,54 +178,27 @@ def _keep_behaviors(
     db.execute("CREATE TABLE wanted AS SELECT unnest(?::VARCHAR[]) AS behavior", [["", *(behaviors or ())]])
     wanted = "behavior IN (FROM wanted)" if behaviors else "true"
     predicted = f"behavior = {literal(target)}" if target else wanted
-    [(filtered,)] = db.execute(
-        f"SELECT count(*) FROM {events.name} WHERE label IS DISTINCT FROM 0 AND NOT ({wanted})"
-    ).fetchall()
+    [filtered] = one_row(db, f"SELECT count(*) FROM events WHERE NOT ({wanted})")
     if filtered:
         say(f"Filtered out {filtered:,} of them, which have other behaviours.")
-    if dumps.KIND in events.extras:
-        _keep_of_dump(db, events, wanted, predicted, say)
-    else:
-        db.execute(f"""CREATE VIEW kept AS
-            SELECT *, {dumps.was_shown(db, events.name, ())} AS "is shown", label = 1 AS "is event",
-                label = 1 AND {predicted} AS "is click"
-            FROM {events.name} WHERE label = 0 OR {wanted}""")
+    [young] = one_row(db, 'SELECT count(*) FROM shown WHERE "is young"')
+    if young:
+        say(f"Skipped {young:,} impressions that were too young to have their clicks.")
+    clicked = f'SELECT "showing id" FROM events WHERE {predicted}'
+    db.execute(f"""CREATE VIEW kept AS
+        SELECT *, '' AS behavior, true AS "is shown", false AS "is event",
+            coalesce("showing id" IN ({clicked}), false) AS "is click"
+        FROM shown WHERE NOT "is young"
+        UNION ALL BY NAME
+        SELECT *, false AS "is shown", true AS "is event", {predicted} AS "is click"
+        FROM events WHERE {wanted}""")
     named = dict.fromkeys(behaviors or (), "--behaviors") | ({target: "--target"} if target else {})
     if named and sources.check_behaviors:
-        rows = db.execute(f"SELECT DISTINCT behavior FROM {events.name} ORDER BY 1").fetchall()
+        rows = db.execute("SELECT DISTINCT behavior FROM events ORDER BY 1").fetchall()
         found = [name for (name,) in rows]
         if missing := [name for name in named if name not in found]:
             some = ", ".join(filter(None, found[:20])) or "none"
             raise UserError(f"{named[missing[0]]}: no event is a {missing[0]!r}. The log has: {some}")
-
-
-def _keep_of_dump(
-    db: DuckDBPyConnection,
-    events: files.LoadedTable,
-    wanted: str,
-    predicted: str,
-    say: Callable[[str], None],
-) -> None:
-    """A click that came after its impression gets a row at its own time, so that no history sees it early."""
-    table, delay, time = events.name, dumps.delay(events.extras), dumps.event_time(events.extras)
-    young = f"{dumps.KIND} IS NOT DISTINCT FROM '{dumps.YOUNG}'"
-    [(skipped,)] = db.execute(f"SELECT count(*) FROM {table} WHERE {young}").fetchall()
-    if skipped:
-        say(f"Skipped {skipped:,} impressions that were too young to have their clicks.")
-    shown = f"({dumps.was_shown(db, table, events.extras)} AND NOT ({young}))"
-    together = f"coalesce({shown} AND label = 1 AND {delay} = 0 AND {wanted}, false)"
-    db.execute(f"""
-        CREATE TABLE clicks AS
-        SELECT DISTINCT user_id, item_id, {time} - {delay} AS timestamp, true AS "was clicked"
-        FROM {table} WHERE (label = 1 OR {dumps.KIND} = '{dumps.FOLLOW_UP}') AND {predicted};
-        CREATE VIEW kept AS
-        SELECT * EXCLUDE ("was clicked") REPLACE (if({together}, behavior, '') AS behavior),
-            true AS "is shown", {together} AS "is event", coalesce("was clicked", false) AS "is click"
-        FROM {table} LEFT JOIN clicks USING (user_id, item_id, timestamp) WHERE {shown}
-        UNION ALL BY NAME
-        SELECT * REPLACE ({time} AS timestamp),
-            false AS "is shown", true AS "is event", {predicted} AS "is click"
-        FROM {table} WHERE label IS DISTINCT FROM 0 AND {wanted} AND NOT {together}""")
 
 
 def _rows(
@@ -255,8 +226,8 @@ def _rows(
         "tie_ranks",
         {"row": np.arange(RESERVED, items.vocabulary.size), "rank": tie_ranks(items.vocabulary.ids)},
     )
-    place = f"least(greatest(try_cast(kept.position AS DOUBLE), 0) + 1, {POSITIONS - 1})"
-    place = f"if(kept.position IS NULL, 0, {place})" if has_position else "0"
+    place = f'least(greatest("page place", 0) + 1, {POSITIONS - 1})'
+    place = f'if("page place" IS NULL, 0, {place})' if has_position else "0"
     arrays = db.execute(f"""
         SELECT user_rows.row AS user, item_rows.row AS item, kept.timestamp, behavior_codes.code AS behavior,
             "is event" AS acted, coalesce({place}, 0)::TINYINT AS position,

@@ -3,11 +3,13 @@
 `paths`, `files` and `archives` get at the bytes. `sources`, `delimited` and `nested` find the columns,
 `layout` names them, `rows` checks each row, and `loading` runs these steps for each file.
 `tables` then settles what takes a whole column, with `times`, `ties` and `numbers`.
+`log` tells a log's impressions from its events, and `batches` makes a store's records of them.
 """
 
 from penchant.files.database import connect, quoted
 from penchant.files.dumps.store_log import StoreLog
 from penchant.files.dumps.writing import write_dump
+from penchant.files.log import Log, read_log
 from penchant.files.reading.layout import Layout
 from penchant.files.reading.paths import Paths, named
 from penchant.files.reading.tables import LoadedTable, read_events, read_items, read_users
@@ -16,6 +18,7 @@ from penchant.records.names import column_name
 __all__ = [
     "Layout",
     "LoadedTable",
+    "Log",
     "Paths",
     "StoreLog",
     "column_name",
@@ -24,6 +27,7 @@ __all__ = [
     "quoted",
     "read_events",
     "read_items",
+    "read_log",
     "read_users",
     "write_dump",
 ]

@@ -1,8 +1,11 @@
 """The DuckDB connection that holds a log, and the spelling of values in its SQL."""
 
+import glob
+import itertools
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import duckdb
@@ -46,12 +49,26 @@ def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
+def spooled(path: Path, lines: Iterable[bytes], columns: str) -> str:
+    """SQL for these JSON Lines, which go through `path`: DuckDB parses far faster than it binds values."""
+    with path.open("wb") as spool:
+        spool.writelines(lines)
+    name = literal(glob.escape(str(path)))
+    return f"read_json({name}, format = 'newline_delimited', hive_partitioning = false, columns = {columns})"
+
+
 def among(value: str, choices: Iterable[str]) -> str:
     return f"{value} IN ({', '.join(map(literal, choices))})"
 
 
 def one_row(db: Database, query: str) -> tuple[Any, ...]:
     return db.execute(query).fetchall()[0]
+
+
+def stream(db: Database, query: str) -> Iterator[tuple[Any, ...]]:
+    """A query's rows, a few at a time, while the database runs other queries."""
+    rows = db.cursor().execute(query)
+    return itertools.chain.from_iterable(iter(lambda: rows.fetchmany(10_000), []))
 
 
 def has_row(db: Database, table: str, condition: str) -> bool:

@@ -1,10 +1,9 @@
 """Write users' rankings to a file that is safe to open in a spreadsheet."""
 
-import glob
 from collections.abc import Iterable
 from pathlib import Path
 
-from penchant.files.database import connect, literal, one_row
+from penchant.files.database import connect, literal, one_row, spooled
 from penchant.files.dumps.writing import copy_options, draft_of
 from penchant.files.formulas import defused
 
@@ -18,14 +17,10 @@ def write_rankings(path: Path, lines: Iterable[bytes]) -> int:
         f"{defused(name) if 'csv' in options else name} AS {name}" for name in ("user_id", "item_id")
     )
     with draft_of(path) as draft:
-        spool = draft.with_name("spool")  # DuckDB parses a file far faster than it binds Python values
-        with spool.open("wb") as file:
-            file.writelines(lines)
         rows = f"""
             SELECT user_id, generate_subscripts(items, 1) AS rank, unnest(items) AS item_id,
                 unnest(scores) AS score
-            FROM read_json({literal(glob.escape(str(spool)))},
-                format = 'newline_delimited', hive_partitioning = false, columns = {COLUMNS})"""
+            FROM {spooled(draft.with_name("spool"), lines, COLUMNS)}"""
         with connect() as db:
             return one_row(
                 db, f"COPY (SELECT * REPLACE ({ids}) FROM ({rows})) TO {literal(str(draft))} ({options})"

@@ -76,7 +76,8 @@ def test_training_batches_follow_the_rule_of_serving(tmp_path, store_url, seed):
     served = asyncio.run(served_histories(store_url, rows))
     dataset = dataset_of(tmp_path, rows, HEADER, behaviors=RULE.behaviors)
     targets = np.arange(len(dataset.item))
-    assert len(targets) == sum(RULE.keeps(row[3]) or not row[4] for row in rows)
+    assert dataset.acted.sum() == sum(RULE.keeps(row[3]) and row[4] for row in rows)
+    assert dataset.shown.sum() == len(rows)
 
     for _, key, history in histories_in(serving_batches(dataset, targets, RULE.length, 16), dataset):
         assert history == served[key]

@@ -7,14 +7,14 @@
 Repeats are dropped here, where DuckDB can spill to disk, because a scan of Redis may return a member twice.
 """
 
-import glob
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import orjson
 
-from penchant.files.database import Database, literal
+from penchant.files.database import Database, spooled
 from penchant.records.history import Event
 
 EVENT = "{user_id: 'VARCHAR', item_id: 'VARCHAR', timestamp: 'BIGINT', behavior: 'VARCHAR'}"
@@ -34,25 +34,24 @@ class StoreLog:
 
 
 def load_store_log(db: Database, log: StoreLog, scratch: Path) -> None:
-    """The rows go through files in `scratch`: DuckDB binds Python values far more slowly than it parses."""
+    """The rows go through files in `scratch`."""
     # Impressions first, so that a click is not missed because it came between the two readings.
-    pages, events = scratch / "pages", scratch / "events"
-    _spool_pages(pages, log.impressions)
-    _spool_events(events, log.events)
+    pages = spooled(scratch / "pages", _page_lines(log.impressions), PAGE)
+    events = spooled(scratch / "events", _event_lines(log.events), EVENT)
     db.execute(f"""
         CREATE TABLE pages AS SELECT * EXCLUDE (items, positions, scores),
-            list_unique(items) < len(items) AS has_repeats FROM {_read(pages, PAGE)};
+            list_unique(items) < len(items) AS has_repeats FROM {pages};
         CREATE TABLE crowded AS
             SELECT user_id, timestamp FROM pages GROUP BY ALL HAVING count(*) > 1 OR bool_or(has_repeats);
         CREATE VIEW listed AS SELECT page, user_id, timestamp, unnest(items) AS item_id,
             unnest(coalesce(positions, range(len(items))))::INTEGER AS position, unnest(scores) AS score
-            FROM {_read(pages, PAGE)};
+            FROM {pages};
         CREATE TABLE shown AS FROM listed ANTI JOIN crowded USING (user_id, timestamp);
         INSERT INTO shown FROM listed SEMI JOIN crowded USING (user_id, timestamp)
             QUALIFY row_number() OVER (PARTITION BY user_id, timestamp, item_id ORDER BY page, position) = 1;
-        CREATE TABLE stored_events AS SELECT DISTINCT * FROM {_read(events, EVENT)}""")
-    pages.unlink()
-    events.unlink()
+        CREATE TABLE stored_events AS SELECT DISTINCT * FROM {events}""")
+    (scratch / "pages").unlink()
+    (scratch / "events").unlink()
     if not db.execute("FROM shown LIMIT 1").fetchall():
         db.execute(
             "CREATE VIEW events AS SELECT *, NULL::BIGINT AS shown_at, false AS is_click FROM stored_events"
@@ -72,27 +71,12 @@ def load_store_log(db: Database, log: StoreLog, scratch: Path) -> None:
         DROP TABLE stored_events""")
 
 
-def _read(path: Path, columns: str) -> str:
-    name = literal(glob.escape(str(path)))
-    return f"read_json({name}, format = 'newline_delimited', hive_partitioning = false, columns = {columns})"
+def _page_lines(batches: Iterable[Sequence[tuple[str, str]]]) -> Iterator[bytes]:
+    for number, (user_id, text) in enumerate(chain.from_iterable(batches)):
+        yield b'{"page":%d,"user_id":%b,%b\n' % (number, orjson.dumps(user_id), text[1:].encode())
 
 
-def _spool_pages(path: Path, batches: Iterable[Sequence[tuple[str, str]]]) -> None:
-    pages = (page for batch in batches for page in batch)
-    with path.open("wb") as spool:
-        spool.writelines(
-            b'{"page":%d,"user_id":%b,%b\n' % (number, orjson.dumps(user_id), text[1:].encode())
-            for number, (user_id, text) in enumerate(pages)
-        )
-
-
-def _spool_events(path: Path, batches: Iterable[Sequence[Event]]) -> None:
-    with path.open("wb") as spool:
-        for batch in batches:
-            spool.writelines(
-                orjson.dumps(
-                    {"user_id": user, "item_id": item, "timestamp": time, "behavior": behavior},
-                    option=orjson.OPT_APPEND_NEWLINE,
-                )
-                for user, time, item, behavior, *_ in batch
-            )
+def _event_lines(batches: Iterable[Sequence[Event]]) -> Iterator[bytes]:
+    for user, time, item, behavior, *_ in chain.from_iterable(batches):
+        event = {"user_id": user, "item_id": item, "timestamp": time, "behavior": behavior}
+        yield orjson.dumps(event, option=orjson.OPT_APPEND_NEWLINE)

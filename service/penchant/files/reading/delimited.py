@@ -13,7 +13,7 @@ from penchant.files.dumps.writing import DUMP_HEADER
 from penchant.files.formulas import restored
 from penchant.files.reading.files import MAX_LINE_BYTES, File
 from penchant.files.reading.layout import EVENTS, Kind, Layout
-from penchant.files.reading.messages import SHOWN
+from penchant.files.reading.messages import SHOWN, BadCell
 from penchant.files.reading.sources import (
     MAX_COLUMNS,
     SPACE,
@@ -57,15 +57,15 @@ def delimited_sources(file: File, layout: Layout, kind: Kind) -> Iterator[Source
     yield source(tidy_copy(file, header, quoting, trusted=is_dump), ",", '"')
 
 
-def line_of_cell(file: File, layout: Layout, kind: Kind, column: str, value: str) -> int | None:
-    """The first line on which our `column` holds `value`, as far as messages show it."""
+def line_of_cell(file: File, layout: Layout, kind: Kind, bad: BadCell) -> int | None:
+    """The first line that holds the value in its column, as far as messages show it."""
     header = _find_header(file.first_lines(), layout, kind)
-    places = layout.find([_name(cell, layout) for cell in header.cells], kind).get(column, [])
+    places = layout.find([_name(cell, layout) for cell in header.cells], kind).get(bad.column, [])
     with file.open(errors="replace") as text:
         for number, line in enumerate(text, 1):
-            if value in line and number > header.above + header.written:
+            if bad.value in line and number > header.above + header.written:
                 cells = next(records([line], header.separator))
-                if any(cells[at].strip(SPACE)[:SHOWN] == value for at in places if at < len(cells)):
+                if any(cells[at].strip(SPACE)[:SHOWN] == bad.value for at in places if at < len(cells)):
                     return number
     return None
 

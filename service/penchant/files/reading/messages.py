@@ -8,15 +8,35 @@ from contextlib import contextmanager
 import duckdb
 
 from penchant.errors import UserError
+from penchant.files.database import literal
 from penchant.files.reading.files import LONG_ROW, UNPACKING_ERRORS, File
 
 DAMAGED = "Check that the file is whole, or export it again."
 SHOWN = 60  # characters of a refused cell
 JSON_SEARCHED = 2**25  # characters of one JSON value in which a fault's line is looked for
+BAD_CELL = "Invalid Input Error: bad cell "  # SQL can raise only text, so the fields follow this as JSON
+
+
+class BadCell(UserError):
+    """A value that cannot be read, in one of our columns."""
+
+    def __init__(self, column: str, value: str, message: str) -> None:
+        super().__init__(message)
+        self.column, self.value = column, value[:SHOWN]
+
+
+def refusal(column: str, value: str, complaint: str) -> str:
+    """SQL that stops its query with a `BadCell`. The value is SQL too."""
+    fields = f"{literal(column)}, left({value}, {SHOWN + 1}), {literal(complaint)}"
+    return f"error('bad cell ' || to_json([{fields}]))"
 
 
 class FileFault(UserError):
     """Its message already names the file."""
+
+    def __init__(self, name: str, cause: UserError | str) -> None:
+        super().__init__(f"{name}: {cause}")
+        self.cause = cause
 
 
 @contextmanager
@@ -27,22 +47,23 @@ def explained(name: str) -> Iterator[None]:
     except (FileFault, duckdb.InterruptException):
         raise
     except UserError as error:
-        raise FileFault(f"{name}: {error}") from None
+        raise FileFault(name, error) from None
     except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
-        raise FileFault(f"{name}: {error.strerror}. Give the path of a file that you can read.") from None
+        raise FileFault(name, f"{error.strerror}. Give the path of a file that you can read.") from None
     except (OSError, *UNPACKING_ERRORS) as error:
-        raise FileFault(f"{name}: {error}. {DAMAGED}") from None
+        raise FileFault(name, f"{error}. {DAMAGED}") from None
     except duckdb.Error as error:
-        raise FileFault(f"{name}: {_cause(str(error))}") from None
+        raise FileFault(name, _cause(str(error).partition("\n")[0])) from None
 
 
-def _cause(message: str) -> str:
-    first = re.sub(r"^[\w ]*?Error: ", "", message.partition("\n")[0])
-    if re.match(r"the \w+ value ", first):  # one of our own checks
-        return first
+def _cause(message: str) -> BadCell | str:
+    if message.startswith(BAD_CELL):
+        column, value, complaint = json.loads(message.removeprefix(BAD_CELL))
+        shown = json.dumps(value[:SHOWN] + "..." * (len(value) > SHOWN), ensure_ascii=False)
+        return BadCell(column, value, f"the {column} value {shown} {complaint}")
     if "line size" in message:
         return LONG_ROW
-    return f"{first.rstrip('. ')}. {DAMAGED}"
+    return f"{message.split('Error: ', 1)[-1].rstrip('. ')}. {DAMAGED}"
 
 
 @contextmanager

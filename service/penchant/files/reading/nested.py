@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from penchant.files.database import literal, quoted
 from penchant.files.reading.layout import Layout, letters
+from penchant.files.reading.messages import refusal
 from penchant.files.reading.sources import Source, SourceColumn, json_column
 
 
@@ -62,11 +63,11 @@ def row_per_item(
     }
     opened = ", ".join(f"{_opened(f'[{columns[name].json}]')} AS {values}" for name, values in lists.items())
     count = f"len({lists['item_id']})"
+    uneven = "does not have one entry for each item of its row."
     elements = ", ".join(
         f"""unnest(CASE WHEN len({values}) = {count} THEN {values}
             WHEN len({values}) = 1 THEN list_resize({values}, {count}, {values}[1])
-            ELSE error('the {name} value ' || left(to_json({values}), 60)
-                || ' does not have one entry for each item of its row.') END) AS "{name} element\""""
+            ELSE {refusal(name, f"to_json({values})", uneven)} END) AS "{name} element\""""
         for name, values in lists.items()
     )
     rows = f"(SELECT *, {elements} FROM (SELECT *, {opened} FROM {source.rows}))"

@@ -5,9 +5,10 @@ Its helper columns have a space in their names, which no normalised name does.
 
 from collections.abc import Mapping
 
-from penchant.files.database import among, literal, quoted
+from penchant.files.database import among, quoted
 from penchant.files.dumps.columns import KIND
 from penchant.files.reading.layout import EVENTS, ITEMS, Kind
+from penchant.files.reading.messages import refusal
 from penchant.files.reading.sources import Source, SourceColumn, tidied
 from penchant.files.reading.times import doubtful, plain_time
 from penchant.records.history import MAX_ID_BYTES
@@ -36,7 +37,7 @@ def rows_query(source: Source, columns: Mapping[str, SourceColumn], kind: Kind) 
         cells.append(f'{typed_time or "NULL"} AS "typed time"')
         values["timestamp"] = '"typed time"' if typed_time else plain_time("timestamp")
         values["behavior"] = f"coalesce(lower({_bounded('behavior')}), '')" if "behavior" in columns else "''"
-        values["label"] = f"({_truth('label') if 'label' in columns else 1})::TINYINT"
+        values["label"] = f"({_truth('label') if 'label' in columns else 'NULL'})::TINYINT"
         helpers = ', timestamp AS "time text"'
         finish = f"""* REPLACE (CASE WHEN {doubtful("timestamp")} THEN "time text" END AS "time text")"""
     for name in columns:
@@ -45,7 +46,7 @@ def rows_query(source: Source, columns: Mapping[str, SourceColumn], kind: Kind) 
     if kind is ITEMS and "available" in columns:
         values["available"] = f"({_truth('available')})::VARCHAR"
     for name in singles:
-        nested = _refusal(name, f"{NESTED}. Name a value inside it, as in --column {name}=COLUMN.KEY.")
+        nested = refusal(name, name, f"{NESTED}. Name a value inside it, as in --column {name}=COLUMN.KEY.")
         values[name] = f'CASE WHEN "{name} nested" THEN {nested} ELSE {values[name]} END'
     cells.append(f'{source.is_header} AS "is header"')
 
@@ -75,29 +76,23 @@ def _reason_to_skip(source: Source, columns: Mapping[str, SourceColumn], kind: K
 
 
 def _id(name: str) -> str:
-    lost = _refusal(name, "was saved as a floating-point number and has lost digits. Export it as text.")
+    lost = refusal(name, name, "was saved as a floating-point number and has lost digits. Export it as text.")
     return f'CASE WHEN "{name} rounded" THEN {lost} ELSE {_bounded(name)} END'
 
 
 def _bounded(name: str) -> str:
-    too_long = _refusal(
-        name, f"is over {MAX_ID_BYTES} bytes. Shorten or hash such values, or check --column."
+    too_long = refusal(
+        name, name, f"is over {MAX_ID_BYTES} bytes. Shorten or hash such values, or check --column."
     )
     return f"""CASE WHEN strlen({name}) > {MAX_ID_BYTES} THEN {too_long}
-        WHEN contains({name}, chr(0)) THEN {_refusal(name, "holds a NUL character. Remove it.")}
+        WHEN contains({name}, chr(0)) THEN {refusal(name, name, "holds a NUL character. Remove it.")}
         ELSE {name} END"""
 
 
 def _truth(name: str) -> str:
     word = f"lower(trim({name}))"
-    neither = _refusal(name, "is neither 1 nor 0. Write 1 or 0, or true or false.")
+    neither = refusal(name, name, "is neither 1 nor 0. Write 1 or 0, or true or false.")
     return f"""CASE WHEN {name} = '1' THEN true WHEN {name} = '0' THEN false
         WHEN {among(word, YES)} OR TRY_CAST({name} AS DOUBLE) = 1 THEN true
         WHEN {among(word, NO)} OR TRY_CAST({name} AS DOUBLE) = 0 THEN false
         WHEN {name} IS NOT NULL THEN {neither} END"""
-
-
-def _refusal(name: str, complaint: str) -> str:
-    """Stop the query with a message that shows the value."""
-    shown = f"to_json(if(length({name}) > 60, left({name}, 60) || '...', {name}))"
-    return f"error('the {name} value ' || {shown} || {literal(' ' + complaint)})"

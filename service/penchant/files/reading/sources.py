@@ -9,6 +9,7 @@ from penchant.errors import UserError
 from penchant.files.database import Database, among, literal, quoted
 from penchant.files.reading.files import File
 from penchant.files.reading.layout import Kind, Layout
+from penchant.files.reading.messages import refusal
 from penchant.files.reading.times import milliseconds
 from penchant.records.names import column_name
 
@@ -61,7 +62,7 @@ def spells_nested(text: str) -> str:
 
 
 def text_as_json(text: str) -> str:
-    unreadable = f"error('the nested value ' || left({text}, 60) || ' is not JSON. Export it as JSON.')"
+    unreadable = refusal("nested", text, "is not JSON. Export it as JSON.")
     return f"""CASE WHEN {spells_nested(text)}
         THEN coalesce(TRY_CAST({text} AS JSON), TRY_CAST(replace({text}, chr(39), '"') AS JSON), {unreadable})
         ELSE to_json({text}) END"""

@@ -8,11 +8,10 @@ from dataclasses import dataclass, replace
 from penchant.errors import UserError
 from penchant.files.database import Database, among, has_row, one_row, quoted, rewrite
 from penchant.files.reading.layout import EVENTS, ITEMS, USERS, Kind, Layout
-from penchant.files.reading.lines import with_line
+from penchant.files.reading.lines import explained_with_line
 from penchant.files.reading.loading import Part, load_files
-from penchant.files.reading.messages import explained
 from penchant.files.reading.numbers import gaps, settle_numbers
-from penchant.files.reading.paths import Paths, find_files, named
+from penchant.files.reading.paths import Paths, find_files
 from penchant.files.reading.rows import IDS, MISSING, NO, YES
 from penchant.files.reading.ties import break_ties, count_ties
 from penchant.files.reading.times import settle_times
@@ -31,7 +30,6 @@ class LoadedTable:
     extras: tuple[str, ...]  # the further columns: VARCHAR, NULL when blank
     rows: int
     skipped: Mapping[str, int]  # reason -> rows left out
-    labelled: bool = False  # the events have a label column
     ignored: tuple[str, ...] = ()  # the columns that --ignore-column left out
     merged: int = 0  # rows that went into another row of the same item or user
     tied: int = 0  # clicks that share their user and time with another
@@ -60,14 +58,13 @@ class LoadedTable:
 def read_events(
     db: Database, paths: Paths, layout: Layout = USUAL, features: Collection[str] = ()
 ) -> LoadedTable:
-    """user_id, item_id, timestamp (ms), behavior ('' if none), label (1 if none), then the extras.
+    """user_id, item_id, timestamp (ms), behavior ('' if none), label (NULL if none), then the extras.
 
     features: the extras that will be used. Their numbers are made plain, and none is taken for a label.
     """
-    with with_line(paths, layout, EVENTS), explained(named(paths)):
+    with explained_with_line(paths, layout, EVENTS):
         table, parts = _read(db, paths, layout, EVENTS)
-        labelled = ["label" in part.names for part in parts]
-        if not all(labelled):
+        if not all("label" in part.names for part in parts):
             _refuse_unnamed_label(db, table.name, [name for name in table.extras if name not in features])
         latest = settle_times(db, table.name, layout.date_order, all(part.typed for part in parts))
         notes = list(table.notes)
@@ -77,9 +74,7 @@ def read_events(
         for name in settle_numbers(db, table.name, _measures(table, features), layout.decimal_mark):
             notes += gaps(db, table.name, name)
         tied, repeats = count_ties(db, table.name, table.rows)
-    return replace(
-        table, labelled=any(labelled), tied=tied, repeats=repeats, latest=latest, notes=tuple(notes)
-    )
+    return replace(table, tied=tied, repeats=repeats, latest=latest, notes=tuple(notes))
 
 
 def read_items(
@@ -102,7 +97,7 @@ def read_users(
 def _read_attributes(
     db: Database, paths: Paths, layout: Layout, kind: Kind, features: Collection[str] | None
 ) -> LoadedTable:
-    with with_line(paths, layout, kind), explained(named(paths)):
+    with explained_with_line(paths, layout, kind):
         table, _ = _read(db, paths, layout, kind)
         numeric = settle_numbers(db, table.name, _measures(table, features), layout.decimal_mark)
         merged = _merge(db, table, kind.required[0])

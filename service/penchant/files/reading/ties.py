@@ -18,7 +18,9 @@ def count_ties(db: Database, table: str, rows: int) -> tuple[int, int]:
     """
     tied, repeats, passes = 0, 0, rows // ROWS_PER_PASS + 1
     for share in range(passes):
-        clicks = f"FROM {table} WHERE label = 1" + f" AND {MOMENT} % {passes} = {share}" * (passes > 1)
+        clicks = f"FROM {table} WHERE label IS DISTINCT FROM 0" + f" AND {MOMENT} % {passes} = {share}" * (
+            passes > 1
+        )
         moments = _hashes(db, MOMENT, clicks)
         if np.diff(np.sort(moments)).all():
             continue

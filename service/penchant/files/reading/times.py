@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from penchant.errors import UserError
 from penchant.files.database import Database, has_row, literal, one_row, rewrite
 from penchant.files.reading.layout import DATE_ORDERS
+from penchant.files.reading.messages import SHOWN, BadCell
 
 ISO = r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?)?"
 ISO_ZONE = r"[+-]\d\d(:?\d\d)?| [A-Z]\w+/[\w/+-]+"  # no abbreviations: CST and IST each name several zones
@@ -103,6 +104,10 @@ def settle_times(db: Database, table: str, date_order: str | None, typed: bool) 
     return latest
 
 
+def _bad_time(cell: str, complaint: str) -> BadCell:
+    return BadCell("timestamp", cell, f"the timestamp {cell[:SHOWN]!r} {complaint}")
+
+
 def _read_digits(db: Database, table: str, date_order: str | None) -> None:
     """Read a column of numbers as dates, if it spells dates. Else they stay epoch times or positions."""
     if not has_row(db, table, f"""NOT regexp_full_match("time text", '{SHEET_DAY}')"""):
@@ -134,9 +139,7 @@ def _read_digits(db: Database, table: str, date_order: str | None) -> None:
         )
     reading = max(fitting, key=lambda fit: fit[0])[1]
     if misfit := db.execute(f'SELECT "time text" FROM {table} WHERE {reading} IS NULL LIMIT 1').fetchall():
-        raise UserError(
-            f"the timestamp {misfit[0][0][:60]!r} is not a date like the others. Mend or remove it."
-        )
+        raise _bad_time(misfit[0][0], "is not a date like the others. Mend or remove it.")
     return rewrite(db, table, f"{reading} AS timestamp")
 
 
@@ -155,9 +158,10 @@ def _refuse_strays(db: Database, table: str, typed: bool) -> None:
         )
         if cell is not None and nearest is not None and abs(moment - nearest) > LONGEST_GAP:
             day = datetime.fromtimestamp(min(max(nearest // 1000, 0), 2**37), UTC).date()
-            raise UserError(
-                f"the timestamp {cell[:60]!r} makes no sense beside the others: the nearest is on {day} "
-                f"(epoch {nearest // 1000}). Mend the wrong one, or leave it blank to skip its row."
+            raise _bad_time(
+                cell,
+                f"makes no sense beside the others: the nearest is on {day} "
+                f"(epoch {nearest // 1000}). Mend the wrong one, or leave it blank to skip its row.",
             )
 
 
@@ -217,9 +221,10 @@ def _only_order(db: Database, orders: tuple[str, ...]) -> str:
 
     if unreadable := example(f"coalesce({', '.join(orders)}) IS NULL"):
         given = f" with --date-order {orders[0]}" if len(orders) == 1 else ""
-        raise UserError(
-            f"the timestamp {unreadable!r} cannot be read{given}. Write it in ISO 8601, such as "
-            "2026-03-01T10:00:00+01:00, or as epoch seconds or milliseconds."
+        raise _bad_time(
+            unreadable,
+            f"cannot be read{given}. Write it in ISO 8601, such as "
+            "2026-03-01T10:00:00+01:00, or as epoch seconds or milliseconds.",
         )
     misfits = {order: example(f"{order} IS NULL") for order in orders}
     fitting = [order for order in orders if misfits[order] is None]
