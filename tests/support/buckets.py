@@ -6,6 +6,7 @@ import secrets
 import signal
 import socket
 import subprocess
+import threading
 from contextlib import ExitStack, suppress
 
 import httpx
@@ -13,9 +14,28 @@ import pytest
 from obstore.store import S3Store
 
 from support.programs import find_program
+from support.quirky_s3 import QuirkyS3
 from support.servers import eventually
 
 KEY, SECRET = "made-up-key", "made-up-secret"
+
+
+def variables_for(url):
+    """With all of these given, a client asks no other host for credentials or a region."""
+    return {
+        "AWS_ENDPOINT_URL": url,
+        "AWS_ACCESS_KEY_ID": KEY,
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_REGION": "us-east-1",
+    }
+
+
+def point_at(url, monkeypatch, tmp_path):
+    for name in list(os.environ):
+        if name.startswith("AWS_") or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    for name, value in (variables_for(url) | {"XDG_CACHE_HOME": str(tmp_path / "cache")}).items():
+        monkeypatch.setenv(name, value)
 
 
 class S3Server:
@@ -50,13 +70,7 @@ class S3Server:
             self.process = subprocess.Popen(command, cwd=folder, env={"HOME": str(folder)}, stderr=log)
         self.url = f"http://127.0.0.1:{ports['s3.port']}"
         self._filer = f"http://127.0.0.1:{ports['filer.port']}"
-        #: With all of these given, a client asks no other host for credentials or a region.
-        self.variables = {
-            "AWS_ENDPOINT_URL": self.url,
-            "AWS_ACCESS_KEY_ID": KEY,
-            "AWS_SECRET_ACCESS_KEY": SECRET,
-            "AWS_REGION": "us-east-1",
-        }
+        self.variables = variables_for(self.url)
 
     def make_bucket(self):
         """-> whether the server is ready"""
@@ -87,11 +101,16 @@ def s3_server(tmp_path_factory):
 @pytest.fixture
 def bucket(s3_server, monkeypatch, tmp_path):
     """An empty prefix, as an obstore client and its URL. This process and its children can reach it."""
-    for name in list(os.environ):
-        if name.startswith("AWS_") or name.lower().endswith("_proxy"):
-            monkeypatch.delenv(name)
-    for name, value in (s3_server.variables | {"XDG_CACHE_HOME": str(tmp_path / "cache")}).items():
-        monkeypatch.setenv(name, value)
+    point_at(s3_server.url, monkeypatch, tmp_path)
     prefix = f"team/{secrets.token_hex(4)}"
     yield S3Store("shop", prefix=prefix, client_options={"allow_http": True}), f"s3://shop/{prefix}"
     s3_server.thaw()
+
+
+@pytest.fixture
+def quirky_s3(monkeypatch, tmp_path):
+    with QuirkyS3() as server:
+        point_at(f"http://127.0.0.1:{server.server_port}", monkeypatch, tmp_path)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()

@@ -22,7 +22,15 @@ Opened = TypeVar("Opened")
 
 def model_names(models: Path) -> list[str]:
     names = filter(MODEL_NAME.fullmatch, storage_of(models).subfolders(models))
-    return sorted(name for name in names if any(_versions(models / name)))
+    return sorted(name for name in names if _is_model(models / name))
+
+
+def _is_model(folder: Path) -> bool:
+    try:
+        return any(_versions(folder))
+    except BundleError as fault:  # which must not stop the other models
+        log.error("%s", fault)
+        return False
 
 
 def versions(folder: Path) -> list[int]:

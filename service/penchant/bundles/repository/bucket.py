@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 
-from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
+from obstore.exceptions import AlreadyExistsError, BaseError, InvalidPathError, PreconditionError
 from obstore.store import S3Store
 
 from penchant.bundles.bundle import MANIFEST, Bundle
@@ -24,6 +24,7 @@ from penchant.errors import BucketRefusal, BucketUnavailable, BundleError
 from penchant.system.atomic import atomic_write, commit, draft_in
 
 COPIES_KEPT = 3  # of each model: the last ones used
+PARTS_AT_ONCE = 4  # of 5 MB, which must all go up within the writer's timeout
 BUCKET_NAME = re.compile(r"[A-Za-z0-9._-]+")
 ENDPOINT = re.compile(r"https?://[!-~]+")
 REFUSAL = re.compile(r"status code: (30[17]|40[0134]) |Received redirect")
@@ -39,29 +40,32 @@ class S3Bucket:
         endpoints = sorted(value for key, value in os.environ.items() if key.startswith("AWS_ENDPOINT"))
         if not all(map(ENDPOINT.fullmatch, endpoints)):  # on which the library would panic
             raise BucketRefusal("AWS_ENDPOINT_URL must be like https://storage.example.com:9000")
-        # A silent bucket is given up on soon, but a large file may take as long as it needs.
+        # A silent bucket is given up on soon, but a large file may take as long as it needs. A read timeout
+        # would run while a part goes up, so the writer has none. Not all storage can delete in bulk.
         self._reader, self._writer = (
             S3Store(
                 name,
-                client_options={"allow_http": True, "timeout": "1h", "read_timeout": f"{seconds}s"},
+                disable_bulk_delete=True,
+                client_options={"allow_http": True, **timeouts},  # type: ignore[typeddict-item]
                 retry_config={"max_retries": retries, "retry_timeout": timedelta(seconds=seconds)},
             )
-            for seconds, retries in ((5, 2), (120, 8))
+            for timeouts, seconds, retries in (
+                ({"timeout": "1h", "read_timeout": "5s"}, 5, 2),
+                ({"timeout": "20m"}, 120, 8),
+            )
         )
         self._service = hashlib.sha256(" ".join(endpoints).encode()).hexdigest()[:8]
 
     def subfolders(self, folder: Path) -> list[str]:
         copies = list(self.local(folder).glob("*"))  # before the listing, which could miss a newer copy
-        with _asking(folder):
-            prefixes = self._reader.list_with_delimiter(_key(folder) or None)["common_prefixes"]
-        names = [Path(prefix).name for prefix in prefixes]
+        names, _ = self._list(folder)
         for copy in copies:
             if copy.name not in names:
                 _forget(copy)
         return names
 
     def files(self, folder: Path) -> list[str]:
-        return list(self._tags(folder))
+        return list(self._list(folder)[1])
 
     def read(self, file: Path) -> bytes:
         """A pin is copied too, so that it holds through an outage."""
@@ -80,7 +84,7 @@ class S3Bucket:
 
     def has_manifest(self, version: Path) -> bool:
         was_copied = self.local(version).exists()
-        with suppress(FileNotFoundError), _asking(version):
+        with suppress(FileNotFoundError), self._reading(version / MANIFEST):
             self._reader.head(_key(version / MANIFEST))
             return True
         if was_copied:
@@ -89,8 +93,10 @@ class S3Bucket:
 
     has_version = has_manifest
 
-    def fingerprint(self, version: Path) -> list[object]:
-        return list(self._tags(version).items())
+    def fingerprint(self, version: Path) -> list[object] | None:
+        with suppress(BundleError):
+            return list(self._list(version)[1].items())
+        return None
 
     def local(self, path: Path) -> Path:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -109,20 +115,23 @@ class S3Bucket:
         return copy
 
     def fetch_file(self, file: Path, scratch: Path) -> Path:
-        with _asking(file), (scratch / file.name).open("wb") as copy:
+        with self._reading(file), (scratch / file.name).open("wb") as copy:
             for chunk in self._reader.get(_key(file)):
                 copy.write(chunk)
         return scratch / file.name
 
     def create(self, file: Path) -> bool:
-        with _asking(file), suppress(AlreadyExistsError, PreconditionError):
-            self._writer.put(_key(file), b"", mode="create")
-            return True
-        return False
+        created = self._put_if_absent(file)
+        if created and self._put_if_absent(file):
+            raise BucketRefusal(
+                f"the storage of {address(file.parent.parent)} ignores conditional writes (If-None-Match), "
+                "so two runs could overwrite each other's version. Upgrade it, or publish elsewhere"
+            )
+        return created
 
     def put_file(self, source: Path, file: Path) -> None:
         with _asking(file):
-            self._writer.put(_key(file), source)
+            self._writer.put(_key(file), source, max_concurrency=PARTS_AT_ONCE)
 
     def put_version(self, draft: Path, version: Path) -> None:
         for file in sorted(draft.iterdir(), key=lambda file: file.name == MANIFEST):
@@ -130,18 +139,55 @@ class S3Bucket:
 
     def move_version(self, source: Path, version: Path) -> None:
         self.put_version(self.fetch_version(source), version)
-        with _asking(source):
-            for name in sorted(self.files(source), key=lambda name: name != MANIFEST):
-                self._writer.delete(_key(source / name))
+
+    def remove_version(self, version: Path) -> None:
+        for name in sorted(self.files(version), key=lambda name: name != MANIFEST):
+            self.remove_file(version / name)
+
+    def remove_file(self, file: Path) -> None:
+        with suppress(FileNotFoundError), _asking(file):
+            self._writer.delete(_key(file))
+
+    def _put_if_absent(self, file: Path) -> bool:
+        with _asking(file), suppress(AlreadyExistsError, PreconditionError):
+            self._writer.put(_key(file), b"", mode="create")
+            return True
+        return False
 
     def _get(self, file: Path) -> bytes:
-        with _asking(file):
+        with self._reading(file):
             return bytes(self._reader.get(_key(file)).bytes())
 
-    def _tags(self, folder: Path) -> dict[str, str | None]:
-        with _asking(folder):
-            objects = self._reader.list_with_delimiter(_key(folder))["objects"]
-        return {Path(each["path"]).name: each["e_tag"] for each in objects if each["path"] != _key(folder)}
+    @contextmanager
+    def _reading(self, file: Path) -> Iterator[None]:
+        """Where the right to list covers only a prefix, S3 answers 403 for a key that is merely missing."""
+        try:
+            with _asking(file):
+                yield
+        except BucketRefusal:
+            if file.name in self.files(file.parent):
+                raise
+            raise FileNotFoundError(f"there is no {address(file)}") from None
+
+    def _list(self, folder: Path) -> tuple[list[str], dict[str, str | None]]:
+        """The names of its subfolders, and each file's tag."""
+        key = _key(folder)
+        try:
+            with _asking(folder):
+                listing = self._reader.list_with_delimiter(key or None)
+            prefixes, objects = listing["common_prefixes"], listing["objects"]
+        except BundleError:
+            # The library refuses a whole listing for one `folder//name`. Such keys sort before `folder/0`.
+            with _asking(folder):
+                below = self._reader.list(key or None, offset=str(Path(key, "0"))).collect()
+            prefixes = [
+                str(up) for each in below for up in Path(each["path"]).parents if up.parent == Path(key)
+            ]
+            objects = [each for each in below if Path(each["path"]).parent == Path(key)]
+        names = {Path(prefix).name for prefix in prefixes}
+        return sorted(names), {
+            Path(each["path"]).name: each["e_tag"] for each in objects if each["path"] != key
+        }
 
     def _is_sound_copy(self, version: Path) -> bool:
         copy = self.local(version)
@@ -183,6 +229,11 @@ def _asking(path: Path) -> Iterator[None]:
         if "NoSuchBucket" in str(error):
             raise _refusal(path, error) from error
         raise
+    except InvalidPathError as error:
+        key = str(error).split('"')[1]
+        raise BundleError(
+            f"{address(path)} cannot be listed while it has the key {key!r}. Remove it"
+        ) from error
     except BaseError as error:
         if REFUSAL.search(str(error)) or type(error).__name__ != "GenericError":
             raise _refusal(path, error) from error

@@ -1,10 +1,11 @@
 """Models in a local folder, where a rename publishes."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from penchant.bundles.bundle import MANIFEST
-from penchant.system.atomic import atomic_write, commit
+from penchant.system.atomic import atomic_write, commit, draft_in
 
 
 class Disk:
@@ -61,4 +62,12 @@ class Disk:
         version.parent.mkdir(exist_ok=True)
         commit(draft, version)
 
-    move_version = put_version
+    move_version = put_version  # a bucket's leaves the source, for `remove_version`
+
+    def remove_version(self, version: Path) -> None:
+        """It is gone at once, even if removing its files is then cut short."""
+        with suppress(FileNotFoundError), draft_in(version.parent) as draft:
+            version.rename(draft)
+
+    def remove_file(self, file: Path) -> None:
+        file.unlink(missing_ok=True)

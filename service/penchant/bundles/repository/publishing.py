@@ -1,14 +1,18 @@
 """Adding a version to a folder of models."""
 
 import itertools
+import logging
+import os
+import shlex
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from penchant.bundles.bundle import Bundle, Manifest, seal
+from penchant.bundles.bundle import MANIFEST, Bundle, Manifest, seal
 from penchant.bundles.repository import held_place, versions
 from penchant.bundles.repository.layout import (
+    CHECKPOINTS,
     CLAIMS,
     HELD,
     MODEL_NAME,
@@ -20,8 +24,10 @@ from penchant.bundles.repository.layout import (
     numbered,
 )
 from penchant.bundles.repository.storage import storage_of
-from penchant.errors import UserError
+from penchant.errors import BucketRefusal, BucketUnavailable, UserError
 from penchant.system.atomic import draft_in
+
+log = logging.getLogger(__name__)
 
 
 def model_folder(models: Path, name: str) -> Path:
@@ -70,13 +76,42 @@ def promote(version: Path) -> Path:
     if not (VERSION.fullmatch(held.name) and storage.has_version(held)):
         raise UserError(_why_not_held(version))
     Bundle(storage.fetch_version(held))
-    if max(versions(folder), default=0) >= int(held.name):
-        version = _claim_version(folder)
-        with tempfile.TemporaryDirectory() as scratch, suppress(FileNotFoundError):
-            checkpoint = storage.fetch_file(checkpoint_of(folder, held.name), Path(scratch))
-            storage.put_file(checkpoint, checkpoint_of(folder, version.name))
-    storage.move_version(held, version)
+    later = [folder / str(each) for each in versions(folder) if each >= int(held.name)]
+    if copies := [each for each in later if _is_copy(each, held)]:  # an earlier attempt got this far
+        version = copies[0]
+    else:
+        if later:
+            version = _claim_version(folder)
+            with tempfile.TemporaryDirectory() as scratch, suppress(FileNotFoundError):
+                checkpoint = storage.fetch_file(checkpoint_of(folder, held.name), Path(scratch))
+                storage.put_file(checkpoint, checkpoint_of(folder, version.name))
+        storage.move_version(held, version)
+    try:
+        storage.remove_version(held)
+    except (BucketRefusal, BucketUnavailable) as error:
+        log.warning("It is published, but the held copy remains: %s", error)
     return version
+
+
+def rescue(checkpoint: Path, folder: Path) -> str:
+    """Keep a checkpoint that could not be published where it will last, and say how to go on."""
+    lasting = folder / CHECKPOINTS / checkpoint.name
+    if in_bucket(folder):
+        try:
+            storage_of(folder).put_file(checkpoint, lasting)
+        except (BucketRefusal, BucketUnavailable):
+            if "KUBERNETES_SERVICE_HOST" in os.environ:
+                return "The checkpoint could not be uploaded either, and ends with this pod. Train again"
+            lasting = checkpoint
+    command = ["penchant", "export", address(lasting), "--out", address(folder.parent), "--name", folder.name]
+    return f"`{shlex.join(command)}` tries again"
+
+
+def _is_copy(version: Path, held: Path) -> bool:
+    storage = storage_of(held)
+    with suppress(FileNotFoundError):
+        return storage.read(version / MANIFEST) == storage.read(held / MANIFEST)
+    return False
 
 
 def _why_not_held(path: Path) -> str:
