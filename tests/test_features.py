@@ -125,3 +125,15 @@ def test_serving_transforms_features_as_training_did(trained):
 def test_bad_context_is_refused(trained, context, message):
     with pytest.raises(UserError, match=message):
         Model.load(trained["bundle"]).score("1", ["1"], context=context)
+
+
+@pytest.mark.parametrize("kind", ["categorical", "multi"])
+def test_a_new_feature_has_one_value_across_case_and_unicode_forms(kind):
+    column = Column.of(["free", "FREE", "caf\u00e9", "cafe\u0301"])
+    plan, sku = (fit_feature(name, kind, column, np.arange(4)) for name in ("plan", "sku_code"))
+    assert (len(plan.values), len(sku.values)) == (2, 4)
+    assert plan.bag("Free") == plan.bag("FREE") != plan.bag("other")
+    assert plan.bag("CAF\u00c9") == plan.bag("cafe\u0301") != plan.bag("other")
+    assert sku.bag("Free") == sku.bag("other")
+    released = Feature("plan", kind, ("FREE", "free"))
+    assert released.bag("FREE") != released.bag("free") != released.bag("Free")

@@ -19,7 +19,7 @@ from penchant.bundles.features import (
 from penchant.catalogue.vocabulary import RESERVED, Vocabulary
 from penchant.errors import UserError
 from penchant.files import LoadedTable, column_name, quoted
-from penchant.records.names import is_code
+from penchant.records.names import is_code, is_identifier
 from penchant_train.data.entities import Column, Entities
 
 KINDS = [kind for kind in get_args(FeatureKind) if kind != "linear"]
@@ -99,7 +99,9 @@ def read_entities(
     return Entities(Vocabulary(ids), attributes)
 
 
-def fit_feature(name: str, kind: str | None, column: Column, trained: np.ndarray) -> Feature:
+def fit_feature(
+    name: str, kind: str | None, column: Column, trained: np.ndarray, folds: bool = True
+) -> Feature:
     """trained: the column's rows that training will see. Any other value is unseen."""
     counts = np.bincount(column.codes[trained], minlength=len(column.values))
     seen = [(text, count) for text, count in zip(column.values, counts, strict=True) if text and count]
@@ -117,9 +119,11 @@ def fit_feature(name: str, kind: str | None, column: Column, trained: np.ndarray
         values, weights = zip(*amounts, strict=True)
         knots = np.quantile(values, np.linspace(0, 1, KNOTS), weights=weights, method="inverted_cdf")
         return Feature(name, "numeric", knots=tuple(np.unique(knots).tolist()))
-    if kind == "multi":
-        return Feature(name, "multi", tuple(sorted({part for text, _ in seen for part in parts(text)})))
-    return Feature(name, "categorical", tuple(sorted({text for text, _ in seen})))
+    texts = {part for text, _ in seen for part in (parts(text) if kind == "multi" else [text])}
+    blank = Feature(
+        name, "multi" if kind == "multi" else "categorical", folds=folds and not is_identifier(name)
+    )
+    return blank.with_values(sorted(texts))
 
 
 def _fit_vector(name: str, texts: Sequence[str], seen: Sequence[str]) -> Feature:

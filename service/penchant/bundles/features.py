@@ -3,8 +3,8 @@
 import math
 import re
 from bisect import bisect_right
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from penchant.errors import UserError
 from penchant.records.amounts import plain_number
+from penchant.records.names import folded
 
 BLANK = 0
 UNSEEN = 1
@@ -74,6 +75,7 @@ class Feature:
     knots: tuple[float, ...] = ()
     centre: tuple[float, ...] = ()  # the mean of the vectors in training,
     spread: float = 1.0  # and their usual distance from it
+    folds: bool = False  # whether a value is the same in any case and Unicode form
 
     @property
     def size(self) -> int:
@@ -81,7 +83,17 @@ class Feature:
 
     @cached_property
     def _rows(self) -> dict[str, int]:
-        return {value: row for row, value in enumerate(self.values, FIRST_VALUE)}
+        return {self._key(value): row for row, value in enumerate(self.values, FIRST_VALUE)}
+
+    def _key(self, text: str) -> str:
+        return folded(text) if self.folds else text
+
+    def with_values(self, texts: Iterable[str]) -> "Feature":
+        """Those that it lacks follow its own, each in its first spelling."""
+        spellings: dict[str, str] = {}
+        for text in (*self.values, *texts):
+            spellings.setdefault(self._key(text), text)
+        return replace(self, values=tuple(spellings.values()))
 
     @property
     def is_number(self) -> bool:
@@ -91,7 +103,7 @@ class Feature:
         """`$5.50` as the plain number that a file's column would have given training."""
         if self.kind == "vector":
             return spelling(value)  # a fraction of a list's memory
-        if not isinstance(value, str) or spelling(value) in self._rows:
+        if not isinstance(value, str) or self._key(spelling(value)) in self._rows:
             return value
         try:
             plain = spelling(plain_number(spelling(value)))
@@ -117,9 +129,9 @@ class Feature:
         if not text:
             return [(BLANK, 1.0)]
         if self.kind == "categorical":
-            return [(self._rows.get(text, UNSEEN), 1.0)]
+            return [(self._rows.get(self._key(text), UNSEEN), 1.0)]
         if self.kind == "multi":
-            values = parts(text)
+            values = parts(self._key(text))
             return [(self._rows.get(part, UNSEEN), 1 / len(values)) for part in values] or [(BLANK, 1.0)]
         if self.kind == "vector":
             weights = self._standardised(text)

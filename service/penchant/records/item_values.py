@@ -1,6 +1,7 @@
 """Features that a caller sends with a list of items, such as a search score or a bid for each."""
 
 from collections.abc import Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 from penchant.errors import UserError
@@ -29,6 +30,15 @@ def read_features(given: Mapping[str, Any], count: int, field: str = "features")
                 f"{field}.{name[:64]}: a value is a finite number, null, or up to {LONGEST_TEXT} characters"
             )
     return features
+
+
+def features_of(items: Sequence[str], features: Features, candidates: Sequence[str]) -> Features:
+    """The candidates' values, for other items: a repeated one takes its first, and a further one blanks."""
+    if not features or items == candidates:
+        return features
+    first = dict(zip(reversed(candidates), reversed(range(len(candidates))), strict=True))
+    places = list(map(first.get, items, repeat(-1)))
+    return {name: list(map([*values, None].__getitem__, places)) for name, values in features.items()}
 
 
 def _are_plain_numbers(values: Sequence[Any]) -> bool:

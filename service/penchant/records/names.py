@@ -16,6 +16,15 @@ def behavior_name(text: str) -> str:
     return text.replace("\u0130", "i").replace("\u03a3", "\u03c3").lower()
 
 
+def is_identifier(name: str) -> bool:
+    return name == "id" or name.endswith(("_id", "_ids", "code"))
+
+
+def folded(text: str) -> str:
+    """One text for a value in any case and Unicode form. An identifier's values are never folded."""
+    return unicodedata.normalize("NFC", unicodedata.normalize("NFD", text).casefold())
+
+
 def is_code(name: str) -> bool:
     """Whether a column's digits name things rather than measure them."""
-    return name in ("category", "id") or name.endswith(("_id", "_ids", "code"))
+    return name == "category" or is_identifier(name)
