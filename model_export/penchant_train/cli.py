@@ -9,6 +9,7 @@ import typer
 
 from penchant.cli import options
 from penchant_train.evaluation import cli as quality
+from penchant_train.evaluation.cli import Behaviors, Config, Device, Epochs, Items
 from penchant_train.models.kinds import KINDS
 
 if TYPE_CHECKING:
@@ -23,11 +24,7 @@ Name = Annotated[str | None, typer.Option(help="The model's name. Default: its k
 Events = Annotated[
     list[Path], typer.Option(metavar="FILE", help="The log: a file, a folder or a glob. Repeat it for more.")
 ]
-Items = Annotated[
-    list[Path] | None, typer.Option(metavar="FILE", help="item_id, category, title and other attributes.")
-]
 Ids = Annotated[Path | None, typer.Option(metavar="FILE", help="One id a line, in row order.")]
-Device = Annotated[Literal["auto", "cpu", "cuda"], typer.Option(help="Where to train.")]
 Force = Annotated[
     bool, typer.Option("--force", help="Publish without comparing it with the serving version.")
 ]
@@ -54,9 +51,7 @@ def train(
     items: Items = None,
     users: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="user_id and attributes.")] = None,
     name: Name = None,
-    behaviors: Annotated[
-        str | None, typer.Option(metavar="A,B", help="Keep only these. Default: all.")
-    ] = None,
+    behaviors: Behaviors = None,
     target: Annotated[
         str | None, typer.Option(metavar="BEHAVIOR", help="Predict this one, and read all. Default: any.")
     ] = None,
@@ -97,11 +92,9 @@ def train(
         float | None,
         typer.Option(metavar="SHARE", help="If the log kept only a share of its non-clicks, that share."),
     ] = None,
-    epochs: Annotated[int | None, typer.Option(help="At most. Default: by the log's size.")] = None,
+    epochs: Epochs = None,
     seed: Annotated[int | None, typer.Option(help="The same seed gives the same model. Default: 0.")] = None,
-    config: Annotated[
-        Path | None, typer.Option(metavar="RECIPE.toml", help="Settings. Flags override it.")
-    ] = None,
+    config: Config = None,
     device: Device = "auto",
 ) -> None:
     """Train a model on a log, validate it, and publish it unless it is worse than the serving one."""
@@ -109,17 +102,8 @@ def train(
     from penchant_train.models.recipe import read_choices
     from penchant_train.training import pipeline
 
-    sources = Sources(
-        events,
-        items,
-        users,
-        layout,
-        tuple(behavior.strip() for behavior in behaviors.split(",")) if behaviors else None,
-        context or (),
-        item_feature or (),
-        user_feature or (),
-        target,
-    )
+    features = context or (), item_feature or (), user_feature or ()
+    sources = Sources(events, items, users, layout, quality.listed(behaviors), *features, target)
     flags = {
         "history_length": history_length,
         "evolution": evolution,
@@ -130,8 +114,7 @@ def train(
         "epochs": epochs,
         "seed": seed,
     }
-    choices = read_choices(config) if config else {}
-    choices |= {setting: value for setting, value in flags.items() if value is not None}
+    choices = read_choices(config, **flags)
     _report(**pipeline.train(sources, model, out, name, device, start=start, force=force, **choices))
 
 

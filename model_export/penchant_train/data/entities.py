@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from penchant.catalogue.vocabulary import Vocabulary
+from penchant.catalogue.vocabulary import PADDING, UNKNOWN, Vocabulary
 
 
 @dataclass
@@ -21,6 +21,13 @@ class Column:
         codes = np.fromiter((code_of.setdefault(text, len(code_of)) for text in texts), np.int32, len(texts))
         return cls(list(code_of), codes)
 
+    def __getitem__(self, rows: np.ndarray) -> "Column":
+        return Column(self.values, self.codes[rows])
+
+    def __add__(self, later: "Column") -> "Column":
+        both = Column.of([*self.values, *later.values])
+        return both[np.r_[self.codes, later.codes + len(self.values)]]
+
 
 @dataclass
 class Entities:
@@ -32,3 +39,21 @@ class Entities:
     def attributes_at(self, row: int) -> dict[str, str]:
         texts = {name: column.values[column.codes[row]] for name, column in self.attributes.items()}
         return {name: text for name, text in texts.items() if text}
+
+    def rows_of(self, others: "Entities") -> np.ndarray:
+        """For each row of `others`, the same id's here."""
+        return np.r_[PADDING, UNKNOWN, self.vocabulary.rows(others.vocabulary.ids)].astype(np.int32)
+
+    def merged(self, others: "Entities", add: bool = True) -> "Entities":
+        """With its blanks filled from `others`, and those that it lacks added after its own rows."""
+        absent = [id_ for id_ in others.vocabulary.ids if add and self.vocabulary.row(id_) == UNKNOWN]
+        both = Entities(Vocabulary(self.vocabulary.ids + absent))
+        own, theirs = self.rows_of(both), others.rows_of(both)
+        for name in others.attributes | self.attributes:
+            first, second = self._texts(name)[own], others._texts(name)[theirs]
+            both.attributes[name] = Column.of(np.where(first == "", second, first).tolist())
+        return both
+
+    def _texts(self, name: str) -> np.ndarray:
+        column = self.attributes.get(name) or Column([""], np.zeros(self.vocabulary.size, np.int32))
+        return np.array(column.values, object)[column.codes]

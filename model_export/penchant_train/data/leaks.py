@@ -1,11 +1,11 @@
 """A column that predicts the label almost alone was most likely recorded after the click."""
 
 import numpy as np
-from sklearn.metrics import roc_auc_score
 
 from penchant.bundles.bundle import Card
 from penchant.errors import UserError
 from penchant_train.data.dataset import Dataset
+from penchant_train.evaluation.metrics import aucs_by_group
 
 LEAK_AUC = 0.95
 FEWEST_CLICKS = 20  # and non-clicks, to tell a leak from luck
@@ -14,7 +14,7 @@ FEWEST_CLICKS = 20  # and non-clicks, to tell a leak from luck
 def refuse_leaks(dataset: Dataset, card: Card, training: np.ndarray, held: np.ndarray) -> None:
     """Each feature scores the held rows by the click rate that its value had in training."""
     labels = dataset.clicked[held]
-    if not dataset.has_impressions or min(labels.sum(), (~labels).sum()) < FEWEST_CLICKS:
+    if min(labels.sum(), (~labels).sum()) < FEWEST_CLICKS:
         return
     for features, columns, rows in (
         (card.context_features, dataset.contexts, np.arange(len(dataset.user))),
@@ -32,7 +32,8 @@ def refuse_leaks(dataset: Dataset, card: Card, training: np.ndarray, held: np.nd
                 for weights in (dataset.clicked[training], None)
             )
             rates = (clicks + labels.mean()) / (shown + 1)
-            if (auc := roc_auc_score(labels, rates[groups[held]])) >= LEAK_AUC:
+            [auc] = aucs_by_group(np.zeros_like(held), labels, rates[groups[held]])
+            if auc >= LEAK_AUC:
                 raise UserError(
                     f"the column {feature.name} alone reaches an AUC of {auc:.3f} on held-out rows, so it is "
                     "likely known only after the click. Leave it out, or pass --allow-leak if it is not"

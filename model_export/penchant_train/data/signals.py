@@ -13,6 +13,7 @@ from penchant.signals.measure import faded
 from penchant.signals.replay import Pages, Stream, replay
 from penchant.system.hashing import keys_of
 from penchant_train.data.dataset import Dataset
+from penchant_train.data.labels import labels_of
 
 NEGATIVES, OWN_NEGATIVES = 8, 3  # for each click without impressions: from all items, and from the user's own
 QUIET = 0.25  # of the log's quietest traffic: below this, counters are unlike any that training saw
@@ -61,8 +62,7 @@ class SignalLog:
         )
         credits = log_credits(dataset, events)
         self._credits = credits._replace(rows=dataset.item[credits.rows].astype(np.int64))
-        base_rate = dataset.clicked[dataset.shown].mean() if dataset.has_impressions else 0
-        self.settings = SignalSettings(base_rate=base_rate, floors=self._floors().tolist())
+        self.settings = SignalSettings(base_rate=labels_of(dataset).base_rate, floors=self._floors().tolist())
 
     def _floors(self) -> np.ndarray:
         """[3, SPANS], from the overall sums just before each of 200 evenly spread rows."""

@@ -18,15 +18,12 @@ app = typer.Typer()
 Events = Annotated[
     list[Path], typer.Option(metavar="FILE", help="The log. With --test or --pairs, the past.")
 ]
-Test = Annotated[
-    Path | None,
-    typer.Option(metavar="FILE", help="The future, as events or impressions."),
-]
+Test = Annotated[Path | None, typer.Option(metavar="FILE", help="The future, as events or impressions.")]
 Pairs = Annotated[
     Path | None, typer.Option(metavar="FILE", help="The future as user_id, positive, negative.")
 ]
 Items = Annotated[
-    list[Path] | None, typer.Option(metavar="FILE", help="item_id, category and other attributes.")
+    list[Path] | None, typer.Option(metavar="FILE", help="item_id, category, title and other attributes.")
 ]
 Users = Annotated[
     int | None,
@@ -41,6 +38,14 @@ RankedUsers = Annotated[
     ),
 ]
 Features = Annotated[list[str] | None, typer.Option(metavar="COLUMN[:KIND]", help="As in `train`.")]
+Behaviors = Annotated[str | None, typer.Option(metavar="A,B", help="Keep only these. Default: all.")]
+Epochs = Annotated[int | None, typer.Option(help="At most. Default: by the log's size.")]
+Config = Annotated[Path | None, typer.Option(metavar="RECIPE.toml", help="Settings. Flags override it.")]
+Device = Annotated[Literal["auto", "cpu", "cuda"], typer.Option(help="Where to run the model.")]
+
+
+def listed(names: str | None) -> tuple[str, ...] | None:
+    return tuple(map(str.strip, names.split(","))) if names else None
 
 
 def say(line: str) -> None:
@@ -71,7 +76,7 @@ def evaluate(
     ranked_users: RankedUsers = None,
     seed: Annotated[int, typer.Option(min=0, help="For the sample, the negatives and the intervals.")] = 0,
     engine: Annotated[Literal["auto", "fused", "onnx"], typer.Option(help="As in `serve`.")] = "auto",
-    device: Annotated[Literal["auto", "cpu", "cuda"], typer.Option(help="As in `serve`.")] = "auto",
+    device: Device = "auto",
     json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:
     """Measure a model on later events than it trained on, beside simple baselines."""
@@ -102,18 +107,16 @@ def study(
     items: Items = None,
     test: Test = None,
     pairs: Pairs = None,
-    behaviors: Annotated[str | None, typer.Option(metavar="A,B", help="As in `train`.")] = None,
+    behaviors: Behaviors = None,
     context: Features = None,
     item_feature: Features = None,
     only: Annotated[
         list[StudyPart] | None, typer.Option(help="Work out this part alone. Repeat it for more.")
     ] = None,
     seeds: Annotated[int, typer.Option(min=1, help="How often to train each model.")] = 3,
-    epochs: Annotated[int | None, typer.Option(help="At most. Default: each model's own.")] = None,
-    config: Annotated[
-        Path | None, typer.Option(metavar="RECIPE.toml", help="Settings for every model.")
-    ] = None,
-    device: Annotated[Literal["auto", "cpu", "cuda"], typer.Option(help="Where to train.")] = "auto",
+    epochs: Epochs = None,
+    config: Config = None,
+    device: Device = "auto",
     users: Users = None,
     ranked_users: RankedUsers = None,
 ) -> None:
@@ -124,17 +127,10 @@ def study(
     from penchant_train.study.run_study import run_study
     from penchant_train.training.pipeline import torch_device
 
-    choices = (read_choices(config) if config else {}) | ({} if epochs is None else {"epochs": epochs})
+    choices = read_choices(config, epochs=epochs)
     recipe_for("dien", **choices)  # refuse a bad setting before the long work
     where = torch_device(device)
-    sources = Sources(
-        events,
-        items,
-        layout=layout,
-        behaviors=tuple(map(str.strip, behaviors.split(","))) if behaviors else None,
-        context=context or (),
-        item_features=item_feature or (),
-    )
+    sources = Sources(events, items, None, layout, listed(behaviors), context or (), item_feature or ())
     holdout = load_holdout(sources, test, pairs, say)
     report = run_study(holdout, out, only or (), seeds, where, choices, users, ranked_users, say)
     print("\n\n".join(f"# {section.title}\n\n{section.text()}" for section in report.sections))

@@ -1,6 +1,6 @@
 """A log in two parts: the past, which recommenders may learn from, and the future, which they predict."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,10 +10,11 @@ import numpy as np
 
 from penchant import files
 from penchant.bundles.steps import tie_ranks
-from penchant.catalogue.vocabulary import RESERVED, UNKNOWN, Vocabulary
+from penchant.catalogue.vocabulary import RESERVED, Vocabulary
 from penchant.errors import UserError
 from penchant_train.data.dataset import Dataset, Sources, load_dataset
 from penchant_train.data.entities import Column, Entities
+from penchant_train.data.labels import labels_of
 
 NEWEST_SHARE = 0.2  # of an impression log
 ROW_FIELDS = [each.name for each in fields(Dataset) if each.type is np.ndarray]
@@ -59,7 +60,7 @@ def load_holdout(
         if sources.users:
             later = replace(later, user_features=())
         return Holdout(*_joined(log, load_dataset(later, say)), f"the events in {test.name}", log)
-    if log.has_impressions:
+    if labels_of(log).are_rates:
         held = log.timestamp > np.quantile(log.timestamp, 1 - NEWEST_SHARE)
         description = f"the newest {NEWEST_SHARE:.0%} of the impressions"
     else:
@@ -101,7 +102,7 @@ def _as_events(pairs: Pairs, past: Dataset) -> Dataset:
         past,
         items=Entities(Vocabulary(positives.values)),
         users=Entities(Vocabulary(list(pairs))),
-        contexts={},
+        contexts=dict.fromkeys(past.contexts, Column.of([""] * count)),
         behavior=Column.of([past.target or ""] * count),
         **rows,
     )
@@ -109,45 +110,22 @@ def _as_events(pairs: Pairs, past: Dataset) -> Dataset:
 
 def _joined(past: Dataset, future: Dataset) -> tuple[Dataset, np.ndarray]:
     """One log of both, and which of its rows are the future's. An event that both hold counts once."""
-    items, item_rows = _merged(past.items, future.items)
-    users, user_rows = _merged(past.users, future.users)
+    items, users = past.items.merged(future.items), past.users.merged(future.users)
     later = {name: getattr(future, name) for name in ROW_FIELDS}
-    later |= {"item": item_rows[future.item], "user": user_rows[future.user]}
+    later |= {
+        "item": items.rows_of(future.items)[future.item],
+        "user": users.rows_of(future.users)[future.user],
+    }
     rows = {name: np.r_[getattr(past, name), later[name]] for name in ROW_FIELDS}
-    behavior = _appended(past.behavior, future.behavior)
+    behavior = past.behavior + future.behavior
     ties = np.r_[[0] * RESERVED, tie_ranks(items.vocabulary.ids)][rows["item"]]
     event = behavior.codes, rows["item"], ties, rows["timestamp"], rows["user"]
     order = np.lexsort((~rows["acted"], *event))
     rows = {name: column[order] for name, column in rows.items()}
     rows["again"] = rows["acted"] & np.all([np.diff(key[order], prepend=-1) == 0 for key in event], axis=0)
-    log = replace(
-        past,
-        items=items,
-        users=users,
-        contexts=_taken(_all_appended(past.contexts, future.contexts, len(future.item)), order),
-        behavior=Column(behavior.values, behavior.codes[order]),
-        **rows,
-    )
+    contexts = {name: (column + future.contexts[name])[order] for name, column in past.contexts.items()}
+    log = replace(past, items=items, users=users, contexts=contexts, behavior=behavior[order], **rows)
     return log, order >= len(past.item)
-
-
-def _merged(known: Entities, others: Entities) -> tuple[Entities, np.ndarray]:
-    """`known` and then those that it lacks, and the row there for each row of `others`."""
-    ids = others.vocabulary.ids
-    new = np.flatnonzero(known.vocabulary.rows(ids) == UNKNOWN)
-    vocabulary = Vocabulary([*known.vocabulary.ids, *(ids[at] for at in new.tolist())])
-    attributes = _all_appended(known.attributes, _taken(others.attributes, new + RESERVED), len(new))
-    return Entities(vocabulary, attributes), np.r_[[0] * RESERVED, vocabulary.rows(ids)].astype(np.int32)
-
-
-def _all_appended(first: Mapping[str, Column], second: Mapping[str, Column], count: int) -> dict[str, Column]:
-    blank = Column([""], np.zeros(count, np.int32))
-    return {name: _appended(column, second.get(name, blank)) for name, column in first.items()}
-
-
-def _appended(first: Column, second: Column) -> Column:
-    values = Column.of([*first.values, *second.values])
-    return Column(values.values, values.codes[np.r_[first.codes, second.codes + len(first.values)]])
 
 
 def _part(log: Dataset, rows: np.ndarray) -> Dataset:
@@ -161,11 +139,11 @@ def _part(log: Dataset, rows: np.ndarray) -> Dataset:
         log,
         items=Entities(Vocabulary(ids), _taken(log.items.attributes, order)),
         contexts=_taken(log.contexts, rows),
-        behavior=Column(log.behavior.values, log.behavior.codes[rows]),
+        behavior=log.behavior[rows],
         item=np.argsort(order).astype(log.item.dtype)[log.item[rows]],
         **{name: getattr(log, name)[rows] for name in ROW_FIELDS if name != "item"},
     )
 
 
 def _taken(columns: dict[str, Column], rows: np.ndarray) -> dict[str, Column]:
-    return {name: Column(column.values, column.codes[rows]) for name, column in columns.items()}
+    return {name: column[rows] for name, column in columns.items()}

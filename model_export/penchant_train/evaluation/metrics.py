@@ -3,7 +3,7 @@
 Weights of 1 give the figure itself, 0 and 1 a group's, and resampled counts its bootstrap interval.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -92,7 +92,7 @@ def resampled(metrics: Metrics, users: int, seed: int = 0) -> list[Figures]:
     ]
 
 
-def interval(draws: Sequence[float]) -> tuple[float, float]:
+def interval(draws: Iterable[float]) -> tuple[float, float]:
     """The middle 95% of those that are numbers."""
     low, high = np.quantile([draw for draw in draws if not np.isnan(draw)] or np.nan, [0.025, 0.975]).tolist()
     return low, high

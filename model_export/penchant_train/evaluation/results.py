@@ -29,6 +29,10 @@ class Estimate:
         bounds = f" ({self.low:.4f}-{self.high:.4f})" if with_interval else ""
         return "-" if math.isnan(self.value) else f"{self.value:.4f}{bounds}"
 
+    @property
+    def is_clear(self) -> bool:
+        return self.low > 0 or self.high < 0
+
     def as_gap(self) -> str:
         return f"{self.value:+.4f} ({self.low:+.4f} to {self.high:+.4f})"
 

@@ -18,6 +18,7 @@ from pydantic import (
 
 from penchant.errors import UserError
 from penchant_train.data.dataset import Dataset
+from penchant_train.data.labels import labels_of
 from penchant_train.models.kinds import KINDS, WITHOUT_AUXILIARY, ModelKind, kind_named
 
 FEW_NEIGHBOURS = 90  # of an item: for each of its events, the 20 or fewer before it in the history
@@ -109,8 +110,9 @@ def recipe_for_log(kind: str, dataset: Dataset, **choices: Any) -> Recipe:
     """The kind's defaults, fitted to the log's size and its labels."""
     traits, usual = kind_named(kind), recipe_for(kind)
     events, items = int(dataset.is_target.sum()), np.count_nonzero(np.bincount(dataset.item))
+    are_rates = labels_of(dataset).are_rates
     # Where events come in baskets, a history of the usual length would hold only a basket or two.
-    baskets = 1 if dataset.has_impressions else max(1, round(dataset.basket_size() / 2))
+    baskets = 1 if are_rates else max(1, round(dataset.basket_size() / 2))
     history_length = min(usual.history_length * baskets, LONGEST_FITTED_HISTORY)
     longer = history_length / usual.history_length  # longer windows need larger batches, and fewer of them
     batch_size = min(max(events // 320, 128) * round(longer**0.5), 2048)
@@ -133,7 +135,7 @@ def recipe_for_log(kind: str, dataset: Dataset, **choices: Any) -> Recipe:
     }
     if sparse:
         fitted |= traits.on_sparse_logs
-    ranks_lists = not dataset.has_impressions and choices.get("popularity_prior", True)
+    ranks_lists = not are_rates and choices.get("popularity_prior", True)
     if sparsity > 0.9 and ranks_lists and LARGE_CATALOGUE[0] <= items <= LARGE_CATALOGUE[1]:
         fitted |= traits.on_very_sparse_catalogues
     if dataset.kinds["user"]:
@@ -141,7 +143,7 @@ def recipe_for_log(kind: str, dataset: Dataset, **choices: Any) -> Recipe:
             raise UserError("--user-feature needs a user_width above 0")
         if not usual.user_width:
             fitted |= {"user_width": 16, "user_ids": False}
-    if dataset.has_impressions:
+    if are_rates:
         fitted |= {"click_weight": 1.0, "auxiliary_weight": 0.0, "epochs": min(fitted["epochs"], 4)}
         fitted["learning_rate"] = traits.defaults.get("learning_rate", 1e-2)
         # An id's vector would soon fit its few labels' noise, and take up what its features should learn.
@@ -155,17 +157,18 @@ def recipe_for_log(kind: str, dataset: Dataset, **choices: Any) -> Recipe:
             "auxiliary_negatives": 512,
             "auxiliary_rivals": 30,
         }
-    if not dataset.has_impressions:  # validation can stall while the rate is high, and gain once it falls
+    if not are_rates:  # validation can stall while the rate is high, and gain once it falls
         fitted["patience"] = max(recipe.patience, recipe.epochs * 2 // 3)
     return recipe_for(kind, **fitted | choices)
 
 
-def read_choices(path: Path) -> dict[str, Any]:
+def read_choices(path: Path | None, **flags: Any) -> dict[str, Any]:
+    """The file's settings, and over them the flags that were given."""
     try:
-        choices = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        choices = tomllib.loads(path.read_text(encoding="utf-8-sig")) if path else {}
     except (OSError, ValueError) as error:
         raise UserError(f"cannot read the recipe {path} as TOML: {error}") from error
     settings = [name for name in Recipe.model_fields if name != "kind"]
     if unknown := [name for name in choices if name not in settings]:
         raise UserError(f"{path}: there is no setting {unknown[0]!r}. There are: {', '.join(settings)}")
-    return choices
+    return choices | {setting: value for setting, value in flags.items() if value is not None}

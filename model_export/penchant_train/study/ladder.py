@@ -78,7 +78,7 @@ def conclusion(standings: Standings, spent: Mapping[str, costs.Expense]) -> str:
     ]
     if best != PLAIN:
         verdict = "is clear" if gain.is_clear else "may be chance"
-        sentences.append(f"Its gain over the plain GRU is {gain}, which {verdict}.")
+        sentences.append(f"Its gain over the plain GRU is {gain.as_gap()}, which {verdict}.")
     level = [rung for rung in spent if not standings.gap(rung, best).is_clear]
     quickest = min(level, key=lambda rung: spent[rung].serving)
     if quickest != best:

@@ -44,10 +44,9 @@ def section(runs: Runs) -> Section:
 def _conclusion(task: str, standings: Standings) -> str:
     model, baseline = standings.best(list(KINDS)), standings.best(list(CLASSIC))
     gap = standings.gap(model, baseline)
-    verdict = "cannot be told from" if not gap.is_clear else "beats" if gap.value > 0 else "loses to"
     return (
         f"At {task} the best model is {model}, with {standings.main} {standings.figure(model):.4f}. "
-        f"It {verdict} the best baseline, {baseline}: the gap is {gap}."
+        f"It {gap.relation} the best baseline, {baseline}: the gap is {gap.as_gap()}."
     )
 
 

@@ -1,25 +1,13 @@
 """Contenders' figures as means over their seeds, with intervals, and the gaps between them."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from penchant.reports.report import Row
+from penchant_train.evaluation.metrics import interval
+from penchant_train.evaluation.results import Estimate
 from penchant_train.study.runs import Measurement
-
-
-class Gap(NamedTuple):
-    value: float
-    low: float
-    high: float
-
-    @property
-    def is_clear(self) -> bool:
-        return self.low > 0 or self.high < 0
-
-    def __str__(self) -> str:
-        return f"{self.value:+.4f} ({self.low:+.4f} to {self.high:+.4f})"
 
 
 class Standings:
@@ -42,12 +30,14 @@ class Standings:
     def figure(self, name: str) -> float:
         return self.means[name][self.main]
 
-    def gap(self, name: str, other: str) -> Gap:
+    def gap(self, name: str, other: str) -> Estimate:
         """Both are judged on the same users, so its interval is narrower than their own suggest."""
-        return Gap(self.figure(name) - self.figure(other), *_interval(self._draws[name] - self._draws[other]))
+        return Estimate(
+            self.figure(name) - self.figure(other), *interval(self._draws[name] - self._draws[other])
+        )
 
     def row(self, name: str, figures: Sequence[str] | None = None) -> Row:
-        low, high = _interval(self._draws[name])
+        low, high = interval(self._draws[name])
         others = {figure: self.means[name].get(figure) for figure in figures or self.means[name]}
         return {"model": name, self.main: self.figure(name), "95% interval": f"{low:.4f}-{high:.4f}"} | others
 
@@ -61,7 +51,3 @@ class Standings:
 def _with_resampled_seeds(measurements: Sequence[Measurement], random: np.random.Generator) -> np.ndarray:
     draws = np.array([one.draws for one in measurements])  # [seeds, resamples]
     return np.take_along_axis(draws, random.integers(len(draws), size=draws.shape), 0).mean(0)
-
-
-def _interval(draws: np.ndarray) -> list[float]:
-    return np.quantile(draws[~np.isnan(draws)].tolist() or np.nan, [0.025, 0.975]).tolist()

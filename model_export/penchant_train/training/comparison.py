@@ -9,6 +9,7 @@ from penchant.bundles.bundle import HeadToHead
 from penchant.scoring.model import Model
 from penchant.signals.units import is_repeat
 from penchant_train.data.dataset import Dataset
+from penchant_train.data.labels import labels_of
 from penchant_train.data.negatives import Negatives
 from penchant_train.data.signals import SignalLog
 from penchant_train.data.splitting import some_pages
@@ -34,14 +35,12 @@ def review(serving: Serving, scorer: Scorer, validation: Validation, signals: Si
     later = held[dataset.timestamp[held] > old.trained_on[1]] if old.trained_on else held[:0]
     comparison = _compare(serving, scorer, validation, signals, later) if can_judge(dataset, later) else None
     clicks = dataset.clicked[held].sum()
-    others = len(held) - clicks if dataset.has_impressions else math.inf
-    error = math.sqrt((1 / clicks + 1 / others) / 12)  # of an AUC near chance
+    error = math.sqrt((1 / clicks + 1 / validation.labels.negatives_for(held)) / 12)  # of an AUC near chance
     card.verdict = verdict_for(list(shortfalls(card, old, comparison, error)), serving.version, comparison)
 
 
 def can_judge(dataset: Dataset, rows: np.ndarray) -> bool:
-    clicks = dataset.clicked[rows].sum()
-    fewer = min(clicks, len(rows) - clicks) if dataset.has_impressions else clicks
+    fewer = min(dataset.clicked[rows].sum(), labels_of(dataset).negatives_for(rows))
     return bool(fewer >= FEWEST_CLICKS and len(np.unique(dataset.user[rows])) >= FEWEST_USERS)
 
 
@@ -49,19 +48,14 @@ def _compare(
     serving: Serving, scorer: Scorer, validation: Validation, signals: SignalLog | None, rows: np.ndarray
 ) -> HeadToHead | None:
     dataset, random = validation.dataset, np.random.default_rng(0)
-    a_page = len(rows) / (dataset.pages(rows)[-1] + 1) if dataset.has_impressions else 1
+    are_rates = validation.labels.are_rates
+    a_page = len(rows) / (dataset.pages(rows)[-1] + 1) if are_rates else 1
     rows = some_pages(dataset, rows, min(round(MOST_PAGES * a_page), MOST_ROWS), random)
-    candidates = dataset.item[rows, None].astype(np.int64)
-    if not dataset.has_impressions:
-        clicks = np.bincount(dataset.history, minlength=dataset.items.vocabulary.size)
-        drawn = (
-            Negatives(dataset, each).for_each(rows, NEGATIVES, random)[0]
-            for each in (clicks, np.sign(clicks))
-        )
-        candidates = np.hstack([candidates, *drawn])
-    labels = dataset.clicked[rows, None] & (np.arange(candidates.shape[1]) == 0)
+    clicks = np.bincount(dataset.history, minlength=dataset.items.vocabulary.size)
+    sources = [Negatives(dataset, weights) for weights in (clicks, np.sign(clicks))]
+    candidates, labels = validation.labels.candidates(rows, sources, NEGATIVES, random)
     users = np.unique(dataset.user[rows], return_inverse=True)[1].repeat(candidates.shape[1])
-    figure, count = "AUC" if dataset.has_impressions else "per-user AUC", users.max() + 1
+    figure, count = "AUC" if are_rates else "per-user AUC", users.max() + 1
 
     def aucs(scores: np.ndarray) -> np.ndarray:
         """On all users, and then on resamples of them, which are the same for both models."""

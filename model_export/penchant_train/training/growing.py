@@ -1,7 +1,7 @@
 """A trained model with room for a later log's items, users and values. It scores as it did."""
 
-from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,45 +10,22 @@ from scipy import sparse
 from penchant.bundles.bundle import Card
 from penchant.bundles.features import UNSEEN, Feature
 from penchant.bundles.steps import NOT_GIVEN
-from penchant.catalogue.vocabulary import PADDING, RESERVED, UNKNOWN, Vocabulary
+from penchant.catalogue.vocabulary import RESERVED, UNKNOWN
 from penchant.scoring.similarity import Neighbours
 from penchant_train.data.columns import fit_feature
 from penchant_train.data.dataset import Dataset
-from penchant_train.data.entities import Column, Entities
+from penchant_train.data.entities import Column
 from penchant_train.models.embedding import EntityEmbedding, FeatureEmbedding
 from penchant_train.models.recipe import Recipe
 from penchant_train.models.scorer import Scorer
-from penchant_train.training.trainer import MOST_BEHAVIORS
+from penchant_train.training.trainer import MOST_BEHAVIORS, feature_columns
 
 
 def with_earlier_entities(dataset: Dataset, old: Scorer, keep_users: bool) -> Dataset:
     """Those that the log no longer mentions come after its own, so that its rows stay as they are."""
     return replace(
-        dataset,
-        items=_merged(dataset.items, old.items, True),
-        users=_merged(dataset.users, old.users, keep_users),
+        dataset, items=dataset.items.merged(old.items), users=dataset.users.merged(old.users, keep_users)
     )
-
-
-def _merged(new: Entities, old: Entities, keep_absent: bool) -> Entities:
-    absent = [id_ for id_ in old.vocabulary.ids if keep_absent and new.vocabulary.row(id_) == UNKNOWN]
-    vocabulary = Vocabulary(new.vocabulary.ids + absent)
-    own, earlier = _rows_in(new.vocabulary, vocabulary), _rows_in(old.vocabulary, vocabulary)
-    attributes = {}
-    for name in old.attributes | new.attributes:
-        now, before = _texts(new, name)[own], _texts(old, name)[earlier]
-        attributes[name] = Column.of(np.where(now == "", before, now).tolist())
-    return Entities(vocabulary, attributes)
-
-
-def _texts(entities: Entities, name: str) -> np.ndarray:
-    column = entities.attributes.get(name) or Column([""], np.zeros(entities.vocabulary.size, np.int32))
-    return np.array(column.values, object)[column.codes]
-
-
-def _rows_in(source: Vocabulary, vocabulary: Vocabulary) -> np.ndarray:
-    """For each row of `vocabulary`, the same id's in `source`."""
-    return np.r_[PADDING, UNKNOWN, source.rows(vocabulary.ids)]
 
 
 @torch.no_grad()
@@ -56,10 +33,7 @@ def grown(old: Scorer, dataset: Dataset, recipe: Recipe) -> Scorer:
     """A new id starts as the unknown one, and a new value or behaviour as an unseen one."""
     card = _grown_card(old.card, dataset)
     scorer, weights = Scorer(recipe, card, dataset.items, dataset.users), old.state_dict()
-    items, users = (
-        _rows_in(old.items.vocabulary, dataset.items.vocabulary),
-        _rows_in(old.users.vocabulary, dataset.users.vocabulary),
-    )
+    items, users = old.items.rows_of(dataset.items), old.users.rows_of(dataset.users)
     weights["prior"] = old.prior[items]
     for name, module in scorer.named_modules():
         if isinstance(module, EntityEmbedding):
@@ -83,24 +57,15 @@ def _extended(table: torch.Tensor, like: torch.Tensor, axis: int, filler: int) -
 
 
 def _grown_card(old: Card, dataset: Dataset) -> Card:
-    def features(
-        known: tuple[Feature, ...], columns: Mapping[str, Column], rows: np.ndarray
-    ) -> tuple[Feature, ...]:
-        return tuple(_with_new_values(feature, columns[feature.name], rows) for feature in known)
-
     behaviors = old.step_behaviors
     if behaviors:
         behaviors = tuple(dict.fromkeys([*behaviors, *filter(None, dataset.behavior.values)]))[
             :MOST_BEHAVIORS
         ]
-    changes = {
-        "item_features": features(old.item_features, dataset.items.attributes, np.unique(dataset.item)),
-        "user_features": features(old.user_features, dataset.users.attributes, np.unique(dataset.user)),
-        "context_features": features(
-            old.context_features, dataset.contexts, np.flatnonzero(dataset.is_target)
-        ),
-        "step_behaviors": behaviors,
-    }
+    changes: dict[str, Any] = {"step_behaviors": behaviors}
+    for what, (columns, rows) in feature_columns(dataset).items():
+        known = getattr(old, f"{what}_features")
+        changes[f"{what}_features"] = tuple(_with_new_values(one, columns[one.name], rows) for one in known)
     return old.model_copy(update=changes, deep=True)
 
 
@@ -118,7 +83,7 @@ def with_earlier_neighbours(new: Scorer, old: Scorer, share: float) -> Neighbour
     size, most = new.neighbours.rows.shape
     both = sparse.csr_array((size, size))
     for source, (rows, strengths), weight in ((new, new.neighbours, share), (old, old.neighbours, 1 - share)):
-        moved, listed = _rows_in(new.items.vocabulary, source.items.vocabulary), strengths > 0
+        moved, listed = new.items.rows_of(source.items), strengths > 0
         places = moved[listed.nonzero()[0]], moved[rows[listed]]
         both += sparse.csr_array((weight * strengths[listed].astype(float), places), (size, size))
     found = Neighbours(*map(np.zeros_like, new.neighbours))

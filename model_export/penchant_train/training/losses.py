@@ -10,6 +10,7 @@ from torch.nn import functional
 from penchant.bundles.steps import NOT_GIVEN, behavior_codes
 from penchant_train.data.batches import MOST_READERS, Batch
 from penchant_train.data.dataset import Dataset
+from penchant_train.data.labels import labels_of
 from penchant_train.data.negatives import Negatives
 from penchant_train.models.attention import MASKED
 from penchant_train.models.embedding import bags_of
@@ -29,9 +30,8 @@ class Objective:
         self.clicks_by_item = np.bincount(dataset.item[clicks], minlength=dataset.items.vocabulary.size)
         self.negatives = Negatives(dataset, self.clicks_by_item)
         self._contexts = bags_of(scorer.card.context_features, dataset.contexts)
-        rate = dataset.clicked[dataset.shown].mean() if dataset.has_impressions else 0.5
-        #: where the logits start, so that no epoch is spent on learning the base rate
-        self.shift = float(np.log(rate / (1 - rate)))
+        self.labels = labels_of(dataset)
+        self.shift = self.labels.shift
         self._step_codes = None
         if (behaviors := scorer.card.step_behaviors) is not None:
             codes = behavior_codes(dataset.behavior.values, behaviors).astype(np.int16)
@@ -98,18 +98,14 @@ class ClickTerm:
         self._objective = objective
         dataset, recipe = objective.dataset, objective.recipe
         self._readers = np.argsort(np.where(batch.live, random.random(batch.live.shape), 2), axis=1)
-        if not dataset.has_impressions:
+        if not objective.labels.are_rates:
             self._readers = self._readers[:, : recipe.click_targets]
         targets, live = (np.take_along_axis(array, self._readers, 1) for array in (batch.targets, batch.live))
-        candidates, self._labels = dataset.item[targets][..., None], dataset.clicked[targets][..., None]
-        if not dataset.has_impressions:
-            negatives, legal = objective.negatives.for_each(targets, recipe.click_negatives, random)
-            candidates = np.concatenate([candidates, negatives], 2)
-            self._labels, live = (
-                np.concatenate([self._labels, np.zeros_like(negatives, bool)], 2),
-                live & legal,
-            )
-        self._counted = np.broadcast_to(live[..., None], candidates.shape).copy()
+        candidates, self._labels = objective.labels.candidates(
+            targets, [objective.negatives], recipe.click_negatives, random
+        )
+        legal = (candidates[..., 1:] != candidates[..., :1]).all(2)  # or no other item existed yet
+        self._counted = (live & legal)[..., None].repeat(candidates.shape[2], 2)
         self._positions = dataset.position[targets][..., None]
         self.rows = [candidates]
 

@@ -18,6 +18,7 @@ from penchant.bundles.repository.storage import storage_of
 from penchant.errors import Unavailable, UserError
 from penchant.system.cpus import available_cpus
 from penchant_train.data.dataset import Dataset, Sources, load_dataset
+from penchant_train.data.labels import labels_of
 from penchant_train.data.neighbours import neighbours_in
 from penchant_train.export.gate import serving_version
 from penchant_train.export.publishing import export
@@ -30,10 +31,6 @@ log = logging.getLogger(__name__)
 
 EVENTS_WORTH_THREADS = 2_000_000  # smaller logs train in batches too small to share between cores
 COMMON_REPEATS = 0.1  # of the events
-MEANING = {
-    True: "Scores are click rates, calibrated on the newest impressions.",
-    False: "The log has no non-clicks, so negatives were drawn: scores rank items, and are not click rates.",
-}
 
 
 def train(
@@ -70,8 +67,8 @@ def train(
     with progress_on_stderr(f"Training {kind}") as observer:
         dataset = load_dataset(sources, observer.say)
         configure_torch(dataset)
-        if old and dataset.has_impressions == (old.card.labels == "impressions"):
-            scorer = WarmStart(old, dataset, recipe, device).fit(observer, review)
+        if old and labels_of(dataset).name == old.card.labels:
+            scorer = WarmStart(old, dataset, recipe, device, observer).fit(review)
         else:
             if old:
                 observer.say("This log has another kind of labels, so training starts afresh.")
@@ -97,18 +94,14 @@ def train(
 
 def _conclusions(metrics: Mapping[str, float], dataset: Dataset) -> Iterator[str]:
     # The pooled AUC also rewards telling keen users from idle ones, which puts no page in a better order.
-    name = "page_auc" if "page_auc" in metrics else "auc"
-    if not dataset.has_impressions:
-        measure, counter = "against drawn items", "recent popularity or the user's own repeats"
-    else:
-        measure = "within a page" if name == "page_auc" else "over all impressions"
-        counter = "each item's recent click rate"
+    labels = labels_of(dataset)
+    name, measure = ("page_auc", "within a page") if "page_auc" in metrics else ("auc", labels.auc_words)
     line = f"On held-out rows, the AUC {measure} is {metrics[name]:.3f}, where chance gives 0.5."
     if (baseline := metrics.get(f"baseline_{name}")) is not None:
-        line += f" Ranking by {counter} alone gives {baseline:.3f}"
+        line += f" Ranking by {labels.baseline_words} alone gives {baseline:.3f}"
         line += "." if metrics[name] > baseline else ", so the model does no better than a counter."
     yield line
-    yield MEANING[dataset.has_impressions]
+    yield labels.meaning
     if (repeats := dataset.share_of_repeats()) > COMMON_REPEATS:
         yield (
             f"{repeats:.0%} of the events are on an item that the user had before. "

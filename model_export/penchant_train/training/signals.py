@@ -23,12 +23,6 @@ SCHEDULES = (3, Rates(4e-3, 2e-3, 4e-3, decay=0.1)), (6, Rates(8e-3, 1e-3, 8e-3,
 LEAST_STEPS, MOST_STEPS = 300, 6000
 LASTING_ITEMS = 0.8  # ids are learned only if this share of the later rows is of items that training saw
 BATCH_ROWS = 512
-# By whether the log has impressions: the targets that train and that validate, and the counters to beat.
-MOST_TARGETS = {True: (1_000_000, 200_000), False: (50_000, 8_000)}
-BASELINES = {
-    True: ("item_rate_15m", "item_rate_2h", "item_rate_1d", "item_rate_14d"),
-    False: ("item_share_2h", "item_share_1d", "item_share_14d", "pair_events_30d"),
-}
 DAILY_SWING = 0.08  # in log-odds. The newest hours may differ this much from the rest, and it does not last
 PARTIAL_SHARE = 0.2  # of the targets, which are seen with signals stale or missing
 
@@ -41,9 +35,9 @@ class SignalFit:
     def __init__(self, objective: Objective, log: SignalLog, training: np.ndarray, held: np.ndarray) -> None:
         self._scorer, self._dataset, self._shift = objective.scorer, objective.dataset, objective.shift
         scorer, dataset = self._scorer, self._dataset
-        self._tensor = objective.tensor
+        self.log, self._labels, self._tensor = log, objective.labels, objective.tensor
         self._random = np.random.default_rng([scorer.recipe.seed, 1 << 20])
-        most_training, most_held = MOST_TARGETS[dataset.has_impressions]
+        most_training, most_held = self._labels.most_signal_targets
         training = some_pages(dataset, training, most_training, self._random)
         held = some_pages(dataset, held, most_held, self._random)
         against_popularity = not scorer.card.popularity_prior
@@ -51,14 +45,14 @@ class SignalFit:
         self._sample = log.sample(targets, objective.clicks_by_item, against_popularity, self._random)
         self._training, self._held = targets.searchsorted(training), targets.searchsorted(held)
         lasting = np.isin(dataset.item[held], dataset.item[training]).mean() >= LASTING_ITEMS
-        self._learns_ids = lasting and dataset.has_impressions  # otherwise an id repeats the popularity prior
+        self._learns_ids = lasting and self._labels.are_rates  # otherwise an id repeats the popularity prior
         self._schedule = self.schedules[0]
         self._contexts = bags_of(scorer.card.context_features, dataset.contexts)
 
     def validate(self, validation: Validation) -> dict[str, float]:
         """Learn from the training rows, set the blends on the held ones, and return the figures there."""
-        sample, held, has_impressions = self._sample, self._held, self._dataset.has_impressions
-        schedules = self.schedules if has_impressions else self.schedules[:1]
+        sample, held, are_rates = self._sample, self._held, self._labels.are_rates
+        schedules = self.schedules if are_rates else self.schedules[:1]
         models = {schedule: self._trained(self._training, *schedule) for schedule in schedules}
         self._schedule = min(schedules, key=lambda schedule: self._held_loss(models[schedule]))
         model = self._scorer.signals = models[self._schedule]
@@ -72,28 +66,30 @@ class SignalFit:
             offsets = offsets + places - places.mean()
         for name, logits, repeats, rows in self._cases(model):
             # With no live popularity, only the prior orders a stranger's list, so it keeps its full share.
-            tied = name == "stale"
-            parts = np.stack([logits, sequence + prior, 0 * prior] if tied else [logits, sequence, prior], 2)
+            shares_prior = name == "stale"
+            parts = np.stack(
+                [logits, sequence + prior, 0 * prior] if shares_prior else [logits, sequence, prior], 2
+            )
             new, repeat = fit_blend(parts[rows], repeats[rows], labels[rows], offsets[rows], self._shift)
-            if tied:
+            if shares_prior:
                 new, repeat = new._replace(prior=new.sequence), repeat._replace(prior=repeat.sequence)
             blend.rows[name] = new, repeat
         blend.rows["no_store"] = blend.rows["stale"]
-        if has_impressions:
+        if are_rates:
             self._fit_no_store(validation)
         own, repeats = self._predict(model, held, sample.complete), is_repeat(sample.complete[held])
 
         drawn = slice(1 + NEGATIVES)  # the user's own items are harder negatives than the figures are for
 
         def figures(logits: np.ndarray) -> dict[str, float]:
-            return validation.figures(targets, logits[:, drawn], labels[:, drawn])
+            return self._labels.figures(targets, logits[:, drawn], labels[:, drawn])
 
         def aucs(prefix: str, logits: np.ndarray) -> dict[str, float]:
             return {f"{prefix}_{name}": value for name, value in figures(logits).items() if "auc" in name}
 
         blended = figures(blend(sequence, prior, own, repeats))
-        signals = np.nan_to_num(sample.complete[held], nan=0 if has_impressions else -30)
-        counters = [aucs("baseline", signals[..., NAMES.index(name)]) for name in BASELINES[has_impressions]]
+        signals = np.nan_to_num(sample.complete[held], nan=0 if are_rates else -30)
+        counters = [aucs("baseline", signals[..., NAMES.index(name)]) for name in self._labels.baselines]
         baseline = max(counters, key=lambda found: sum(found.values()))
         return blended | aucs("signals", own) | aucs("sequence", sequence + prior) | baseline
 
@@ -102,20 +98,20 @@ class SignalFit:
         sample, held, blend = self._sample, self._held, self._scorer.card.blend
         everything = np.arange(len(sample.targets))
         model = self._scorer.signals = self._trained(everything, *self._schedule)
-        if not self._dataset.has_impressions:
+        if not self._labels.are_rates:
             return
         parts = validation.parts(sample.targets[held], sample.candidates[held])
         recent, overall = (
             shift_for(sample.labels[rows].mean(), self._predict(model, rows, sample.complete))
             for rows in (held, everything)
         )
-        passing = float(np.clip(recent - overall, -DAILY_SWING, DAILY_SWING))
+        swing = float(np.clip(recent - overall, -DAILY_SWING, DAILY_SWING))
         self._fit_no_store(validation, blend.rows["no_store"][0].sequence)
         for name, logits, repeats, rows in self._cases(model):
             labels = sample.labels[held][rows]
             if labels.any() and not labels.all():
                 blended = blend(*parts, logits, repeats, {name: 1})
-                blend.shift(shift_for(labels.mean(), blended[rows]) - passing, only=name)
+                blend.shift(shift_for(labels.mean(), blended[rows]) - swing, only=name)
 
     def _fit_no_store(self, validation: Validation, slope: float | None = None) -> None:
         """The sequence model alone. The signals left are counts that grow with time, and inflate scores."""

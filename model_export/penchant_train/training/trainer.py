@@ -19,9 +19,10 @@ from penchant.signals import EVENT_WINDOW, IMPRESSION_WINDOW
 from penchant_train.data.batches import training_batches
 from penchant_train.data.columns import fit_feature
 from penchant_train.data.dataset import Dataset
+from penchant_train.data.entities import Column
+from penchant_train.data.labels import labels_of
 from penchant_train.data.leaks import refuse_leaks
 from penchant_train.data.signals import SignalLog
-from penchant_train.data.splitting import split
 from penchant_train.models.kinds import KINDS
 from penchant_train.models.recipe import Recipe, recipe_for
 from penchant_train.models.scorer import Scorer, load_tensors, save_tensors
@@ -31,9 +32,8 @@ from penchant_train.training.signals import SignalFit
 from penchant_train.training.validation import Validation
 
 MOST_BEHAVIORS = 64
-TAKE_IN_PACE = 0.3
+FINE_TUNING_PACE = 0.3
 FULL_EFFORT_SHARE = 0.1  # of the rows: fewer newest ones are taken in more gently
-AUC_NOISE = 0.004  # the standard error over a few thousand users
 
 
 @dataclass(frozen=True)
@@ -56,97 +56,130 @@ def fit(
     resume: Path | None = None,
     review: Review | None = None,
 ) -> Scorer:
-    """Train, keep the best epoch, calibrate, and then take in the rows that validated.
-
-    Each epoch is saved in the folder `resume`. A later run with the same data and recipe goes on from there.
-    """
+    """Each epoch is saved in the folder `resume`, from which a run with the same data and recipe goes on."""
     torch.manual_seed(recipe.seed)
-    training, held = split(dataset, recipe.signals, np.random.default_rng(recipe.seed))
+    training, held = labels_of(dataset).split(recipe.signals, np.random.default_rng(recipe.seed))
     scorer = untrained_scorer(dataset, recipe, training)
     observer.say(_describe_features(scorer.card))
     if not recipe.allow_leak:
         refuse_leaks(dataset, scorer.card, training, held)
-    run = Run(Objective(scorer.to(device), dataset, training), training, held)
-    unfinished = resume and resume / f"unfinished-{run.fingerprint()}.pt"
-    if unfinished and unfinished.exists():
-        run.restore(unfinished)
-        observer.say(f"Resuming after epoch {len(scorer.epochs)}.")
-    elif (teacher := KINDS[recipe.kind].users_pretrained_by) and recipe.user_width:
-        observer.say(f"Pretraining the user vectors with {teacher}.")
-        _pretrain_users(scorer, teacher, dataset, training, device)
-    while not run.finished():
-        observer.say(_describe(run.epoch(observer.advance)))
-        if unfinished and not run.finished():
-            run.save(unfinished)
-    scorer.load_state_dict(run.best_weights)
-
-    card, log, signals = scorer.card, None, None
-    if recipe.signals:
-        observer.say("Fitting the live signals.")
-        log = SignalLog(dataset, scorer.categories)
-        card.signals, signals = log.settings, SignalFit(run.objective, log, training, held)
-        card.metrics = run.best_epoch() | signals.validate(run.validation)
-    else:
-        card.metrics = run.best_epoch() | run.validation.calibrate()
-    if review:
-        review(scorer, run.validation, log)
-
-    observer.say(f"Taking in the newest {len(held):,} rows.")
-    admit(scorer, dataset, np.union1d(training, held))
-    # Many passes over a few rows would overfit them, and spoil the top of every list.
-    effort = min(1.0, len(held) / len(training) / FULL_EFFORT_SHARE) ** 0.7
-    take_in(scorer, dataset, training, held, math.ceil(effort * run.best_epoch()["epoch"]), effort)
-    if signals:
-        signals.take_in_newest(run.validation)
-    elif dataset.has_impressions:
-        # With the items that were new in those rows still unknown, as new ones will be when it serves.
-        admit(scorer, dataset, training)
-        run.validation.match_click_rate()
-        admit(scorer, dataset, np.union1d(training, held))
-    card.blend.shift(math.log(recipe.nonclicks_kept) if dataset.has_impressions else 0)
-    if unfinished:
-        unfinished.unlink(missing_ok=True)
-    return scorer.cpu().eval()
+    return Training(scorer.to(device), dataset, training, held, observer, resume).fit(review)
 
 
-def untrained_scorer(dataset: Dataset, recipe: Recipe, training: np.ndarray) -> Scorer:
-    seen = {
+@dataclass
+class Training:
+    """Learn from the older rows, calibrate on the held ones, and then learn from those too."""
+
+    scorer: Scorer
+    dataset: Dataset
+    training: np.ndarray
+    held: np.ndarray
+    observer: Observer
+    resume: Path | None = None
+
+    def fit(self, review: Review | None) -> Scorer:
+        scorer, card, training, held = self.scorer, self.scorer.card, self.training, self.held
+        everything, signals = np.union1d(training, held), None
+        self._enable_ids(training)
+        validation = Validation(Objective(scorer, self.dataset, training), held)
+        card.metrics = self._learn(validation)
+        if scorer.recipe.signals:
+            self.observer.say("Fitting the live signals.")
+            signals = self._signal_fit(validation.objective, SignalLog(self.dataset, scorer.categories))
+            card.signals = signals.log.settings
+        card.metrics |= signals.validate(validation) if signals else validation.calibrate()
+        if review:
+            review(scorer, validation, signals.log if signals else None)
+
+        self.observer.say(f"Taking in the newest {len(held):,} rows.")
+        self._enable_ids(everything)
+        effort = self._effort()
+        fine_tune(scorer, self.dataset, training, held, math.ceil(effort * card.metrics["epoch"]), effort)
+        if signals:
+            signals.take_in_newest(validation)
+        elif validation.labels.are_rates:
+            # With the items that were new in those rows still unknown, as new ones will be when it serves.
+            self._enable_ids(training)
+            validation.match_click_rate()
+            self._enable_ids(everything)
+        card.blend.shift(math.log(scorer.recipe.nonclicks_kept) * validation.labels.are_rates)
+        if self.resume:
+            self.resume.unlink(missing_ok=True)
+        return scorer.cpu().eval()
+
+    def _learn(self, validation: Validation) -> dict[str, float]:
+        """Train the sequence model -> the figures of the epoch that is kept."""
+        scorer, say, run = self.scorer, self.observer.say, Run(validation, self.training)
+        self.resume = self.resume and self.resume / f"unfinished-{run.fingerprint()}.pt"
+        if self.resume and self.resume.exists():
+            run.restore(self.resume)
+            say(f"Resuming after epoch {len(scorer.epochs)}.")
+        elif (teacher := KINDS[scorer.recipe.kind].users_pretrained_by) and scorer.recipe.user_width:
+            say(f"Pretraining the user vectors with {teacher}.")
+            _pretrain_users(scorer, teacher, self.dataset, self.training)
+        while not run.finished():
+            say(_describe(run.epoch(self.observer.advance)))
+            if self.resume and not run.finished():
+                run.save(self.resume)
+        scorer.load_state_dict(run.best_weights)
+        return dict(run.best_epoch())
+
+    def _signal_fit(self, objective: Objective, log: SignalLog) -> SignalFit:
+        return SignalFit(objective, log, self.training, self.held)
+
+    def _effort(self) -> float:
+        """Many passes over a few rows would overfit them, and spoil the top of every list."""
+        return min(1.0, len(self.held) / len(self.training) / FULL_EFFORT_SHARE) ** 0.7
+
+    def _enable_ids(self, targets: np.ndarray) -> None:
+        enable_ids(self.scorer, self.dataset, targets)
+
+
+def feature_columns(dataset: Dataset) -> dict[str, tuple[dict[str, Column], np.ndarray]]:
+    """For each owner of features: its columns, and the rows of those that training reads."""
+    return {
         "item": (dataset.items.attributes, np.unique(dataset.item)),
         "user": (dataset.users.attributes, np.unique(dataset.user)),
         "context": (dataset.contexts, np.flatnonzero(dataset.is_target)),
     }
+
+
+def untrained_scorer(dataset: Dataset, recipe: Recipe, training: np.ndarray) -> Scorer:
     features: dict[str, Any] = {
         f"{what}_features": [
             fit_feature(name, kind, columns[name], rows) for name, kind in dataset.kinds[what].items()
         ]
-        for what, (columns, rows) in seen.items()
+        for what, (columns, rows) in feature_columns(dataset).items()
     }
     counts = np.bincount(dataset.behavior.codes[dataset.in_history], minlength=len(dataset.behavior.values))
     common = [dataset.behavior.values[code] for code in np.argsort(-counts, kind="stable") if counts[code]]
     behaviors = tuple(sorted(filter(None, common[:MOST_BEHAVIORS]))) if len(common) > 1 else ()
-    window = 0
+    labels, window = labels_of(dataset), 0
     if recipe.signals or behaviors or dataset.basket_size() > 1:
         window = max(EVENT_WINDOW, 2 * recipe.history_length)
-    impressions = IMPRESSION_WINDOW if recipe.signals and dataset.has_impressions else 0
+    impressions = IMPRESSION_WINDOW if recipe.signals and labels.are_rates else 0
     card = Card(
         kind=recipe.kind,
         history=HistoryRule(recipe.history_length, dataset.behaviors, window=window, impressions=impressions),
-        labels="impressions" if dataset.has_impressions else "sampled",
+        labels=labels.name,
         target=dataset.target,
         step_behaviors=behaviors if behaviors or recipe.signals else None,
         step_gaps=recipe.signals,
-        popularity_prior=recipe.popularity_prior and not dataset.has_impressions,
+        popularity_prior=recipe.popularity_prior and not labels.are_rates,
         trained_on=(int(dataset.timestamp.min()), int(dataset.timestamp.max())),
         rows=len(dataset.item),
         **features,
     )
     scorer = Scorer(recipe, card, dataset.items, dataset.users)
-    admit(scorer, dataset, training)
+    enable_ids(scorer, dataset, training)
     return scorer
 
 
-def admit(scorer: Scorer, dataset: Dataset, targets: np.ndarray) -> None:
-    """Give the targets' ids, and no others, rows of their own, and count the popularity prior."""
+def enable_ids(scorer: Scorer, dataset: Dataset, targets: np.ndarray, earlier: np.ndarray | int = 0) -> None:
+    """Give the targets' ids, and no others, rows of their own, and count the popularity prior.
+
+    earlier: [item rows] the counts of rows that the log no longer holds
+    """
     items = np.bincount(dataset.item[targets], minlength=dataset.items.vocabulary.size)
     users = np.bincount(dataset.user[targets], minlength=dataset.users.vocabulary.size)
     device = scorer.prior.device
@@ -154,41 +187,37 @@ def admit(scorer: Scorer, dataset: Dataset, targets: np.ndarray) -> None:
         embedding.trained = torch.from_numpy(items > 0).to(device)
     scorer.user.trained = torch.from_numpy((users > 0) & scorer.recipe.user_ids).to(device)
     if scorer.card.popularity_prior:  # negatives drawn by popularity teach a model to ignore it
-        scorer.prior = prior_of(items).to(device)
+        counts = items + earlier
+        scorer.prior = (
+            torch.from_numpy(np.log(np.maximum(counts, 1) / counts[counts > 0].mean())).float().to(device)
+        )
 
 
-def prior_of(counts: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(np.log(np.maximum(counts, 1) / counts[counts > 0].mean())).float()
-
-
-def take_in(
+def fine_tune(
     scorer: Scorer, dataset: Dataset, training: np.ndarray, held: np.ndarray, epochs: int, effort: float = 1
 ) -> None:
     """As many passes over the newest rows as the rest had, with some older rows against forgetting."""
     everything, random = np.union1d(training, held), np.random.default_rng([scorer.recipe.seed, 1 << 21])
     objective = Objective(scorer, dataset, everything)
-    optimiser = Optimiser(scorer, Rates.of(scorer.recipe).times(TAKE_IN_PACE * effort))
+    optimiser = Optimiser(scorer, Rates.of(scorer.recipe).times(FINE_TUNING_PACE * effort))
     for epoch in range(epochs):
         recalled = random.random(dataset.users.vocabulary.size) < len(held) / max(len(training), 1)
         targets = np.union1d(held, training[recalled[dataset.user[training]]])
-        learn(objective, optimiser, targets, epoch, epochs, SILENT.advance)
+        learn(objective, optimiser, targets, epoch, epochs)
 
 
 class Run:
     """Training's state between epochs."""
 
-    def __init__(self, objective: Objective, training: np.ndarray, held: np.ndarray) -> None:
-        self.objective, self.scorer, self.recipe = objective, objective.scorer, objective.recipe
+    def __init__(self, validation: Validation, training: np.ndarray) -> None:
+        self.validation, self.objective = validation, validation.objective
+        self.scorer, self.recipe = self.objective.scorer, self.objective.recipe
         self.optimiser = Optimiser(self.scorer, Rates.of(self.recipe))
-        self.validation = Validation(objective, held)
         self.best_weights: dict[str, torch.Tensor] = {}
         self._training = training
 
     def best_epoch(self) -> dict[str, float]:
-        """The latest of those that validate as well as any. A falling rate makes later epochs steadier."""
-        marks = [-epoch["log_loss"] if "log_loss" in epoch else epoch["auc"] for epoch in self.scorer.epochs]
-        least = max(marks) - (0 if self.objective.dataset.has_impressions else AUC_NOISE)
-        return [epoch for epoch, mark in zip(self.scorer.epochs, marks, strict=True) if mark >= least][-1]
+        return self.validation.labels.best(self.scorer.epochs)
 
     def finished(self) -> bool:
         done = len(self.scorer.epochs)
@@ -224,13 +253,8 @@ class Run:
         data = self.objective.dataset
         digest = hashlib.sha256((self.recipe.model_dump_json() + self.scorer.card.model_dump_json()).encode())
         columns = [*data.contexts.values(), *data.items.attributes.values(), *data.users.attributes.values()]
-        for array in (
-            data.user,
-            data.item,
-            data.timestamp,
-            data.clicked,
-            *(column.codes for column in columns),
-        ):
+        rows = data.user, data.item, data.timestamp, data.clicked
+        for array in (*rows, *(column.codes for column in columns)):
             digest.update(array.data)
         return digest.hexdigest()[:16]
 
@@ -252,7 +276,7 @@ def learn(
     targets: np.ndarray,
     epoch: int,
     epochs: int,
-    advance: Callable[[float], None],
+    advance: Callable[[float], None] = SILENT.advance,
 ) -> dict[str, float]:
     """One pass -> the mean of each loss. Seeded by its number, so that a resumed run is the same."""
     recipe, random = objective.recipe, np.random.default_rng([objective.recipe.seed, epoch])
@@ -278,20 +302,13 @@ def learn(
     return means
 
 
-def _pretrain_users(scorer: Scorer, kind: str, dataset: Dataset, training: np.ndarray, device: str) -> None:
+def _pretrain_users(scorer: Scorer, kind: str, dataset: Dataset, training: np.ndarray) -> None:
     """The long-term interest starts as another model's user vectors, facing that model's item vectors."""
     width = scorer.recipe.user_width
     shared = scorer.recipe.model_dump(include={"seed", "batch_size", "dropout", "weight_decay", "repeats"})
     recipe = recipe_for(kind, width=width, epochs=1, **shared)
-    teacher = untrained_scorer(dataset, recipe, training).to(device)
-    learn(
-        Objective(teacher, dataset, training),
-        Optimiser(teacher, Rates.of(recipe)),
-        training,
-        0,
-        1,
-        SILENT.advance,
-    )
+    teacher = untrained_scorer(dataset, recipe, training).to(scorer.prior.device)
+    learn(Objective(teacher, dataset, training), Optimiser(teacher, Rates.of(recipe)), training, 0, 1)
     scorer.user.load_state_dict(teacher.user.state_dict())
     with torch.no_grad():
         for own, pretrained in zip(

@@ -101,7 +101,7 @@ def test_seeds_that_disagree_widen_an_interval():
         [Measurement({"AUC": auc}, np.full(200, auc)) for auc in aucs] for aucs in ((0.7,), (0.69, 0.73))
     )
     gap = Standings("AUC", {"steady": steady, "lucky": lucky}).gap("lucky", "steady")
-    assert gap == approx((0.01, -0.01, 0.03)) and not gap.is_clear
+    assert (gap.value, gap.low, gap.high) == approx((0.01, -0.01, 0.03)) and not gap.is_clear
 
 
 def test_two_workers_share_one_training_and_other_data_does_not(runs, files, capsys):

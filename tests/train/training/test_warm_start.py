@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from penchant import Model
+from penchant.bundles.bundle import Bundle
 from penchant.records.history import Activity
 from penchant_train.data.dataset import Sources, load_dataset
 from penchant_train.models.scorer import Scorer
@@ -87,9 +88,11 @@ def test_a_new_behaviour_gets_weights_of_its_own(tmp_path):
     np.testing.assert_allclose(new.trace(*asked)["scores"], old.trace(*asked)["scores"], atol=1e-6)
 
 
-def test_a_user_who_has_left_the_whole_log_leaves_the_model(warm):
-    done = warm([row for row in OLD + NEW if row[0] != "u0"])
-    assert "u0" not in Scorer.load(Path(done.json["checkpoint"])).users.vocabulary.ids
+@pytest.mark.parametrize("user", ["u0", OLD[0][0]], ids=["any", "with-the-earliest-row"])
+def test_a_user_who_has_left_the_whole_log_leaves_the_model(warm, user):
+    done = warm([row for row in OLD + NEW if row[0] != user])
+    assert user not in Scorer.load(Path(done.json["checkpoint"])).users.vocabulary.ids
+    assert user not in Bundle(Path(done.json["bundle"])).ids("users")
 
 
 @pytest.mark.parametrize("rows", [OLD[-100:], OLD + NEW[:20]], ids=["none", "few"])

@@ -8,7 +8,7 @@ from penchant import Model
 from penchant.records.history import Activity
 from penchant.scoring.query import Query
 from penchant_train.data.dataset import Sources, load_dataset
-from penchant_train.data.splitting import split
+from penchant_train.data.labels import labels_of
 from penchant_train.evaluation.replay import ServedModel, Visit
 from penchant_train.models.scorer import Scorer
 from penchant_train.training.pipeline import train
@@ -151,7 +151,7 @@ def baskets(names):
 @pytest.mark.parametrize("by_time", [True, False])
 def test_validation_never_splits_a_basket(tmp_path, by_time):
     log = dataset_of(tmp_path, baskets(ITEMS))
-    training, held = split(log, by_time, np.random.default_rng(0))
+    training, held = labels_of(log).split(by_time, np.random.default_rng(0))
     basket = log.pages(np.arange(len(log.user)))
     assert len(held) and not np.intersect1d(basket[training], basket[held]).size
 
