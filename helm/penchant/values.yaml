@@ -68,6 +68,7 @@ auth:
   allowAnonymous: false
 
 # Flags of `penchant serve`, such as {workers: 2, when-store-down: degrade, split: "dien=90,rtcn=10"}.
+# The retraining gets them too, so that it agrees on clicks, attribution-minutes, goal-days and pin.
 settings:
   # A pod's grace period follows from these two.
   shutdown-delay: 5
@@ -132,9 +133,13 @@ retraining:
   schedule: "0 3 * * *"
   timeZone: Etc/UTC
   deadlineSeconds: 21600
+  # Older versions and checkpoints are removed, unless they are pinned or serving. 0 keeps all.
+  keepVersions: 14
   # Further flags of `penchant train`.
   args: []
   resources:
+    # Room for the dump, and for the serving version and the new one.
+    requests: {ephemeral-storage: 10Gi}
     limits: {cpu: 2, memory: 4Gi}
   # Either can grant what the servers should lack: writing to the bucket. Default: the servers'.
   existingSecret: ""

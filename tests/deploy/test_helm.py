@@ -44,6 +44,10 @@ def test_lint(name):
         ({"models": {"url": "gs://shop"}}, "url"),
         ({"retraining": {"enabled": True}}, "where the servers look"),
         ({"retraining": {"enabled": True}, "models": {"volume": {"emptyDir": {}}}}, "where the servers look"),
+        (
+            {"retraining": {"enabled": True}, "models": {"volume": {"hostPath": {"path": "/m"}}}},
+            "different nodes",
+        ),
         (SQLITE | {"retraining": {"enabled": True}, "models": MODEL_CLAIM}, "cannot read SQLite"),
         ({"auth": {"allowAnonymous": True, "existingSecret": "keys"}}, "unused"),
         ({"ingress": {"enabled": True}}, "ingress.host"),
@@ -138,7 +142,7 @@ def test_retraining_may_write_the_models_and_reach_redis_but_has_no_api_key():
         "reads-models",
         "writes-models",
     ]
-    assert trainer["args"] == ["--from=s3://shop/models/dien", "--epochs=1"]
+    assert trainer["args"] == ["--from=s3://shop/models/dien", "--keep-versions=14", "--epochs=1"]
     assert resources.variables(server).keys() - resources.variables(trainer) == {
         "PENCHANT_API_KEYS",
         "PENCHANT_SCORING_KEYS",
@@ -150,6 +154,21 @@ def test_retraining_may_write_the_models_and_reach_redis_but_has_no_api_key():
 
     volumes = render(VALUES["external"]).pods()["penchant-train"]["spec"]["volumes"]
     assert {"name": "models", "persistentVolumeClaim": {"claimName": "models"}} in volumes
+
+
+def test_the_nightly_job_is_retried_unless_it_would_fail_again_and_asks_for_its_disk():
+    retraining = {"enabled": True, "keepVersions": 0, "resources": {"requests": {"cpu": 1}}}
+    resources = render(VALUES["bucket"] | {"retraining": retraining})
+    job, trainer = (
+        resources["CronJob", "penchant-train"]["spec"]["jobTemplate"],
+        resources.container("penchant-train"),
+    )
+    drained, mistaken = job["spec"]["podFailurePolicy"]["rules"]
+    assert job["spec"]["backoffLimit"] > 0
+    assert (drained["action"], drained["onPodConditions"][0]["type"]) == ("Ignore", "DisruptionTarget")
+    assert (mistaken["action"], mistaken["onExitCodes"]["values"]) == ("FailJob", [2, 3])
+    assert trainer["resources"]["requests"] == {"cpu": 1, "ephemeral-storage": "10Gi"}
+    assert trainer["args"] == ["--from=s3://shop/models/dien"]
 
 
 def test_the_init_container_keeps_its_own_resources():

@@ -74,7 +74,7 @@ CASES = {
     "failures": ("PenchantErrors", [requests(200, 1000, 1000), requests(503, 0, 20)]),
     "failures over v2": ("PenchantErrors", [requests(500, 0, 1, "/v2/models/{model}/infer")]),
     "fast scoring": (None, latency(100)),
-    "slow ranking of a catalogue": (None, latency(0, "/v1/rank")),
+    "slow ranking": ("PenchantSlow", latency(95, "/v1/rank")),
     "slow scoring": ("PenchantSlow", latency(95)),
     "a blink of the store": (None, [series("penchant_store_up", "1x130 0 0 1x50")]),
     "another job's store": (None, [gauge("penchant_store_up", 1, 0, job="other")]),

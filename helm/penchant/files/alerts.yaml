@@ -25,14 +25,14 @@ groups:
 
       - alert: PenchantSlow
         expr: |
-          histogram_quantile(0.99, sum by (namespace, job, model, le) (
-            rate(penchant_request_seconds_bucket{job="penchant", route=~"/v1/score|/v2/.*/infer", model!~"none|unknown"}[5m])
+          histogram_quantile(0.99, sum by (namespace, job, model, route, le) (
+            rate(penchant_request_seconds_bucket{job="penchant", route=~"/v1/score|/v1/rank|/v2/.*/infer", model!~"none|unknown"}[5m])
           ))
           > 0.1
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "The p99 of scoring with {{ $labels.model }} is {{ $value | humanizeDuration }}."
+          summary: "The p99 of {{ $labels.route }} with {{ $labels.model }} is {{ $value | humanizeDuration }}."
           description: Look at its stages. Time in queue calls for replicas, and time in history for a look at the store.
 
       # The gauge covers a server with no traffic, and the counters a lost shard that the gauge's poll misses.

@@ -22,8 +22,8 @@
   {{- fail "models.url would leave models.volume or models.initContainer unread. Keep one." -}}
 {{- end -}}
 {{- if .Values.retraining.enabled -}}
-  {{- if not (or $models.url (omit $models.volume "emptyDir" "ephemeral" "configMap" "secret" "projected" "image")) -}}
-    {{- fail "Retraining must publish where the servers look. Set models.url, or a models.volume that pods share and can write to." -}}
+  {{- if not (or $models.url (pick $models.volume "persistentVolumeClaim" "nfs" "csi" "azureFile" "cephfs" "glusterfs")) -}}
+    {{- fail "Retraining must publish where the servers look. Set models.url, or a models.volume that pods on different nodes share and can write to." -}}
   {{- end -}}
   {{- if eq $store "sqlite" -}}
     {{- fail "Retraining cannot read SQLite, which is a file of the server's pod. Use Redis." -}}

@@ -80,9 +80,9 @@ spec:
             - {name: http, containerPort: 8000}
           startupProbe:
             httpGet: {path: /healthz, port: http}
-            periodSeconds: 2
+            periodSeconds: 1
             timeoutSeconds: 2
-            failureThreshold: {{ div .Values.startupSeconds 2 }}
+            failureThreshold: {{ int .Values.startupSeconds }}
           livenessProbe:
             httpGet: {path: /healthz, port: http}
             periodSeconds: 10

@@ -2,6 +2,7 @@
 {{- $job := .Values.retraining }}
 {{- $component := list . "train" }}
 {{- $from := printf "--from=%s/%s" (include "penchant.models" .) $job.model }}
+{{- $keep := gt (int $job.keepVersions) 0 | ternary (list (printf "--keep-versions=%d" (int $job.keepVersions))) list }}
 apiVersion: batch/v1
 kind: CronJob
 metadata:
@@ -12,8 +13,14 @@ spec:
   concurrencyPolicy: Forbid
   jobTemplate:
     spec:
-      {{- /* A version that is held back fails the Job, and would only be held back again. */}}
-      backoffLimit: 0
+      backoffLimit: 3
+      podFailurePolicy:
+        rules:
+          {{- /* A drained node uses up no attempt. Bad input and a held version would only happen again. */}}
+          - action: Ignore
+            onPodConditions: [{type: DisruptionTarget, status: "True"}]
+          - action: FailJob
+            onExitCodes: {containerName: train, operator: In, values: [2, 3]}
       activeDeadlineSeconds: {{ int $job.deadlineSeconds }}
       template:
         metadata:
@@ -32,7 +39,7 @@ spec:
               image: {{ print (include "penchant.cpuImage" .) "-train" | quote }}
               imagePullPolicy: {{ .Values.image.pullPolicy }}
               command: {{ list "sh" "-c" (.Files.Get "files/retrain.sh") "retrain" | toJson }}
-              args: {{ prepend $job.args $from | toJson }}
+              args: {{ concat (list $from) $keep $job.args | toJson }}
               workingDir: /tmp
               env:
                 {{- include "penchant.environment" . | trim | nindent 16 }}
