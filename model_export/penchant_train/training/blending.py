@@ -1,14 +1,19 @@
-"""The weights with which the signals' network and the sequence model are added, from held-out rows."""
+"""Fits on held-out rows: the weights with which a score's parts are added, and its calibration."""
 
 import numpy as np
-from scipy.optimize import minimize
+from scipy.optimize import brentq, minimize
 from scipy.special import expit, logsumexp, softmax
 
 from penchant.bundles.blend import BlendRow, Terms
-from penchant_train.training.validation import shift_for
 
 PULL = np.array([2.0, 2.0, 2.0, 0.5])  # a few rows can suggest any weights, so they are drawn to an even mean
-BOUNDS = [(0.05, None), (0.0, None), (None, None), (None, None)]  # neither network may reverse its own order
+LEAST_SCALE = 0.05  # a few rows can give a slope that would flatten or reverse the order
+BOUNDS = [
+    (LEAST_SCALE, None),
+    (0.0, None),
+    (None, None),
+    (None, None),
+]  # neither network may reverse its own order
 
 
 def fit_blend(
@@ -34,3 +39,20 @@ def fit_blend(
     if labels.any() and not labels.all():
         weights[3::4] += shift_for(labels.mean(), design @ weights + offsets)
     return Terms(*weights[:4].tolist()), Terms(*weights[4:].tolist())
+
+
+def fit_line(logits: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
+    """Both [M, K] -> the scale and shift that make the logits log-odds. A row's negatives count as one."""
+    counts = np.where(labels, 1, 1 / max(labels.shape[1] - 1, 1))
+
+    def loss(line: np.ndarray) -> float:
+        fitted = line[0] * logits + line[1]
+        return (counts * np.logaddexp(0, np.where(labels, -fitted, fitted))).sum() + line[0] ** 2 / 2
+
+    return tuple(minimize(loss, np.array([1.0, 0.0]), bounds=BOUNDS[::2]).x.tolist())
+
+
+def shift_for(rate: float, logits: np.ndarray) -> float:
+    """What to add to the logits for their mean probability to be `rate`."""
+    reach = np.abs(logits).max() + 50
+    return brentq(lambda shift: expit(logits + shift).mean() - rate, -reach, reach)

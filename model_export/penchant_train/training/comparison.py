@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-import torch
 
 from penchant.bundles.bundle import HeadToHead
 from penchant.scoring.model import Model
@@ -11,14 +10,12 @@ from penchant.signals.units import is_repeat
 from penchant_train.data.dataset import Dataset
 from penchant_train.data.labels import labels_of
 from penchant_train.data.negatives import Negatives
-from penchant_train.data.signals import SignalLog
 from penchant_train.data.splitting import some_pages
 from penchant_train.evaluation.evaluate import add_new_items
 from penchant_train.evaluation.metrics import ClickMetrics, resampled
 from penchant_train.evaluation.replay import ServedModel, Visit, item_ids, requests
 from penchant_train.export.gate import Serving, changes_of_meaning, shortfalls, verdict_for
-from penchant_train.models.embedding import bags_of
-from penchant_train.models.scorer import Scorer
+from penchant_train.training.signals import SignalFit
 from penchant_train.training.validation import Validation
 
 FEWEST_CLICKS, FEWEST_USERS = 30, 10
@@ -26,14 +23,14 @@ MOST_PAGES, MOST_ROWS = 3_000, 50_000
 NEGATIVES = 8  # for each click without impressions, drawn by popularity; and as many uniformly
 
 
-def review(serving: Serving, scorer: Scorer, validation: Validation, signals: SignalLog | None) -> None:
+def review(serving: Serving, validation: Validation, signals: SignalFit | None) -> None:
     """Leave a verdict on the model's quality in its card."""
-    card, old, dataset = scorer.card, serving.bundle.manifest, validation.dataset
+    card, old, dataset = validation.objective.scorer.card, serving.bundle.manifest, validation.dataset
     if any(changes_of_meaning(card, old)):
         return  # which holds it anyway
     held = validation.targets
     later = held[dataset.timestamp[held] > old.trained_on[1]] if old.trained_on else held[:0]
-    comparison = _compare(serving, scorer, validation, signals, later) if can_judge(dataset, later) else None
+    comparison = _compare(serving, validation, signals, later) if can_judge(dataset, later) else None
     clicks = dataset.clicked[held].sum()
     error = math.sqrt((1 / clicks + 1 / validation.labels.negatives_for(held)) / 12)  # of an AUC near chance
     card.verdict = verdict_for(list(shortfalls(card, old, comparison, error)), serving.version, comparison)
@@ -45,7 +42,7 @@ def can_judge(dataset: Dataset, rows: np.ndarray) -> bool:
 
 
 def _compare(
-    serving: Serving, scorer: Scorer, validation: Validation, signals: SignalLog | None, rows: np.ndarray
+    serving: Serving, validation: Validation, signals: SignalFit | None, rows: np.ndarray
 ) -> HeadToHead | None:
     dataset, random = validation.dataset, np.random.default_rng(0)
     are_rates = validation.labels.are_rates
@@ -62,7 +59,7 @@ def _compare(
         metrics = ClickMetrics(users, labels.ravel(), scores.ravel(), False)
         return np.array([each[figure] for each in (metrics(np.ones(count)), *resampled(metrics, count))])
 
-    new = aucs(_logits(scorer, validation, signals, rows, candidates))
+    new = aucs(_logits(validation, signals, rows, candidates))
     old = aucs(_served_scores(serving, dataset, rows, candidates))
     if np.isnan(new[0]):
         return None
@@ -70,27 +67,16 @@ def _compare(
     return HeadToHead(rows=len(rows), auc=new[0], serving_auc=old[0], standard_error=error)
 
 
-@torch.no_grad()
 def _logits(
-    scorer: Scorer,
-    validation: Validation,
-    signals: SignalLog | None,
-    rows: np.ndarray,
-    candidates: np.ndarray,
+    validation: Validation, signals: SignalFit | None, rows: np.ndarray, candidates: np.ndarray
 ) -> np.ndarray:
     """rows: [M]; candidates: [M, K] -> [M, K], in the order of the scores that its bundle would give"""
-    dataset = validation.dataset
-    sequence, prior = validation.parts(rows, candidates)
+    scorer, parts = validation.objective.scorer, validation.parts(rows, candidates)
     if not (signals and scorer.signals):
-        return scorer.card.blend(sequence, prior)
-    measured = signals.signals(rows, candidates)
-    values = torch.from_numpy(measured).to(scorer.prior.device)
-    contexts = bags_of(scorer.card.context_features, dataset.contexts)
-    own = [
-        scorer.signals(values[part], candidates[part], dataset.user[rows[part]], (contexts, rows[part]))
-        for part in np.array_split(np.arange(len(rows)), candidates.size // 4096 + 1)
-    ]
-    return scorer.card.blend(sequence, prior, torch.cat(own).cpu().numpy(), is_repeat(measured))
+        return scorer.card.blend(*parts)
+    measured = signals.log.signals(rows, candidates)
+    own = signals.logits(scorer.signals, rows, candidates, measured)
+    return scorer.card.blend(*parts, own, is_repeat(measured))
 
 
 def _served_scores(

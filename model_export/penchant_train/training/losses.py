@@ -31,7 +31,6 @@ class Objective:
         self.negatives = Negatives(dataset, self.clicks_by_item)
         self._contexts = bags_of(scorer.card.context_features, dataset.contexts)
         self.labels = labels_of(dataset)
-        self.shift = self.labels.shift
         self._step_codes = None
         if (behaviors := scorer.card.step_behaviors) is not None:
             codes = behavior_codes(dataset.behavior.values, behaviors).astype(np.int16)
@@ -63,7 +62,7 @@ class Objective:
         """readers: [B, R] places among P; candidates: [B, R, K, D] -> [B, R, K]"""
         each = self.tensor(readers.repeat(candidates.shape[2], axis=1))
         logits = self.scorer.network.score(select_readers(state, each), candidates.flatten(1, 2))
-        return logits.reshape(candidates.shape[:3]) + self.shift
+        return logits.reshape(candidates.shape[:3])
 
     def following(
         self, targets: np.ndarray, horizon: int, reach: float, random: np.random.Generator
@@ -111,7 +110,7 @@ class ClickTerm:
 
     def loss(self, state: Values, *vectors: Tensor) -> Tensor:
         tensor = self._objective.tensor
-        logits = self._objective.logits(state, self._readers, *vectors)
+        logits = self._objective.logits(state, self._readers, *vectors) + self._objective.labels.shift
         if position := self._objective.scorer.position:
             logits = logits + position(tensor(self._positions))
         losses = functional.binary_cross_entropy_with_logits(

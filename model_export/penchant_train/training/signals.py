@@ -13,10 +13,10 @@ from penchant_train.data.signals import NEGATIVES, PLAIN_IDS, SignalLog
 from penchant_train.data.splitting import some_pages
 from penchant_train.models.embedding import bags_of
 from penchant_train.models.signals import SignalModel
-from penchant_train.training.blending import fit_blend
+from penchant_train.training.blending import fit_blend, fit_line, shift_for
 from penchant_train.training.losses import Objective
 from penchant_train.training.optimiser import Optimiser, Rates
-from penchant_train.training.validation import Validation, shift_for, slope_for
+from penchant_train.training.validation import Validation
 
 # Epochs and rates. Validation picks one: a log of news gains from the longer, and others overfit in it.
 SCHEDULES = (3, Rates(4e-3, 2e-3, 4e-3, decay=0.1)), (6, Rates(8e-3, 1e-3, 8e-3, decay=0.15))
@@ -33,7 +33,7 @@ class SignalFit:
     schedules: tuple[tuple[int, Rates], ...] = SCHEDULES
 
     def __init__(self, objective: Objective, log: SignalLog, training: np.ndarray, held: np.ndarray) -> None:
-        self._scorer, self._dataset, self._shift = objective.scorer, objective.dataset, objective.shift
+        self._scorer, self._dataset, self._shift = objective.scorer, objective.dataset, objective.labels.shift
         scorer, dataset = self._scorer, self._dataset
         self.log, self._labels, self._tensor = log, objective.labels, objective.tensor
         self._random = np.random.default_rng([scorer.recipe.seed, 1 << 20])
@@ -117,7 +117,7 @@ class SignalFit:
         """The sequence model alone. The signals left are counts that grow with time, and inflate scores."""
         sample, held = self._sample, self._held
         sequence, _ = validation.parts(sample.targets[held], sample.candidates[held], plain=True)
-        slope = slope or slope_for(sequence, sample.labels[held])
+        slope = slope or fit_line(sequence, sample.labels[held])[0]
         alone = Terms(0.0, slope, 0.0, shift_for(validation.recent_rate(), slope * sequence))
         self._scorer.card.blend.rows["no_store"] = alone, alone
 
@@ -168,7 +168,8 @@ class SignalFit:
             signals = sample.complete[batch]
             short = round(len(batch) * PARTIAL_SHARE)
             signals[:short] = sample.partial[batch[:short]]
-            logits = self._logits(model, batch, signals) + self._tensor(sample.offsets[batch] + self._shift)
+            logits = self._logits(model, sample.targets[batch], sample.candidates[batch], signals)
+            logits = logits + self._tensor(sample.offsets[batch] + self._shift)
             if scorer.recipe.position_bias:
                 logits = logits + model.position(self._tensor(dataset.position[sample.targets[batch], None]))
             labels = self._tensor(sample.labels[batch]).float()
@@ -176,13 +177,19 @@ class SignalFit:
             optimiser.step((step + 0.5) / len(batches))
         return model.eval()
 
-    @torch.no_grad()
     def _predict(self, model: SignalModel, chosen: np.ndarray, signals: np.ndarray) -> np.ndarray:
         """signals: the sample's `complete` or `partial` -> [chosen, K]"""
-        batches = np.array_split(chosen, len(chosen) * signals.shape[1] // 4096 + 1)
-        return np.concatenate([self._logits(model, batch, signals[batch]).cpu().numpy() for batch in batches])
+        return self.logits(
+            model, self._sample.targets[chosen], self._sample.candidates[chosen], signals[chosen]
+        )
 
-    def _logits(self, model: SignalModel, batch: np.ndarray, signals: np.ndarray) -> Tensor:
-        targets = self._sample.targets[batch]
-        items, users = self._sample.candidates[batch], self._dataset.user[targets]
-        return model(self._tensor(signals), items, users, (self._contexts, targets))
+    @torch.no_grad()
+    def logits(self, model: SignalModel, *columns: np.ndarray) -> np.ndarray:
+        """columns: targets [M], their candidates [M, K] and their signals -> [M, K]"""
+        batches = zip(*(np.array_split(each, columns[1].size // 4096 + 1) for each in columns), strict=True)
+        return np.concatenate([self._logits(model, *batch).cpu().numpy() for batch in batches])
+
+    def _logits(
+        self, model: SignalModel, targets: np.ndarray, items: np.ndarray, signals: np.ndarray
+    ) -> Tensor:
+        return model(self._tensor(signals), items, self._dataset.user[targets], (self._contexts, targets))

@@ -45,7 +45,7 @@ class Observer:
 SILENT = Observer()
 
 #: Sees the model once it is calibrated, and before it has learned from the held rows.
-Review = Callable[[Scorer, Validation, SignalLog | None], None]
+Review = Callable[[Validation, SignalFit | None], None]
 
 
 def fit(
@@ -89,7 +89,7 @@ class Training:
             card.signals = signals.log.settings
         card.metrics |= signals.validate(validation) if signals else validation.calibrate()
         if review:
-            review(scorer, validation, signals.log if signals else None)
+            review(validation, signals)
 
         self.observer.say(f"Taking in the newest {len(held):,} rows.")
         self._enable_ids(everything)

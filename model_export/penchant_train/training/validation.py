@@ -4,18 +4,15 @@ import math
 
 import numpy as np
 import torch
-from scipy.optimize import brentq
-from scipy.special import expit
-from sklearn.linear_model import LogisticRegression
 
 from penchant.bundles.blend import Blend
 from penchant_train.data.batches import serving_batches
 from penchant_train.data.negatives import Negatives
 from penchant_train.data.splitting import some_pages
+from penchant_train.training.blending import fit_line, shift_for
 from penchant_train.training.losses import Objective
 
 NEGATIVES = 20
-LEAST_SCALE = 0.05
 RATE_CLICKS = 10_000  # fix a click rate to about 1%
 
 
@@ -28,7 +25,8 @@ class Validation:
     def metrics(self) -> dict[str, float]:
         """Without impressions: against negatives drawn by popularity, so that popularity alone scores 0.5."""
         candidates, labels = self._candidates(self._by_popularity)
-        return self.labels.figures(self.targets, self.logits(self.targets, candidates), labels)
+        sequence, _ = self.parts(self.targets, candidates)
+        return self.labels.figures(self.targets, sequence + self.labels.shift, labels)
 
     def calibrate(self) -> dict[str, float]:
         """Set the scale and shift that make the sequence model's logits log-odds, and return its figures.
@@ -36,36 +34,25 @@ class Validation:
         With impressions, the odds of a click. Without, of being the true item in a pair, whose other item is
         drawn uniformly or, where the model has no popularity prior, by popularity.
         """
-        dataset, scorer = self.dataset, self.objective.scorer
-        uniformly = Negatives(dataset, np.sign(self.objective.clicks_by_item))
-        candidates, labels = self._candidates(
-            uniformly if scorer.card.popularity_prior else self._by_popularity
+        card, uniformly = (
+            self.objective.scorer.card,
+            Negatives(self.dataset, np.sign(self.objective.clicks_by_item)),
         )
-        logits = self.logits(self.targets, candidates) + scorer.prior.cpu().numpy()[candidates]
-        fit = LogisticRegression(class_weight=None if self.labels.are_rates else "balanced", tol=1e-8)
-        fit.fit(logits.reshape(-1, 1), labels.ravel())
-        # A few validation targets can give a slope that would flatten or reverse the order.
-        scale = max(float(fit.coef_[0, 0]), LEAST_SCALE)
-        shift = float(fit.intercept_[0] + (fit.coef_[0, 0] - scale) * logits.mean())
-        metrics = {}
+        candidates, labels = self._candidates(uniformly if card.popularity_prior else self._by_popularity)
+        logits = np.add(*self.parts(self.targets, candidates))
+        scale, shift = fit_line(logits, labels)
         if self.labels.are_rates:
             shift = shift_for(self.recent_rate(), scale * logits)
-            metrics = self.labels.figures(self.targets, scale * logits + shift, labels)
-        scorer.card.blend = Blend.of_sequence(scale, scale * self.objective.shift + shift)
-        return metrics
+        card.blend = Blend.of_sequence(scale, shift)
+        return (
+            self.labels.figures(self.targets, scale * logits + shift, labels) if self.labels.are_rates else {}
+        )
 
     def match_click_rate(self) -> None:
         """Set the shift again, after the sequence model has learned more."""
         blend = self.objective.scorer.card.blend
         logits = blend(*self.parts(self.targets, self.dataset.item[self.targets, None]))
         blend.shift(shift_for(self.recent_rate(), logits))
-
-    def parts(
-        self, targets: np.ndarray, candidates: np.ndarray, plain: bool = False
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The sequence model's logits as a bundle gives them, and the prior's, [M, K]."""
-        sequence = self.logits(targets, candidates, plain) - self.objective.shift
-        return sequence, self.objective.scorer.prior.cpu().numpy()[candidates]
 
     def recent_rate(self) -> float:
         """The validation rows' click rate, steadied by earlier rows where clicks are few."""
@@ -81,8 +68,10 @@ class Validation:
         return self.labels.candidates(self.targets, [negatives], NEGATIVES, np.random.default_rng(0))
 
     @torch.no_grad()
-    def logits(self, targets: np.ndarray, candidates: np.ndarray, plain: bool = False) -> np.ndarray:
-        """The sequence model's, without the prior. targets: [M] ascending; candidates: [M, K] rows"""
+    def parts(
+        self, targets: np.ndarray, candidates: np.ndarray, plain: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """targets: [M] ascending; candidates: [M, K] rows -> the sequence model's logits, and the prior's"""
         objective, logits = self.objective, np.empty(candidates.shape)
         objective.scorer.eval()
         size = 2048 if candidates.shape[1] == 1 else 128
@@ -91,17 +80,4 @@ class Validation:
             state, [vectors] = objective.encode(batch, candidates[places], plain=plain)
             scored = objective.logits(state, np.indices(batch.live.shape)[1], vectors)
             logits[places[batch.live]] = scored.cpu().numpy()[batch.live]
-        return logits
-
-
-def shift_for(rate: float, logits: np.ndarray) -> float:
-    """What to add to the logits for their mean probability to be `rate`."""
-    reach = np.abs(logits).max() + 50
-    return brentq(lambda shift: expit(logits + shift).mean() - rate, -reach, reach)
-
-
-def slope_for(logits: np.ndarray, labels: np.ndarray) -> float:
-    """What to multiply the logits by for them to be as sure as the labels allow."""
-    return max(
-        float(LogisticRegression().fit(logits.reshape(-1, 1), labels.ravel()).coef_[0, 0]), LEAST_SCALE
-    )
+        return logits, objective.scorer.prior.cpu().numpy()[candidates]
