@@ -72,8 +72,7 @@ def _grown_card(old: Card, dataset: Dataset) -> Card:
 def _with_new_values(feature: Feature, column: Column, rows: np.ndarray) -> Feature:
     if feature.kind not in ("categorical", "multi"):
         return feature
-    found = fit_feature(feature.name, feature.kind, column, rows).values
-    return replace(feature, values=tuple(dict.fromkeys(feature.values + found)))
+    return feature.with_values(fit_feature(feature.name, feature.kind, column, rows, feature.folds).values)
 
 
 def with_earlier_neighbours(new: Scorer, old: Scorer, share: float) -> Neighbours | None:

@@ -8,12 +8,15 @@ from typing import Any, Literal
 
 import numpy as np
 import orjson
+from numpy.typing import ArrayLike
 from pydantic import BaseModel, Field, ValidationError, model_validator
 from safetensors.numpy import load_file
 
 from penchant.bundles.blend import Blend, blend_of_format_2
 from penchant.bundles.features import Feature
 from penchant.errors import BundleError
+from penchant.records.delays import Delays
+from penchant.records.feedback import CLICK, FeedbackRule
 from penchant.records.history import RULE_VERSION, HistoryRule
 
 FORMAT = 3
@@ -54,10 +57,12 @@ class Card(BaseModel):
     item_features: tuple[Feature, ...] = ()
     user_features: tuple[Feature, ...] = ()
     context_features: tuple[Feature, ...] = ()
-    target: str | None = None  # the behaviour that is predicted; None for any
-    step_behaviors: tuple[str, ...] | None = (
-        None  # those that steps tell apart; None if steps are plain items
-    )
+    candidate_features: tuple[Feature, ...] = ()
+    feedback: FeedbackRule | None = None  # None in older models, for which any event is a click
+    target: str | None = None  # the behaviour that is predicted; None for clicks
+    goals: tuple[str, ...] = ()  # further behaviours, whose chances come with each score
+    delays: dict[str, Delays] = {}  # by outcome
+    step_behaviors: tuple[str, ...] | None = None  # those that steps tell apart; None for plain items
     step_gaps: bool = False
     signals: SignalSettings | None = None
     popularity_prior: bool = False
@@ -71,6 +76,20 @@ class Card(BaseModel):
     @classmethod
     def _upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
         return fields | {"blend": blend_of_format_2(fields)} if "scale" in fields else fields
+
+    @property
+    def predicts(self) -> str | None:
+        """The outcome that a score is the chance of. None if scores only rank."""
+        return (self.target or CLICK) if self.labels == "impressions" else None
+
+    @property
+    def predicted_behaviors(self) -> tuple[str, ...] | None:
+        """Those that the model learned as its label. None for any."""
+        return (self.target,) if self.target else self.feedback.clicks if self.feedback else None
+
+    def arrived_share(self, outcome: str, ages: ArrayLike) -> np.ndarray:
+        """Of the outcomes that showings will have in the end, the share that has come after `ages` ms."""
+        return self.delays.get(outcome, Delays()).arrived_share(ages)
 
 
 class Cost(BaseModel):
