@@ -3,6 +3,7 @@
 import shutil
 import signal
 import sys
+import tempfile
 from dataclasses import fields
 from importlib.util import find_spec
 from pathlib import Path
@@ -29,7 +30,7 @@ WITH_OWN_FLAGS = {
 
 SUITE_LIST = "\b\nSuites:\n" + "\n".join(f"  {name:<11} {suite.meaning}" for name, suite in SUITES.items())
 Users = Annotated[list[Path] | None, typer.Option(metavar="FILE", help="user_id and attributes.")]
-Out = Annotated[Path, typer.Option(metavar="FOLDER", help="For the report.")]
+Out = Annotated[Path, typer.Option(metavar="FOLDER", help="For the report, and any model that is trained.")]
 TRAFFIC = {setting.name: typer.Option(help=setting.metadata["help"]) for setting in fields(Profile)}
 
 
@@ -78,6 +79,7 @@ def bench(
     from penchant_bench.speed.fixtures import Fixtures
     from penchant_bench.speed.run import run_suites
 
+    _check_writable(out)
     _stop_cleanly_on_signals()
     run_suites(names, Fixtures(quick, time_factor, models, events), out)
 
@@ -86,13 +88,29 @@ def bench(
 @options.reads_files
 def clicks(
     layout: "Layout",
-    events: Annotated[list[Path], typer.Option(metavar="FILE", help="The impressions to learn from.")],
-    test: Annotated[Path, typer.Option(metavar="FILE", help="The later impressions to replay.")],
+    events: Annotated[
+        list[Path],
+        typer.Option(metavar="FILE", help="Impressions. Repeat it for earlier clicks and goals' events."),
+    ],
+    test: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Later impressions. Default: the newest 30% of --events."),
+    ] = None,
+    validate: Annotated[
+        bool,
+        typer.Option("--validate", help="For tuning: leave the test out, and judge on the 20% before it."),
+    ] = False,
+    side: Annotated[Literal["both", "penchant", "lightgbm"], typer.Option(help="Which to run.")] = "both",
     items: Items = None,
     users: Users = None,
     context: Features = None,
     item_feature: Features = None,
     user_feature: Features = None,
+    goal: Annotated[
+        list[str] | None, typer.Option(metavar="BEHAVIOR", help="A further outcome to predict.")
+    ] = None,
+    text: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="As in `train`.")] = None,
+    text_model: Annotated[str | None, typer.Option(metavar="NAME_OR_FOLDER", help="As in `train`.")] = None,
     kind: Annotated[str, typer.Option(help="The kind of model to train.")] = "dien",
     config: Annotated[Path | None, typer.Option(metavar="RECIPE.toml", help="As in `train`.")] = None,
     model: Annotated[
@@ -103,23 +121,33 @@ def clicks(
         typer.Option(metavar="BUNDLE", help="For --callers to compare with. Default: one with no signals."),
     ] = None,
     http: Annotated[bool, typer.Option(help="Replay through a real server too.")] = True,
-    callers: Annotated[bool, typer.Option(help="Measure callers who send less than all.")] = True,
+    wait: Annotated[
+        bool,
+        typer.Option(help="Wait for each write to be counted. --no-wait uses two servers and late clicks."),
+    ] = True,
+    callers: Annotated[bool, typer.Option(help="Measure callers who send less than all.")] = False,
     out: Out = Path("bench-report"),
 ) -> None:
     """Compare Penchant with LightGBM on a log of impressions."""
     from penchant.reports.report import Report
-    from penchant_bench.quality.clicks import run
-    from penchant_bench.speed.run import check_writable
+    from penchant_bench.quality.clicks import Contest, run
     from penchant_train.data.dataset import Sources
-    from penchant_train.models.recipe import read_choices
 
-    check_writable(out)
+    _check_writable(out)
     _stop_cleanly_on_signals()
     sources = Sources(
         events, items, users, layout, None, context or (), item_feature or (), user_feature or ()
     )
-    choices = read_choices(config) if config else {}
-    section = run(sources, test, kind, choices, model, reference, http, callers)
+    training = {
+        "model": kind,
+        "config": config,
+        "text": text,
+        "text_model": text_model,
+        "out": out / "models",
+    }
+    section = run(
+        Contest(sources, test, validate, side, goal or (), training, model, reference, http, wait, callers)
+    )
     print(section.text())
     print(f"wrote {Report('Penchant beside LightGBM', [section]).save(out)}", file=sys.stderr)
 
@@ -228,6 +256,15 @@ def load(
     if not run.load_test(url, profile, settings, thresholds, steps if find_rate else 0, out):
         raise typer.Exit(1)
     return None
+
+
+def _check_writable(folder: Path) -> None:
+    """Before the long work, and without touching an earlier report."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(f"cannot write to {folder}: {error.strerror}. Choose another --out") from error
 
 
 def _stop_cleanly_on_signals() -> None:

@@ -30,7 +30,11 @@ Command = Sequence[object]
 
 
 def penchant(*arguments: object, **flags: object) -> Command:
-    named = (f"--{name.replace('_', '-')}={value}" for name, value in flags.items())
+    """A flag that is None is left out, and one that is a list is repeated."""
+    values = {name: value if isinstance(value, list | tuple) else [value] for name, value in flags.items()}
+    named = (
+        f"--{name.replace('_', '-')}={each}" for name in values for each in values[name] if each is not None
+    )
     return [sys.executable, "-m", "penchant", *arguments, *named]
 
 
@@ -123,15 +127,15 @@ class Process:
 
 
 def run_to_end(command: Command, cores: Collection[int]) -> Row:
-    spent = _childrens_cpu_seconds()
+    spent = childrens_cpu_seconds()
     with Process(command, cores) as process, process.watching_memory(0.1) as megabytes:
         process.await_success()
         seconds = perf_counter() - process.started
-    spent = _childrens_cpu_seconds() - spent
+    spent = childrens_cpu_seconds() - spent
     return {"seconds": seconds, "CPU seconds": spent, "peak MB": max(megabytes, default=None)}
 
 
-def _childrens_cpu_seconds() -> float:
+def childrens_cpu_seconds() -> float:
     return os.times().children_user + os.times().children_system
 
 

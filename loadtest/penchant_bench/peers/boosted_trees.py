@@ -3,17 +3,19 @@
 The counters are written apart from `penchant.signals`, so that a fault there cannot weaken this peer.
 """
 
+from collections.abc import Sequence
+
 import lightgbm
 import numba
 import numpy as np
 
 from penchant.bundles.features import number, parts, vector
+from penchant.records.feedback import DAY, HOUR
 from penchant_train.data.columns import fit_feature
 from penchant_train.data.dataset import Dataset
 from penchant_train.data.entities import Column
 
-HOUR = 3_600_000.0
-ITEM_HALF_LIVES = (HOUR / 4, 2 * HOUR, 24 * HOUR, np.inf)
+ITEM_HALF_LIVES = (HOUR / 4, 2 * HOUR, DAY, np.inf)
 USER_HALF_LIVES = (HOUR, np.inf)
 PRIOR_IMPRESSIONS = 5
 STOPPING_SHARE = 0.15  # the newest part of the past, which chooses the number of trees
@@ -30,49 +32,89 @@ SETTINGS = {
 }
 
 
-def predict(log: Dataset, later: np.ndarray) -> np.ndarray:
-    """later: [N] bool. Fit on the other impressions -> a click probability for each later one."""
-    past = log.shown & ~later
-    columns, categorical = _named_columns(log, past)
-    table = np.column_stack([*columns, counters(log, log.clicked[past].mean())]).astype(np.float32)
+class BoostedTrees:
+    """One table of features for a log's N rows, from which each outcome gets its own trees."""
 
-    def examples(rows: np.ndarray) -> lightgbm.Dataset:
-        return lightgbm.Dataset(table[rows], log.clicked[rows], categorical_feature=categorical)
+    def __init__(
+        self, log: Dataset, past: np.ndarray, clicks: np.ndarray, credited: Sequence[np.ndarray]
+    ) -> None:
+        """Each is [N] bool. past: the impressions to learn from. clicks: with or without a showing.
 
-    newest = log.timestamp >= np.quantile(log.timestamp[past], 1 - STOPPING_SHARE)
-    stop = lightgbm.early_stopping(PATIENCE, verbose=False)
-    trial = lightgbm.train(
-        SETTINGS, examples(past & ~newest), MOST_TREES, [examples(past & newest)], callbacks=[stop]
-    )
-    trees = lightgbm.train(SETTINGS, examples(past), trial.best_iteration)
-    return np.asarray(trees.predict(table[log.shown & later], num_threads=1))
+        credited: for each outcome, its events that have a showing. The clicks come first.
+        """
+        self._log, self._past = log, past
+        columns, self._categorical = _named_columns(log, past)
+        known = log.timestamp <= log.timestamp[past].max()
+        columns += [counters(log, events, events[known].sum() / past.sum()) for events in credited]
+        if np.any(clicks & ~credited[0]):
+            columns += click_counts(log, clicks)
+        self.table = np.column_stack(columns).astype(np.float32)
+
+    def fit(self, labels: np.ndarray, trees: int | None = None) -> lightgbm.Booster:
+        """labels: [N] bool. By default, the newest part of the past chooses the number of trees."""
+
+        def examples(rows: np.ndarray) -> lightgbm.Dataset:
+            return lightgbm.Dataset(self.table[rows], labels[rows], categorical_feature=self._categorical)
+
+        past, times = self._past, self._log.timestamp
+        if trees is None:
+            newest = times >= np.quantile(times[past], 1 - STOPPING_SHARE)
+            older, stop = examples(past & ~newest), lightgbm.early_stopping(PATIENCE, verbose=False)
+            trees = lightgbm.train(
+                SETTINGS, older, MOST_TREES, [examples(past & newest)], callbacks=[stop]
+            ).best_iteration
+        return lightgbm.train(SETTINGS, examples(past), trees)
 
 
-def counters(log: Dataset, rate: float) -> np.ndarray:
-    """[N, counters], each row's from strictly earlier rows."""
-    rows, user = np.arange(len(log.user)), log.user.astype(np.int64)
-    clicks = log.is_click | (log.again & log.clicked)  # a repeated row counts as shown again, too
+def counters(log: Dataset, events: np.ndarray, rate: float) -> np.ndarray:
+    """events: [N] bool -> [N, counters] of showings and those events, from strictly earlier rows."""
+    counted, user = np.flatnonzero(log.shown | events), log.user.astype(np.int64)
 
-    def of(keys: np.ndarray, half_lives: tuple[float, ...], rows: np.ndarray = rows) -> np.ndarray:
+    def of(keys: np.ndarray, half_lives: tuple[float, ...], rows: np.ndarray) -> np.ndarray:
         order = np.lexsort((log.timestamp[rows], keys))
         rows, found = rows[order], np.empty((len(rows), 3 * len(half_lives) + 2), np.float32)
         times = log.timestamp[rows].astype(float)
-        found[order] = _count(keys[order], times, log.shown[rows], clicks[rows], np.array(half_lives), rate)
+        found[order] = _count(keys[order], times, log.shown[rows], events[rows], np.array(half_lives), rate)
         return found
 
-    groups = [of(log.item.astype(np.int64), ITEM_HALF_LIVES), of(user, USER_HALF_LIVES)]
-    groups.append(of(user * log.items.vocabulary.size + log.item, USER_HALF_LIVES))
+    kinds = (
+        (log.item.astype(np.int64), ITEM_HALF_LIVES),
+        (user, USER_HALF_LIVES),
+        (log.pairs(), USER_HALF_LIVES),
+    )
+    groups = [of(keys[counted], half_lives, counted) for keys, half_lives in kinds]
     if "category" in log.items.attributes:
         # An item in several categories takes the mean of their counters.
-        categories = _each_value(log.items.attributes["category"])[log.item]
+        categories = _each_value(log.items.attributes["category"])[log.item[counted]]
         owners, places = np.nonzero(categories)
-        found = of(user[owners] * (categories.max() + 1) + categories[owners, places], (np.inf,), owners)
+        rows = counted[owners]
+        found = of(user[rows] * (categories.max() + 1) + categories[owners, places], (np.inf,), rows)
         with np.errstate(invalid="ignore"):
             for values in found.T:
                 known = ~np.isnan(values)
-                sums, counts = (np.bincount(owners[known], w, len(rows)) for w in (values[known], None))
+                sums, counts = (np.bincount(owners[known], w, len(counted)) for w in (values[known], None))
                 groups.append(sums / counts)
-    return np.column_stack(groups)
+    found = np.column_stack(groups)
+    table = np.full((len(user), found.shape[1]), np.nan, np.float32)
+    table[counted] = found
+    return table
+
+
+def click_counts(log: Dataset, clicks: np.ndarray) -> list[np.ndarray]:
+    """Each [N]: strictly earlier clicks, in the last day and ever, by user, item, pair and category."""
+    times = log.timestamp - log.timestamp.min()
+
+    def of(keys: np.ndarray) -> list[np.ndarray]:
+        origin = np.unique(keys, return_inverse=True)[1] * (times.max() + 1)  # each key has a span of its own
+        before = np.sort((origin + times)[clicks]).searchsorted
+        return [before(origin + times) - before(origin + since) for since in (np.maximum(times - DAY, 0), 0)]
+
+    columns = [*of(log.user), *of(log.item), *of(log.pairs())]
+    if "category" in log.items.attributes:
+        category = _each_value(log.items.attributes["category"])[log.item, 0]
+        columns += of(log.user.astype(np.int64) * (category.max() + 1) + category)
+        columns.append(columns[-1] / np.maximum(columns[1], 1))  # its share of the user's clicks
+    return columns
 
 
 @numba.njit

@@ -80,9 +80,10 @@ class Generator:
         self._idle: list[_Connection] = []
         self._busy: dict[_Connection, float] = {}  # when each one's request was due
 
-    def exchange(self) -> bytes:
-        """Send the next message alone, and return its reply's body. It must succeed."""
-        [reply] = self.offer([0.0])
+    def exchange(self, message: bytes | None = None) -> bytes:
+        """Send this message or the next one alone, and return its reply's body. It must succeed."""
+        self._send(perf_counter(), message)
+        [reply] = self._drain(0)
         body = bytes(self._idle[-1].body) if reply.status != DROPPED else b""
         if reply.status != 200:
             raise Unavailable(f"a benchmark's request got status {reply.status}: {body.decode()[:500]}")
@@ -109,10 +110,10 @@ class Generator:
             self._send(start + arrival)
         return replies + self._drain(start)
 
-    def _send(self, due: float) -> None:
+    def _send(self, due: float, message: bytes | None = None) -> None:
         connection = self._idle.pop() if self._idle else _Connection(self._port)
         self._busy[connection] = due
-        connection.sendall(next(self._messages))
+        connection.sendall(message or next(self._messages))
 
     def _collect(self, start: float, wait: float = TIMEOUT_SECONDS) -> list[TimedReply]:
         ready, _, _ = select(self._busy, (), (), wait)

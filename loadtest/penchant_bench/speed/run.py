@@ -1,13 +1,12 @@
 """`penchant bench`: run suites, print each one's tables, and save the report."""
 
 import sys
-import tempfile
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from time import perf_counter
 
-from penchant.errors import Unavailable, UserError
+from penchant.errors import Unavailable
 from penchant.reports.report import Report, Section
 from penchant.reports.timing import Disagreement
 from penchant_bench.speed import ADDED_BY_FLAGS, SUITES
@@ -17,7 +16,6 @@ from penchant_bench.speed.fixtures import Fixtures
 def run_suites(names: Sequence[str], fixtures: Fixtures, out: Path) -> None:
     """If a suite fails, the others still run and are reported."""
     report, failures = Report("Penchant benchmarks"), []
-    check_writable(out)
     print("\n".join(f"{name}: {value}" for name, value in report.hardware.items()), flush=True)
     try:
         with fixtures:
@@ -42,12 +40,3 @@ def run_suites(names: Sequence[str], fixtures: Fixtures, out: Path) -> None:
 def run_suite(name: str, fixtures: Fixtures) -> Section:
     module = ADDED_BY_FLAGS.get(name) or SUITES[name].module
     return getattr(import_module(f"penchant_bench.speed.suites.{module}"), name)(fixtures)
-
-
-def check_writable(folder: Path) -> None:
-    """Before the long work, and without touching an earlier report."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise UserError(f"cannot write to {folder}: {error.strerror}. Choose another --out") from error

@@ -1,0 +1,130 @@
+"""A log cut in time: the past, which both sides learn from, and the later pages, on which they are judged."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from penchant import files
+from penchant.errors import UserError
+from penchant.files.database import Database, has_row
+from penchant.files.log import declared_columns
+from penchant.files.reading.paths import find_files
+from penchant.records.feedback import CLICK, FeedbackRule
+from penchant.signals.attribution import CLICKED, NO_SHOWING, OTHER, SHOWING, attribute
+from penchant_bench.peers.boosted_trees import BoostedTrees
+from penchant_train.data.dataset import Dataset, Sources, load_dataset
+from penchant_train.evaluation.metrics import PAGE_AUC, PREDICTED, ClickMetrics
+
+TEST_SHARE = 0.3  # of a log's impressions, where no file holds the later ones
+VALIDATION_SHARE = 0.2  # of those before the test
+FIGURES = ("AUC", PAGE_AUC, "log loss", PREDICTED)
+NEVER = 2**62
+
+Scores = dict[str, np.ndarray]  # by outcome, for each later impression
+
+
+@dataclass
+class Split:
+    past: Sources  # files with our own column names
+    log: Dataset  # both parts
+    later: np.ndarray  # [N] bool
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        """The places of the later impressions."""
+        return np.flatnonzero(self.later & self.log.shown)
+
+    def events_of(self, outcome: str) -> np.ndarray:
+        """[N] bool"""
+        names = FeedbackRule().clicks if outcome == CLICK else (outcome,)
+        return self.log.in_history & np.isin(self.log.behavior.values, names)[self.log.behavior.codes]
+
+    @cached_property
+    def owners(self) -> np.ndarray:
+        """[N] for each event, the place of its showing. Otherwise NO_SHOWING."""
+        log, owners = self.log, np.full(len(self.later), NO_SHOWING)
+        shown, events = np.flatnonzero(log.shown), np.flatnonzero(log.in_history)
+        rows = np.r_[shown, events]
+        kinds = np.r_[np.full(len(shown), SHOWING), np.where(self.events_of(CLICK)[events], CLICKED, OTHER)]
+        found = attribute(log.pairs()[rows], log.timestamp[rows], kinds, 0 * rows, FeedbackRule())[
+            len(shown) :
+        ]
+        owners[events] = np.where(found == NO_SHOWING, NO_SHOWING, rows[found])
+        return owners
+
+    def labels(self, outcome: str) -> np.ndarray:
+        """[N] bool: the showings that led to it."""
+        if outcome == CLICK:
+            return self.log.clicked
+        return np.isin(np.arange(len(self.later)), self.owners[self.events_of(outcome)])
+
+    def peer(self, goals: Sequence[str] = ()) -> BoostedTrees:
+        credited = [self.events_of(outcome) & (self.owners != NO_SHOWING) for outcome in (CLICK, *goals)]
+        return BoostedTrees(self.log, self.log.shown & ~self.later, self.events_of(CLICK), credited)
+
+    def figures(self, scores: np.ndarray, outcome: str = CLICK) -> dict[str, float]:
+        one_user, labels = np.zeros(len(self.rows), int), self.labels(outcome)[self.rows]
+        found = ClickMetrics(one_user, labels, scores, True, self.log.pages(self.rows))(np.ones(1))
+        return {name: found[name] for name in FIGURES if name in found}
+
+
+def split(sources: Sources, test: Path | None, validate: bool, folder: Path) -> Split:
+    """With `validate`, the test's pages are left out, and those just before them take their place."""
+    used = declared_columns((*sources.context, *sources.item_features, *sources.user_features))
+    with files.connect() as db:
+        tables = [files.read_events(db, path, sources.layout, used) for path in find_files(sources.events)]
+        times, stop = _impression_times(db, tables, "--events"), NEVER
+        if not test:
+            start = int(np.quantile(times, 1 - TEST_SHARE))
+        elif validate:
+            start = times.max() + 1
+        else:
+            tables.append(files.read_events(db, test, sources.layout, used))
+            if (start := _impression_times(db, tables[-1:], "--test").min()) < times.max():
+                raise UserError(f"{test} must begin after --events ends, or the store would know its future")
+        if validate:
+            start, stop = int(np.quantile(times[times < start], 1 - VALIDATION_SHARE)), start
+        past, later = (
+            [
+                path
+                for at, table in enumerate(tables)
+                for path in _write(db, table, folder / f"{name}-{at}", rows)
+            ]
+            for name, rows in (
+                ("past", f"timestamp < {start}"),
+                ("later", f"timestamp >= {start} AND timestamp < {stop}"),
+            )
+        )
+        items, users = (
+            _write(db, read(db, paths, sources.layout, used), folder / name) if paths else None
+            for name, read, paths in (
+                ("items", files.read_items, sources.items),
+                ("users", files.read_users, sources.users),
+            )
+        )
+    plain = replace(sources, events=past, items=items, users=users, layout=files.Layout())
+    log = load_dataset(replace(plain, events=past + later))
+    return Split(plain, log, log.timestamp >= start)
+
+
+def _impression_times(db: Database, tables: list[files.LoadedTable], flag: str) -> np.ndarray:
+    labelled = (f"SELECT timestamp FROM {table.name} WHERE label IS NOT NULL" for table in tables)
+    times = db.sql(" UNION ALL ".join(labelled)).fetchnumpy()["timestamp"]
+    if not len(times):
+        raise UserError(f"{flag} must hold impressions, with a label of 1 or 0")
+    return times
+
+
+def _write(db: Database, table: files.LoadedTable, stem: Path, rows: str = "true") -> list[Path]:
+    """One file, or none if no row is chosen. Events that came without labels go without them."""
+    chosen, path = db.table(table.name).filter(rows), stem.with_suffix(".parquet")
+    if not len(chosen):
+        return []
+    kept = [
+        name for name in chosen.columns if name != "label" or has_row(db, table.name, "label IS NOT NULL")
+    ]
+    chosen.select(*map(files.quoted, kept)).to_parquet(str(path))
+    return [path]
