@@ -67,6 +67,13 @@ def train(
     user_feature: Annotated[
         Features, typer.Option(metavar=FEATURE, help="A user column to learn from.")
     ] = None,
+    text: Annotated[
+        Features, typer.Option(metavar="COLUMN", help="An item column of words, such as title, to read.")
+    ] = None,
+    text_model: Annotated[
+        str | None,
+        typer.Option(metavar="NAME_OR_FOLDER", help="The model that reads --text. Default: an English one."),
+    ] = None,
     history_length: Annotated[
         int | None, typer.Option(metavar="T", help="The newest events to read.")
     ] = None,
@@ -103,7 +110,9 @@ def train(
     from penchant_train.training import pipeline
 
     features = context or (), item_feature or (), user_feature or ()
-    sources = Sources(events, items, users, layout, quality.listed(behaviors), *features, target)
+    sources = Sources(
+        events, items, users, layout, quality.listed(behaviors), *features, target, text or (), text_model
+    )
     flags = {
         "history_length": history_length,
         "evolution": evolution,

@@ -178,7 +178,7 @@ def _with_columns_of(model: Model, sources: Sources) -> Sources:
     card = model.manifest
     context, of_items, of_users = (
         [f"{feature.name}:{feature.kind}" for feature in features]
-        for features in (card.context_features, card.item_features, card.user_features)
+        for features in (card.context_features, card.given_item_features, card.user_features)
     )
     return replace(
         as_trained(sources, [model]), context=context, item_features=of_items, user_features=of_users

@@ -73,7 +73,7 @@ class Split:
 
 def split(sources: Sources, test: Path | None, validate: bool, folder: Path) -> Split:
     """With `validate`, the test's pages are left out, and those just before them take their place."""
-    used = declared_columns((*sources.context, *sources.item_features, *sources.user_features))
+    used = declared_columns((*sources.context, *sources.item_features, *sources.user_features, *sources.text))
     with files.connect() as db:
         tables = [files.read_events(db, path, sources.layout, used) for path in find_files(sources.events)]
         times, stop = _impression_times(db, tables, "--events"), NEVER

@@ -32,6 +32,8 @@ class Sources:
     item_features: Sequence[str] = ()
     user_features: Sequence[str] = ()
     target: str | None = None  # the behaviour to predict; by default, any
+    text: Sequence[str] = ()  # item columns, for a pretrained model to read
+    text_model: str | None = None
     check_behaviors: bool = True  # refuse one that the log lacks. A later log may rightly lack some
     optional_attributes: bool = False  # a warm start has the earlier values of item and user features
 
@@ -129,7 +131,7 @@ class Dataset:
 
 def load_dataset(sources: Sources, say: Callable[[str], None] = lambda line: None) -> Dataset:
     with files.connect(MEMORY_LIMIT) as db:
-        declared = (*sources.context, *sources.item_features, *sources.user_features)
+        declared = (*sources.context, *sources.item_features, *sources.user_features, *sources.text)
         log, used = files.read_log(db, sources.events, sources.layout, declared), declared_columns(declared)
         events = log.table
         say(events.summary())
@@ -151,7 +153,11 @@ def load_dataset(sources: Sources, say: Callable[[str], None] = lambda line: Non
             "user": parse_features("--user-feature", user_features, of_users),
             "context": parse_features("--context", sources.context, events.extras),
         }
-        kept = dict.fromkeys([*kinds["item"], *(name for name in ("title", "available") if name in listed)])
+        texts = [name for name in sources.text if not sources.optional_attributes or name in of_items]
+        texts = list(parse_features("--text", texts, of_items))
+        kept = dict.fromkeys(
+            [*kinds["item"], *texts, *(name for name in ("title", "available") if name in listed)]
+        )
         items = read_entities(db, "item", item_table, kept, say)
         users = read_entities(db, "user", user_table, kinds["user"], say)
         has_position = "position" in events.extras and "position" not in kinds["context"]

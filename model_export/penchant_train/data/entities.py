@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
+from penchant.bundles.text import VECTOR_ITSELF, TextSettings
 from penchant.catalogue.vocabulary import PADDING, UNKNOWN, Vocabulary
 
 
@@ -29,16 +32,30 @@ class Column:
         return both[np.r_[self.codes, later.codes + len(self.values)]]
 
 
+class TextModel(NamedTuple):
+    settings: TextSettings
+    files: dict[str, bytes]  # of a `TextEncoder`, by their names in a bundle
+
+
 @dataclass
 class Entities:
     """The items or the users. An attribute has a value for each row, and the reserved rows' are blank."""
 
     vocabulary: Vocabulary
     attributes: dict[str, Column] = field(default_factory=dict)
+    text: TextModel | None = None  # which has given one of the attributes
 
     def attributes_at(self, row: int) -> dict[str, str]:
         texts = {name: column.values[column.codes[row]] for name, column in self.attributes.items()}
         return {name: text for name, text in texts.items() if text}
+
+    @cached_property
+    def text_vectors(self) -> np.ndarray:
+        """[rows, TEXT_WIDTH], with zeros for a blank text"""
+        assert self.text
+        feature = self.text.settings.feature
+        column = self.attributes[feature.name]
+        return feature.embed_each(column.values, VECTOR_ITSELF)[column.codes]
 
     def rows_of(self, others: "Entities") -> np.ndarray:
         """For each row of `others`, the same id's here."""

@@ -94,7 +94,8 @@ def as_trained(sources: Sources, models: Sequence[Model]) -> Sources:
     if len(targets := dict.fromkeys(card.target or "any behaviour" for card in cards)) > 1:
         raise UserError(f"the models predict different things: {' and '.join(targets)}. Evaluate each alone")
     kept = [card.history.behaviors or () for card in cards]
-    item_features = {feature.name for card in cards for feature in card.item_features}
+    item_features = {feature.name for card in cards for feature in card.given_item_features}
+    text = {column for card in cards if card.text for column in card.text.columns}
     return replace(
         sources,
         behaviors=tuple(dict.fromkeys(name for names in kept for name in names)) if all(kept) else None,
@@ -102,6 +103,7 @@ def as_trained(sources: Sources, models: Sequence[Model]) -> Sources:
         check_behaviors=False,
         context=sorted({feature.name for card in cards for feature in card.context_features}),
         item_features=sorted(item_features) if sources.items else (),
+        text=sorted(text) if sources.items else (),
     )
 
 

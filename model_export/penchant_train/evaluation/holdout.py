@@ -56,7 +56,7 @@ def load_holdout(
     if test:
         later = replace(sources, events=test, items=None, users=None, check_behaviors=False)
         if sources.items:
-            later = replace(later, item_features=())
+            later = replace(later, item_features=(), text=())
         if sources.users:
             later = replace(later, user_features=())
         return Holdout(*_joined(log, load_dataset(later, say)), f"the events in {test.name}", log)

@@ -11,6 +11,7 @@ from safetensors.numpy import save
 from penchant.bundles.bundle import Manifest, Probe, graph_file
 from penchant.bundles.features import Feature
 from penchant.bundles.repository.publishing import model_folder, publish
+from penchant.bundles.text import VECTOR_ITSELF
 from penchant.catalogue.vocabulary import RESERVED
 from penchant.errors import UserError
 from penchant.scoring.model import Model
@@ -65,6 +66,11 @@ def _write(scorer: Scorer, folder: Path) -> Manifest:
         if embedding is not None:
             _write_table(folder / f"{name}.npy", embedding.ids.num_embeddings, embedding)
             feature_tables |= _feature_tables(name, card.item_features, embedding.features)
+    if text := scorer.items.text:
+        np.save(folder / "text.npy", scorer.items.text_vectors)
+        feature_tables[f"text.{text.settings.attribute}"] = VECTOR_ITSELF
+        for name, content in text.files.items():
+            (folder / name).write_bytes(content)
     user_ids = scorer.users.vocabulary.ids if recipe.user_width else []  # no id is kept without a use
     _write_table(folder / "user.npy", RESERVED + len(user_ids), *users)
     if scorer.neighbours:

@@ -22,7 +22,7 @@ from penchant.scoring.signal_reader import SignalReader
 from penchant.scoring.similarity import Neighbours
 from penchant.signals import CATEGORIES_OF_ITEM
 from penchant.system.atomic import atomic_write
-from penchant_train.data.entities import Column, Entities
+from penchant_train.data.entities import Column, Entities, TextModel
 from penchant_train.models.embedding import (
     Bags,
     EntityEmbedding,
@@ -173,6 +173,11 @@ class Scorer(nn.Module):
         text = orjson.dumps(description, option=orjson.OPT_SERIALIZE_NUMPY).decode()
         weights = {name: tensor.cpu() for name, tensor in self.state_dict().items()}
         content = {"penchant_checkpoint": CHECKPOINT_FORMAT, "description": text, "weights": weights}
+        if self.items.text:
+            files = self.items.text.files.items()
+            content["text"] = {
+                name: torch.frombuffer(bytearray(file), dtype=torch.uint8) for name, file in files
+            }
         save_tensors(content | {"neighbours": list(map(torch.from_numpy, self.neighbours or ()))}, path)
 
     @classmethod
@@ -188,6 +193,9 @@ class Scorer(nn.Module):
             scorer = cls(recipe, card, _entities(**described["items"]), _entities(**described["users"]))
             scorer.load_state_dict(saved["weights"])
             scorer.epochs = described["epochs"]
+            if card.text:
+                files = {name: file.numpy().tobytes() for name, file in saved["text"].items()}
+                scorer.items.text = TextModel(card.text, files)
             if saved.get("neighbours"):
                 scorer.neighbours = Neighbours(*(part.numpy() for part in saved["neighbours"]))
         except (LookupError, ValueError, TypeError, RuntimeError) as error:

@@ -18,14 +18,14 @@ from penchant_train.data.entities import Column
 from penchant_train.models.embedding import EntityEmbedding, FeatureEmbedding
 from penchant_train.models.recipe import Recipe
 from penchant_train.models.scorer import Scorer
+from penchant_train.training.text import with_earlier_text
 from penchant_train.training.trainer import MOST_BEHAVIORS, feature_columns
 
 
 def with_earlier_entities(dataset: Dataset, old: Scorer, keep_users: bool) -> Dataset:
     """Those that the log no longer mentions come after its own, so that its rows stay as they are."""
-    return replace(
-        dataset, items=dataset.items.merged(old.items), users=dataset.users.merged(old.users, keep_users)
-    )
+    items = with_earlier_text(dataset.items.merged(old.items), old.items)
+    return replace(dataset, items=items, users=dataset.users.merged(old.users, keep_users))
 
 
 @torch.no_grad()

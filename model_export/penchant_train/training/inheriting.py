@@ -48,14 +48,19 @@ def inherited_sources(sources: Sources, old: Scorer) -> Sources:
         raise _cannot_change("--target")
     for flag, field, features in (
         ("--context", "context", card.context_features),
-        ("--item-feature", "item_features", card.item_features),
+        ("--item-feature", "item_features", card.given_item_features),
         ("--user-feature", "user_features", card.user_features),
     ):
         inherited[field] = [f"{feature.name}:{feature.kind}" for feature in features]
         known = {*map(column_name, inherited[field]), *(feature.name for feature in features)}
         if added := [text for text in getattr(sources, field) if column_name(text) not in known]:
             raise _cannot_change(f"{flag} {added[0]}")
-    fields: dict[str, Any] = inherited | {"behaviors": behaviors, "target": card.target}
+    text = card.text.columns if card.text else ()
+    if sources.text and tuple(map(column_name, sources.text)) != text:
+        raise _cannot_change("--text")
+    if sources.text_model not in (None, card.text and card.text.model):
+        raise _cannot_change("--text-model")
+    fields: dict[str, Any] = inherited | {"behaviors": behaviors, "target": card.target, "text": text}
     return replace(sources, check_behaviors=False, optional_attributes=True, **fields)
 
 

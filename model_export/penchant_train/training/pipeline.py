@@ -24,6 +24,7 @@ from penchant_train.export.gate import serving_version
 from penchant_train.export.publishing import export
 from penchant_train.models.recipe import recipe_for, recipe_for_log
 from penchant_train.training import comparison, inheriting
+from penchant_train.training.text import with_earlier_text, with_new_text
 from penchant_train.training.trainer import Observer, fit
 from penchant_train.training.warm_start import WarmStart
 
@@ -58,6 +59,8 @@ def train(
         raise UserError(
             f"{'--out' if kind else '--model'} is needed, unless --from names a model to go on from"
         )
+    if sources.text_model and not sources.text:
+        raise UserError("--text-model needs --text, which names the column to read")
     recipe_for(kind, **choices)  # refuse a bad setting before the long work
     device = torch_device(device)
     folder = model_folder(models, name or kind)
@@ -72,6 +75,9 @@ def train(
         else:
             if old:
                 observer.say("This log has another kind of labels, so training starts afresh.")
+                dataset.items = with_earlier_text(dataset.items, old.items)
+            else:
+                dataset.items = with_new_text(dataset.items, sources, observer.say)
             recipe = recipe_for_log(kind, dataset, **choices)
             scorer = fit(dataset, recipe, device, observer, checkpoints, review)
             scorer.neighbours = neighbours_in(dataset)
@@ -102,6 +108,8 @@ def _conclusions(metrics: Mapping[str, float], dataset: Dataset) -> Iterator[str
         line += "." if metrics[name] > baseline else ", so the model does no better than a counter."
     yield line
     yield labels.meaning
+    if "title" in dataset.items.attributes and not dataset.items.text:
+        yield "The items have titles. Train with --text title to place a new item by what its title says."
     if (repeats := dataset.share_of_repeats()) > COMMON_REPEATS:
         yield (
             f"{repeats:.0%} of the events are on an item that the user had before. "

@@ -151,6 +151,9 @@ def untrained_scorer(dataset: Dataset, recipe: Recipe, training: np.ndarray) -> 
         ]
         for what, (columns, rows) in feature_columns(dataset).items()
     }
+    if text := dataset.items.text:
+        features["text"] = text.settings
+        features["item_features"].append(text.settings.feature)
     counts = np.bincount(dataset.behavior.codes[dataset.in_history], minlength=len(dataset.behavior.values))
     common = [dataset.behavior.values[code] for code in np.argsort(-counts, kind="stable") if counts[code]]
     behaviors = tuple(sorted(filter(None, common[:MOST_BEHAVIORS]))) if len(common) > 1 else ()
@@ -318,7 +321,11 @@ def _pretrain_users(scorer: Scorer, kind: str, dataset: Dataset, training: np.nd
 
 
 def _describe_features(card: Card) -> str:
-    features = {"item": card.item_features, "user": card.user_features, "context": card.context_features}
+    features = {
+        "item": card.given_item_features,
+        "user": card.user_features,
+        "context": card.context_features,
+    }
     described = (
         f"{feature.name} ({what}, {feature.kind}"
         + (f", {len(feature.values):,} values)" if feature.values else ")")

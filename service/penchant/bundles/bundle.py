@@ -14,6 +14,7 @@ from safetensors.numpy import load_file
 
 from penchant.bundles.blend import Blend, blend_of_format_2
 from penchant.bundles.features import Feature
+from penchant.bundles.text import VECTOR_PREFIX, TextSettings
 from penchant.errors import BundleError
 from penchant.records.delays import Delays
 from penchant.records.feedback import CLICK, FeedbackRule
@@ -65,12 +66,18 @@ class Card(BaseModel):
     step_behaviors: tuple[str, ...] | None = None  # those that steps tell apart; None for plain items
     step_gaps: bool = False
     signals: SignalSettings | None = None
+    text: TextSettings | None = None  # its vector is among the item features
     popularity_prior: bool = False
     blend: Blend = Blend()
     trained_on: tuple[int, int] | None = None  # first and last timestamp
     rows: int | None = None  # of the log that it was trained on
     metrics: dict[str, float] = {}
     verdict: Verdict | None = None
+
+    @property
+    def given_item_features(self) -> tuple[Feature, ...]:
+        """Those that are columns of the items, which the text's vector is not."""
+        return tuple(each for each in self.item_features if not each.name.startswith(VECTOR_PREFIX))
 
     @model_validator(mode="before")
     @classmethod
