@@ -12,7 +12,9 @@ COPY pyproject.toml constraints.txt README.md ./
 COPY service service
 COPY model_export model_export
 COPY loadtest loadtest
-RUN --mount=type=secret,id=pip.conf,target=/etc/pip.conf pip install --constraint constraints.txt '.[s3]'
+RUN --mount=type=secret,id=pip.conf,target=/etc/pip.conf pip install --constraint constraints.txt '.[reports,s3]'
+# So that a new container is ready at once. It takes a minute or two.
+RUN penchant compile --out /opt/penchant/kernels
 
 FROM packages AS gpu-packages
 RUN --mount=type=secret,id=pip.conf,target=/etc/pip.conf pip install --constraint constraints.txt '.[gpu]'
@@ -37,6 +39,7 @@ RUN useradd --uid 10001 --home-dir /tmp --no-create-home penchant && install -d 
 ENV PATH=/opt/penchant/bin:$PATH \
     NUMBA_CACHE_DIR=/tmp/numba \
     XDG_CACHE_HOME=/tmp/cache \
+    PENCHANT_KERNELS=/opt/penchant/kernels \
     PENCHANT_HOST=0.0.0.0 \
     PENCHANT_MODELS=/models
 USER 10001

@@ -78,7 +78,7 @@ def test_image_has_no_root_torch_or_compiler(container):
         shell("for each in cc gcc clang penchant; do command -v $each; done") == "/opt/penchant/bin/penchant"
     )
     packages = shell("pip list --format=freeze")
-    assert "numba==" in packages and "torch" not in packages
+    assert "numba==" in packages and "matplotlib==" in packages and "torch" not in packages
 
 
 @pytest.mark.image
@@ -99,6 +99,7 @@ def test_image_scores_and_writes_only_to_its_two_folders(container, models, tmp_
         assert server.metric("penchant_model_info", model="dien", engine="fused") == 1
     assert reply["scores"] == pytest.approx(model.score("u", candidates, history=history), abs=1e-5)
     assert "without its cache" not in server.log
+    assert output("buildah", "run", container, "find", "/tmp", "-name", "*.nbi") == ""  # nothing was compiled
 
     written = "find / -xdev -user 10001 -newer /tmp/before 2>/dev/null | cut -d/ -f2 | sort -u"
     assert set(output("buildah", "run", container, "sh", "-c", written).split()) - {"data"} == {"tmp"}

@@ -5,7 +5,7 @@ from importlib.metadata import entry_points
 
 import typer
 
-from penchant.cli import data, demo, results, serving
+from penchant.cli import data, demo, kernels, results, serving
 from penchant.errors import Unavailable, UserError, VersionHeld
 
 EXTRA_OF_MODULE = {
@@ -14,8 +14,8 @@ EXTRA_OF_MODULE = {
     "scipy": "train",
     "sklearn": "train",
     "filelock": "train",
-    "matplotlib": "train",
-    "jinja2": "train",
+    "matplotlib": "reports",
+    "jinja2": "reports",
     "huggingface_hub": "text",
     "tokenizers": "text",
     "transformers": "text",
@@ -36,7 +36,7 @@ def build_app() -> typer.Typer:
         rich_markup_mode=None,
     )
     plugins = [entry.load() for entry in entry_points(group="penchant.commands")]
-    for commands in (demo.app, serving.app, data.app, results.app, *plugins):
+    for commands in (demo.app, serving.app, data.app, results.app, kernels.app, *plugins):
         app.add_typer(commands)
     return app
 

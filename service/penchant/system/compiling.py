@@ -13,9 +13,12 @@ import numba
 from numba import types
 from numba.core.registry import cpu_target
 
+from penchant.system.prebuilt import use_prebuilt_kernels
+
 logger = logging.getLogger(__name__)
 
 PACKAGES = Path(__file__).parents[2]  # the folder that holds `penchant`
+use_prebuilt_kernels()
 TRIPLE, CPU, FEATURES = cpu_target.target_context.codegen().magic_tuple()
 
 # Fast-math is off unless a kernel asks: it would optimise away the exponential's rounding trick.
