@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_FLAGS)
 
-.PHONY: demo test lint test-slow test-gpu test-image demo-models constraints
+.PHONY: demo test lint test-slow test-lowest test-gpu test-image demo-models constraints
 
 demo: .venv/has-runtime
 	$(BIN)/penchant demo --port $(PORT)
@@ -20,6 +20,14 @@ lint: .venv/has-dev
 
 test-slow: .venv/has-dev
 	$(PYTEST) -m "slow and not image"
+
+# The lowest releases that pyproject.toml allows, put in front of those in .venv.
+test-lowest: .venv/has-dev
+	rm -rf .venv/lowest
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target .venv/lowest --compile-bytecode \
+		--resolution lowest-direct --requirements pyproject.toml
+	PYTHONPATH=$(CURDIR)/.venv/lowest $(PYTEST) -m "not slow" tests/stores tests/files tests/http \
+		--ignore tests/http/test_console.py
 
 test-gpu: .venv/has-dev
 	$(INSTALL) --editable ".[gpu]"

@@ -40,10 +40,11 @@ def test_a_server_compiles_nothing_and_writes_nothing_to_the_folder(tmp_path):
             ask = {"user_id": name, "model": name}
             scores = server.post("/v1/score", **ask, candidates=items, history=items[:5])["scores"]
             assert scores == pytest.approx(model.score(name, items, history=items[:5]), abs=1e-5)
-            server.post("/v1/rank", **ask, k=3, record=True)
+            server.post("/v1/rank", **ask, k=3, candidates=items, record=True)
             server.post("/v1/events?wait=true", events=[{"user_id": name, "item_id": items[0]}])
-            server.post("/v1/rank", **ask, k=3, explain=True)
+            server.post("/v1/rank", **ask, k=3, candidates=items, explain=True)
             server.post("/v1/similar", model=name, item_ids=items[:1])
+        server.post("/v1/rank", user_id="rtcn", model="rtcn")
         assert server.metric("penchant_model_info", engine="fused") >= 2
     assert "without its cache" not in server.log
     assert [file.name for file in cache.rglob("*.nbi")] == []

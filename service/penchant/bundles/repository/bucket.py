@@ -46,7 +46,7 @@ class S3Bucket:
             S3Store(
                 name,
                 disable_bulk_delete=True,
-                client_options={"allow_http": True, **timeouts},  # type: ignore[typeddict-item]
+                client_options={"allow_http": True, **timeouts},  # type: ignore[arg-type]
                 retry_config={"max_retries": retries, "retry_timeout": timedelta(seconds=seconds)},
             )
             for timeouts, seconds, retries in (
