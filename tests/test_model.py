@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from penchant import Model
-from penchant.catalogue.large_vocabulary import LargeVocabulary
 from penchant.catalogue.vocabulary import Vocabulary
 from penchant.errors import BundleError, UserError
 from penchant.records.history import Item
 from penchant.scoring.query import Query
 from penchant.system.cpus import available_cpus
+from penchant.system.hashing import keys_of
 from penchant_train.export.publishing import export
 from penchant_train.models.random_weights import random_scorer
 from support.bundles import publish_random
@@ -90,7 +90,7 @@ def test_loading_the_whole_catalogue_again_copies_no_vector(model):
 
 def test_a_large_vocabulary_finds_every_id_as_a_small_one_does():
     ids = [f"item-{number}" for number in range(30_000)]
-    vocabulary = LargeVocabulary(ids)
+    vocabulary = Vocabulary(ids)
     asked = [*ids[::-1], "late", "never", ""]
     assert vocabulary.rows(asked).tolist() == [*range(30_001, 1, -1), 1, 1, 1]
     vocabulary.append("late")
@@ -104,7 +104,7 @@ def test_a_large_vocabulary_finds_every_id_as_a_small_one_does():
 )
 def test_a_large_vocabulary_agrees_with_a_dict_on_any_text(ids, others):
     for asked in (ids, others, ids + others):
-        assert LargeVocabulary(ids).rows(asked).tolist() == Vocabulary(ids).rows(asked).tolist()
+        assert Vocabulary(ids).rows_of_keys(keys_of(asked)).tolist() == Vocabulary(ids).rows(asked).tolist()
 
 
 CHANGES = st.builds(

@@ -10,10 +10,10 @@ import pytest
 from penchant import Model
 from penchant.records.history import Activity, Event, Item
 from penchant.scoring.query import Query
-from penchant.signals.counters import OVERALL, records_of
-from penchant.signals.credits import credits_of
+from penchant.signals.counters import sums_of
 from penchant_train.export.publishing import export
 from penchant_train.models.scorer import Scorer
+from support.counting import credits_for
 from support.stores import BlockingStore
 
 STORED = Path(__file__).parent / "stored"
@@ -40,10 +40,8 @@ def test_bundles_and_checkpoints_give_the_scores_that_they_gave(model, tmp_path)
 def live_scores(model):
     """Every signal has a value here, so a change in the meaning of any would show."""
     pairs, is_event = np.arange(600) // 3, np.arange(600) % 3 == 2
-    credits = credits_of(pairs, NOW - 9000.0 * np.arange(600)[::-1], is_event, 1.8e6)
-    model.signals.reader.counters.put(
-        [*(f"i{n}" for n in range(5)), OVERALL], records_of(pairs % 5, 5, credits)
-    )
+    credits = credits_for(pairs, [f"i{n}" for n in pairs % 5], NOW - 9000.0 * np.arange(600)[::-1], is_event)
+    model.signals.reader.counters.add(*sums_of(credits))
     times = [NOW - 5_000_000, NOW - 70_000, NOW - 70_000]
     activity = Activity(["view", "buy", "view"], times, ["i3", "i4", "i2"], [NOW - 5_001_000, *times[1:]])
     query = Query(

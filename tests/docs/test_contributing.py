@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from support.servers import environment
 
 ROOT = Path(__file__).parents[2]
@@ -18,8 +20,9 @@ def blocks(language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
 
 
-def test_the_way_of_a_request_names_what_is_there():
-    places = re.findall(r"`([\w.]+)` in `([\w/]+\.py)`", PAGE.split("## ")[1])
+@pytest.mark.parametrize("section", ["Follow a request", "Follow a click"])
+def test_a_way_through_the_code_names_what_is_there(section):
+    places = re.findall(r"`([\w.]+)` in `([\w/]+\.py)`", PAGE.split(f"## {section}")[1].split("## ")[0])
     assert places
     for names, file in places:
         source = (ROOT / "service" / "penchant" / file).read_text(encoding="utf-8")

@@ -12,7 +12,6 @@ from penchant.files import Layout
 from penchant.records.history import Event, Impression
 from penchant.signals import DAY, MINUTE
 from penchant.stores import StoreOptions, open_store
-from penchant.stores.deletions import Deletions
 from penchant_train.data.dataset import Sources, load_dataset
 from support.apps import make_app, running
 from support.bundles import publish_random
@@ -85,7 +84,7 @@ def test_a_recorded_ranking_is_stored_once_and_its_click_is_counted(server, stor
         "u", NOON, first["items"], None, first["scores"], None, first["request_id"], "dien", 1, 1.0
     )
     assert [each._replace(request_hash=None) for each in store.impressions()] == [page]
-    assert store.activity("u", 9, 9)[1].shown == sorted(first["items"])
+    assert store.activity("u", 9, 9)[1].shown == first["items"]
     for behavior in ("click", "click", "buy"):
         click(server, "u", first["items"][0], NOON + 5, behavior)
     click(server, "u", first["items"][1], NOON + 31 * MINUTE)
@@ -103,7 +102,7 @@ def test_a_retry_gets_the_ranking_that_was_recorded(store, store_url, tmp_path):
         assert (again["items"], again["scores"]) == (first["items"], first["scores"])
         assert len(store.impressions()) == 1
         beside = server.post("/v1/rank", **question, exclude=first["items"])  # another list on that page
-        assert store.activity("u", 9, 9)[1].shown == sorted(first["items"] + beside["items"])
+        assert sorted(store.activity("u", 9, 9)[1].shown) == sorted(first["items"] + beside["items"])
 
 
 def test_recording_needs_a_full_key(models, tmp_path):
@@ -213,7 +212,7 @@ def test_a_dump_joins_clicks_to_their_impressions(server, store_url, tmp_path):
     ]
     assert len(rows_of(dump(store_url, tmp_path / "late.csv", "2026-03-01T12:11:00Z"), "label")) == 3
     assert ("b", "1") in rows_of(
-        dump(store_url, tmp_path / "long.csv", attribution_minutes=31), "item_id", "label"
+        dump(store_url, tmp_path / "long.csv", feedback={"attribution_minutes": 31}), "item_id", "label"
     )
 
     for choice in ({}, {"target": "buy"}, {"behaviors": ("buy",)}):
@@ -239,7 +238,7 @@ def test_a_dump_with_impressions_restores_exactly(store, store_url, tmp_path, na
         Event(user, NOON + at, user, kind) for user in odd for at, kind in ((-1, ""), (7, ""), (7, "buy"))
     ]
     store.add(events, pages)
-    store.run(Deletions(store.store).delete("gone"))
+    store.run(store.counting().users.delete("gone"))
     path = dump(store_url, tmp_path / name)
     for _ in range(2):
         ingest(store_url, path, namespace="copy")
@@ -278,8 +277,13 @@ def test_impressions_have_a_retention_of_their_own(store, store_url):
     assert store.activity("u", 9, 9)[1].shown_times == [now - DAY]
 
 
-def test_the_first_report_of_an_impression_stands(store):
-    first, later = Impression("u", NOON, ["a", "b"], model="dien"), Impression("u", NOON + 1, ["a"])
-    for pages in ([first], [Impression("u", NOON, ["b"]), first, later]):
-        store.add([], pages)
-    assert store.impressions() == [first, later]
+def test_a_showing_that_is_sent_twice_is_read_once(store):
+    first = Impression("u", NOON, ["a", "b"], model="dien")
+    named = Impression("u", NOON + 1, ["a"], request_id="r")
+    store.add([], [first, named, Impression("u", NOON, ["b"], [1]), named._replace(timestamp=NOON + 5000)])
+    _, activity = store.activity("u", 9, 9)
+    assert sorted(zip(activity.shown_times, activity.shown, strict=True)) == [
+        (NOON, "a"),
+        (NOON, "b"),
+        (NOON + 1, "a"),
+    ]

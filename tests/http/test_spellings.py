@@ -71,11 +71,11 @@ def test_capitals_in_an_older_sqlite_file(tmp_path):
         db.executescript(
             f"{MIGRATIONS[0]}; PRAGMA user_version = 1; PRAGMA application_id = {APPLICATION_ID}"
         )
-        db.executemany("INSERT INTO events VALUES ('default', ?, ?, ?, ?)", OLD)
+        db.executemany("INSERT INTO events VALUES ('default', ?, ?, ?, ?)", [event[:4] for event in OLD])
     check_old_history(f"sqlite:///{tmp_path}/old.db")
 
 
 def test_capitals_in_redis(redis_url, shared_redis):
-    members = {f"{item}\0{kind}\0{time}": time for _, time, item, kind in OLD}
+    members = {f"{item}\0{kind}\0{time}": time for _, time, item, kind, *_ in OLD}
     shared_redis.client.zadd("penchant:v1:default:user:u", members)
     check_old_history(redis_url)

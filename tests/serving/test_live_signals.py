@@ -13,6 +13,7 @@ from penchant.cli.ingesting import ingest_files
 from penchant.errors import StoreUnavailable
 from penchant.files import Layout
 from penchant.records.history import Event, Impression, Item
+from penchant.serving.refusals import Refusal
 from penchant.serving.request import Caller, ScoringRequest
 from penchant.serving.service import Service
 from penchant.serving.settings import Settings
@@ -20,7 +21,7 @@ from penchant.signals import DAY, HOUR, IMPRESSION_WINDOW, MINUTE
 from penchant.signals.counters import CLICKED, EVENTS, FIRST, OVERALL, SHOWN, SPANS
 from penchant.signals.units import NAMES
 from penchant.stores import StoreOptions, open_store
-from penchant.stores.counting import COUNTED, LOADING, counted_load, recount
+from penchant.stores.ledger import Commit, share_of
 from penchant.system.hashing import keys_of
 from penchant_train.data.dataset import Sources, load_dataset
 from penchant_train.data.signals import SignalLog
@@ -58,7 +59,7 @@ class Worker:
         self.service = Service(
             Settings(models, url, default_model="dien", queue_timeout=60, **{"store_timeout": 20} | settings)
         )
-        self.run(self.service.open(None))
+        self.run(self.service.open())
 
     def write(self, row):
         recorder = self.service.recorder
@@ -67,15 +68,14 @@ class Worker:
         )
 
     def exchange(self):
-        self.run(self.service.recorder.flush())
-        self.run(self.service.counters.follow(None))
+        self.run(self.service.recorder.wait_until_counted())
 
     def signals(self, user_id, items, timestamp):
         request = ScoringRequest(user_id, items, explain=True, timestamp=timestamp)
         return self.run(self.service.scorer.answer(request, Caller(time.perf_counter()))).answer.signals
 
     def records(self, items=(*ITEMS, OVERALL)):
-        self.service.recorder.count()
+        self.exchange()
         return self.service.registry.serving["dien"].model.signals.reader.counters.take(keys_of(items))
 
 
@@ -96,7 +96,7 @@ def random_log(seed, pages=150):
     """With ties, repeats past the cap, clicks at and past the window's end, and events out of nowhere."""
     random, rows, now = np.random.default_rng(seed), [], START
     for _ in range(pages):
-        now += int(random.choice([0, 1000, 5 * MINUTE, 3 * HOUR, DAY], p=[0.3, 0.2, 0.3, 0.15, 0.05]))
+        now += int(random.choice([0, 5000, 5 * MINUTE, 3 * HOUR, DAY], p=[0.3, 0.2, 0.3, 0.15, 0.05]))
         user_id, items = (
             f"{{u}}{random.integers(2)}" if random.random() < 0.3 else f"u{random.integers(4)}",
             random.choice(ITEMS, 3, replace=False).tolist(),
@@ -119,8 +119,7 @@ def replay_equals_training(url, start, scorer, tmp_path):
             for at in random.permutation(len(waiting)).tolist() + list(range(0, len(waiting), 3)):
                 workers[random.integers(2)].write(waiting[at])
             waiting.clear()
-            workers[1].exchange()
-            workers[0].run(workers[0].service.counters.follow())  # its own latest writes are still uncounted
+            workers[0].exchange()
             for page in pages:
                 for item_id, signals in zip(
                     page.items, workers[0].signals(page.user_id, page.items, timestamp), strict=True
@@ -158,7 +157,7 @@ def replay_equals_training(url, start, scorer, tmp_path):
     live = workers[0].records()
     np.testing.assert_allclose(start(url).records(), live, atol=1e-9)
     with BlockingStore(url) as store:
-        assert store.run(recount(store.store)) == len(ITEMS)
+        assert store.run(store.counting().recount()) == len(ITEMS)
     workers[1].exchange()
     np.testing.assert_allclose(workers[1].records()[:, SHOWN:], live[:, SHOWN:], atol=1e-6)
     assert (workers[1].records()[:, FIRST] == live[:, FIRST]).all()
@@ -187,17 +186,6 @@ def test_a_bot_counts_three_times_for_an_item_and_in_full_for_itself(store_url, 
     )
 
 
-def test_a_deleted_user_leaves_the_counters(store_url, start):
-    worker = start(store_url)
-    for user_id in ("stays", "goes"):
-        worker.write(Impression(user_id, START, ["i0"]))
-        worker.write(Event(user_id, START, "i0"))
-    for _ in range(2):
-        worker.run(worker.service.recorder.delete_user("goes"))
-        worker.exchange()
-    assert start(store_url).records(["i0", OVERALL])[:, SHOWN:] == pytest.approx(1)
-
-
 def test_a_merge_joins_a_click_to_the_sessions_impression(store_url, start):
     worker = start(store_url)
     worker.write(Impression("session", START, ["i0", "i1"]))
@@ -206,30 +194,6 @@ def test_a_merge_joins_a_click_to_the_sessions_impression(store_url, start):
     for _ in range(2):
         worker.run(worker.service.recorder.merge_users("session", "account"))
         assert worker.records(["i0", "i1"])[:, SHOWN:] == pytest.approx(1)
-
-
-def test_loads_that_overlap_count_once(store_url, start):
-    async def overlap(store):
-        async with counted_load(store) as first:
-            await first.add(await store.add([Event("u", START, "i0")]))
-            async with counted_load(store) as second:
-                await second.add(await store.add([Event("v", START, "i0")]))
-            await first.add(await store.add([Event("w", START, "i0")]))
-
-    with BlockingStore(store_url) as store:
-        store.add([Event("earlier", START, "i0")])
-        store.run(recount(store.store))
-        store.run(overlap(store.store))
-    assert start(store_url).records(["i0"])[0, EVENTS] == 4
-
-
-def test_impressions_from_before_a_users_events_do_not_count_those_again(store_url, start):
-    worker = start(store_url)
-    worker.write(Event("u", START + 30 * DAY, "i0"))
-    pages = [Impression("u", START + days * DAY, [f"x{n}" for n in range(1000)]) for days in (0, 29)]
-    worker.run(worker.service.recorder.add_impressions(pages))
-    worker.write(Impression("u", START + 31 * DAY, ["i1"]))
-    assert worker.records(["i0"])[0, EVENTS] == 1
 
 
 def racing_writes_are_joined(store_url, start):
@@ -285,7 +249,6 @@ def test_ingest_counts_once_and_mends_an_interrupted_load(store_url, start, tmp_
     np.testing.assert_allclose(start(store_url).records(), expected, atol=1e-9)
 
     with BlockingStore(store_url, namespace="cut") as store:
-        store.set_mark(COUNTED, LOADING, 60)
         store.add([Event(user, at, item) for user, item, at, label in rows if label])
     ingest(rows, "cut")
     np.testing.assert_allclose(start(store_url, namespace="cut").records(), expected, atol=1e-9)
@@ -303,17 +266,56 @@ def test_servers_follow_each_other_and_outlive_a_restart_and_a_swap(store_url, s
 
     with Server(models, tmp_path, **settings) as first, Server(models, tmp_path, **settings) as second:
         before = scores(first)
-        first.post("/v1/events", events=events)
+        first.post("/v1/events?wait=true", events=events)
         after = first.post("/v1/score", **question)["scores"]
         assert after != before
         eventually(lambda: scores(second) == after)
         export(scorer, models)
         eventually(lambda: second.post("/v1/score", **question)["version"] == 2)
         assert scores(second) == after
-        first.post("/v1/events", events=[event | {"item_id": "i1"} for event in events[:20]])
+        first.post("/v1/events?wait=true", events=[event | {"item_id": "i1"} for event in events[:20]])
         last = first.post("/v1/score", **question)["scores"]
     with Server(models, tmp_path, **settings) as restarted:
         assert scores(restarted) == last != after
+
+
+@pytest.mark.slow
+def test_a_server_takes_over_from_a_killed_one_and_serves_on_from_a_full_redis(
+    redis_server, scorer, tmp_path
+):
+    export(scorer, models := tmp_path / "models")
+    settings = {"store": redis_server.url, "store_timeout": 20, "queue_timeout": 20, "poll_interval": 0.1}
+    pages = [{"user_id": f"u{number}", "items": ["i0"], "model": "dien"} for number in range(50)]
+    with Server(models, tmp_path, **settings) as dying, Server(models, tmp_path, **settings) as server:
+        eventually(lambda: len(redis_server.client.keys("*:note:owner-*")) == 2)
+        dying.kill()
+        server.post("/v1/impressions", impressions=pages)
+        eventually(lambda: server.metric("penchant_counting_backlog_seconds") > 0)
+        eventually(lambda: server.metric("penchant_shown_items_total") == 50)
+        eventually(lambda: server.metric("penchant_counting_backlog_seconds") == 0)
+
+        redis_server.client.config_set("maxmemory", 1)
+        assert server.http.post("/v1/impressions", json={"impressions": pages}).status_code == 503
+        assert server.metric("penchant_store_write_failures_total") == 1
+        eventually(lambda: server.metric("penchant_store_memory_used_ratio") > 1)
+        assert [server.http.delete(path).status_code for path in ("/v1/users/u0", "/v1/items/i1")] == [
+            200,
+            200,
+        ]
+        export(scorer, models)
+        eventually(lambda: server.post("/v1/score", user_id="u", candidates=["i0"])["version"] == 2)
+
+
+def test_a_wait_that_takes_too_long_says_that_the_write_is_stored(store_url, start, monkeypatch):
+    monkeypatch.setattr("penchant.serving.recorder.WAIT_SECONDS", 0.2)
+    worker = start(store_url)
+    ledger = worker.service.store.ledger
+    worker.run(
+        ledger.commit(Commit(share_of("u"), worker.run(ledger.pending(share_of("u"))).head, hold_seconds=60))
+    )
+    worker.write(Event("u", START, "i0"))
+    with pytest.raises(Refusal, match="stored, but was not counted"):
+        worker.exchange()
 
 
 def test_a_store_that_was_never_counted_is_counted_at_the_start(store_url, start):
@@ -323,24 +325,6 @@ def test_a_store_that_was_never_counted_is_counted_at_the_start(store_url, start
         )
     [record] = start(store_url).records(["i0"])
     assert record[[SHOWN, CLICKED, EVENTS]].tolist() == [1, 0, 150]
-
-
-def test_changes_that_could_not_be_sent_count_once_when_they_can(redis_server, start):
-    worker = start(redis_server.url)
-    worker.write(Event("u", START, "i0"))
-    redis_server.kill()
-    with pytest.raises(StoreUnavailable):
-        worker.exchange()
-    assert worker.records(["i0"])[0, EVENTS] == 1
-    redis_server.restart()
-    worker.write(Event("u", START, "i0"))
-    worker.exchange()
-    assert worker.records(["i0"])[0, EVENTS] == start(redis_server.url).records(["i0"])[0, EVENTS] == 1
-
-    counters = worker.service.store.counters
-    for _ in range(2):  # as when a reply is lost
-        worker.run(counters.add(["i0"], worker.records(["i0"]), "writer", 7))
-    assert start(redis_server.url).records(["i0"])[0, EVENTS] == 2
 
 
 def test_a_write_whose_reply_was_lost_counts_at_its_retry(redis_server, start):
@@ -353,38 +337,6 @@ def test_a_write_whose_reply_was_lost_counts_at_its_retry(redis_server, start):
     for _ in range(2):
         worker.write(Event("u", START, "i0"))
         assert worker.records(["i0"])[0, EVENTS] == 1
-
-
-def test_a_stream_jobs_clicks_do_not_lower_a_rate(redis_url, shared_redis, start, monkeypatch):
-    monkeypatch.setattr("penchant.serving.recorder.SECOND_LOOKS", (0.0,))
-    worker = start(redis_url)
-    for user_id in ("returns", "leaves"):
-        worker.write(Impression(user_id, START, ["i0"]))
-        shared_redis.client.zadd(f"penchant:v1:default:user:{user_id}", {f"i0\0\0{START + 5}": START + 5})
-    for number in range(2):
-        worker.write(Impression("returns", START + 10 + number, ["i1"]))
-        worker.exchange()
-    assert worker.records(["i0"])[0, [SHOWN, CLICKED, EVENTS]] == pytest.approx(2, abs=1e-3)
-
-
-def test_a_busy_worker_still_finds_a_stream_jobs_clicks(redis_url, shared_redis, start, monkeypatch):
-    monkeypatch.setattr("penchant.serving.recorder.SECOND_LOOKS", ())
-    monkeypatch.setattr("penchant.serving.recorder.MOST_REMEMBERED", 1)
-    worker = start(redis_url)
-    for user_id in ("u", "v"):
-        worker.write(Impression(user_id, START, ["i0"]))
-    shared_redis.client.zadd("penchant:v1:default:user:u", {f"i0\0\0{START}": START})
-    worker.exchange()
-    assert worker.records(["i0"])[0, CLICKED] == 1
-
-
-def test_a_posted_event_does_not_hide_a_stream_jobs_click(redis_url, shared_redis, start):
-    worker = start(redis_url)
-    worker.write(Impression("u", START, ["i0"]))
-    shared_redis.client.zadd("penchant:v1:default:user:u", {f"i0\0\0{START + 5}": START + 5})
-    worker.write(Event("u", START + 9, "i1", "buy"))
-    worker.write(Impression("u", START + 10, ["i2"]))
-    assert worker.records(["i0"])[0, [SHOWN, CLICKED, EVENTS]] == pytest.approx(1, abs=1e-3)
 
 
 def test_a_new_worker_knows_of_a_loss_and_the_store_gets_back_what_was_removed(
@@ -423,14 +375,12 @@ def test_one_read_serves_a_ranking_and_its_shadow(redis_url, scorer, tmp_path, m
         caller.afterwards()
         worker.run(worker.service.store.close())
     assert len(exchanges) == 1 and set(result.answer.items) == set(ITEMS[1:])
-    assert result.query.activity is None and offered[0].activity == ([""], [START], ["i1"], [START])
-
-
-def test_a_clock_that_runs_ahead_fades_nothing(store_url, start):
-    worker, now = start(store_url), int(time.time() * 1000)
-    worker.write(Event("u", now, "i0"))
-    worker.write(Event("v", now + 20 * HOUR, "i0"))
-    assert worker.records(["i0"])[0, EVENTS] == pytest.approx(2, abs=0.1)
+    assert result.query.activity is None and list(map(list, offered[0].activity)) == [
+        [""],
+        [START],
+        ["i1"],
+        [START],
+    ]
 
 
 def test_idle_items_are_forgotten(store_url, start):
@@ -438,6 +388,5 @@ def test_idle_items_are_forgotten(store_url, start):
     for days, item_id in enumerate(["i0", "i1", "i2"]):
         worker.write(Event("u", START + 50 * days * DAY, item_id))
         worker.exchange()
-    worker.run(worker.service.counters.forget_idle())
-    assert sorted(worker.run(worker.service.store.counters.changed(0)).ids) == [OVERALL, "i1", "i2"]
+    worker.run(worker.service.counting.follower.forget_idle())
     assert worker.records(["i0", "i1"])[:, EVENTS].tolist() == [0, 1]

@@ -9,10 +9,10 @@ from penchant.records.history import Activity, HistoryRule
 from penchant.scoring.query import Query
 from penchant.scoring.signal_reader import SignalReader
 from penchant.signals import DAY, HOUR, MINUTE
-from penchant.signals.counters import EMPTY, OVERALL, SPANS, ItemCounters, merged, records_of
-from penchant.signals.credits import Credits, credits_of
+from penchant.signals.counters import EMPTY, OVERALL, SPANS, ItemCounters, sums_of
 from penchant.signals.units import AT, COUNT, NAMES, UNITS, in_plain_units, put
 from penchant.system.hashing import keys_of
+from support.counting import credits_for
 
 NOW = 1_700_000_000_000
 ITEMS = Vocabulary(["a", "b", "c"])
@@ -25,8 +25,8 @@ def signals_of(item, history=(), activity=None, rows=(), floor=0.0):
     card = Card(kind="dien", history=HistoryRule(5, impressions=256), labels="impressions", signals=settings)
     read = SignalReader(card, ITEMS, CATEGORIES.__getitem__)
     if rows:
-        credits = credits_of(*map(np.array, zip(*rows, strict=True)), 30 * MINUTE)
-        read.counters.put(["a", OVERALL], records_of(np.zeros(len(rows), int), 1, credits))
+        users, times, is_event = zip(*rows, strict=True)
+        read.counters.add(*sums_of(credits_for(users, "a" * len(rows), times, is_event)))
     query = Query("u", [item], history, activity=activity, timestamp=NOW)
     return dict(zip(NAMES, np.exp(read(query, [item], ITEMS.rows([item])).signals[0]).tolist(), strict=True))
 
@@ -77,24 +77,25 @@ def test_plain_ids_give_counts_and_no_ages():
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_records_add_up_in_any_order_and_a_repeated_row_counts_once(seed):
+def test_records_add_up_in_any_order(seed):
     random = np.random.default_rng(seed)
     pairs, times, is_event = (
         random.integers(40, size=300),
         random.integers(900, size=300) * MINUTE,
         random.random(300) < 0.4,
     )
-    credits = credits_of(pairs, times, is_event, 30 * MINUTE)
-    whole = records_of(pairs % 4, 4, credits)
-
-    again = random.permutation(np.r_[np.arange(300), np.arange(100)])
-    repeated = credits_of(pairs[again], times[again], is_event[again], 30 * MINUTE)
-    np.testing.assert_allclose(records_of(pairs[again] % 4, 4, repeated), whole)
-
-    total, part_of = np.tile(EMPTY, (5, 1)), random.integers(3, size=len(credits.rows))
+    credits, whole, total = (
+        credits_for(pairs, map(str, pairs % 4), times, is_event),
+        ItemCounters(),
+        ItemCounters(),
+    )
+    whole.add(*sums_of(credits))
+    part_of = random.integers(3, size=300)
     for part in range(3):
-        total = merged(total, records_of(pairs % 4, 4, Credits(*(each[part_of == part] for each in credits))))
-    np.testing.assert_allclose(total, whole)
+        total.add(*sums_of(credits.at(part_of == part)))
+    keys = keys_of([*"0123", OVERALL])
+    assert whole.take(keys)[-1].all()
+    np.testing.assert_allclose(total.take(keys), whole.take(keys))
 
 
 def test_the_table_keeps_every_record_as_it_grows_and_forgets():
@@ -102,7 +103,7 @@ def test_the_table_keeps_every_record_as_it_grows_and_forgets():
     records = np.tile(EMPTY, (500, 1))
     records[:, 0] = np.arange(500) * DAY
     for start in range(0, 500, 7):
-        counters.put(ids[start : start + 7], records[start : start + 7])
+        counters.add(keys_of(ids[start : start + 7]), records[start : start + 7])
     np.testing.assert_array_equal(counters.take(keys_of(ids)), records)
     counters.forget_idle()
     records[:409] = EMPTY

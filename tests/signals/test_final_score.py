@@ -14,7 +14,8 @@ from penchant.errors import BundleError
 from penchant.records.history import Activity, HistoryRule
 from penchant.scoring.query import Query
 from penchant.signals import MINUTE
-from penchant.signals.counters import EMPTY, FIRST, NEWEST, OVERALL, SHOWN, SPANS
+from penchant.signals.counters import EMPTY, FIRST, NEWEST, OVERALL, SHOWN, SPANS, ItemCounters
+from penchant.system.hashing import keys_of
 from penchant_train.export.publishing import export
 from penchant_train.models.random_weights import random_scorer
 
@@ -39,7 +40,8 @@ def fill_counters(model, now):
     records = np.tile(EMPTY, (len(ITEMS) + 1, 1))
     records[:, NEWEST], records[:, FIRST], records[:, SHOWN:] = now, now - 1e7, 4 * FLOOR / len(ITEMS)
     records[-1, SHOWN:] = 4 * FLOOR
-    model.signals.reader.counters.put([*ITEMS, OVERALL], records)
+    model.signals.reader.counters = ItemCounters()
+    model.signals.reader.counters.add(keys_of([*ITEMS, OVERALL]), records)
 
 
 def test_scores_move_gradually_after_traffic_stops(bundle):

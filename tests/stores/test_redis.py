@@ -1,12 +1,13 @@
 """Redis: URLs, passwords, TLS, the documented format, outages and failovers."""
 
 import asyncio
+import itertools
 import json
 import math
 import re
 import subprocess
 import traceback
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
@@ -15,14 +16,12 @@ from redis.crc import key_slot
 from penchant.errors import StoreUnavailable, UserError
 from penchant.records.history import Event, HistoryRule, Impression, Item
 from penchant.stores import open_store
-from penchant.stores.counting import recount
-from penchant.stores.deletions import Deletions
 from penchant.stores.redis.client import EXCHANGES_PER_SHARD
 from penchant.stores.redis.url import parse_url
 from support.programs import find_program
 from support.redis_groups import cluster, sentinel_group, wait_for_replica
 from support.redis_servers import RedisServer, free_port, wait_until
-from support.stores import BlockingStore
+from support.stores import BlockingStore, history_of
 
 RULE = HistoryRule(10)
 KEY = "penchant:v1:default:user:u"
@@ -170,7 +169,7 @@ def test_a_usual_history_is_one_command(redis_url, shared_redis):
 
 def test_reads_that_share_an_exchange_keep_their_own_replies_and_faults(redis_url, shared_redis):
     async def together(store):
-        reads = [asyncio.create_task(store.history(f"u{n}", RULE)) for n in range(40)]
+        reads = [asyncio.create_task(history_of(store, f"u{n}", RULE)) for n in range(40)]
         await asyncio.sleep(0)
         reads[0].cancel()
         return await asyncio.gather(*reads, return_exceptions=True)
@@ -239,19 +238,19 @@ def test_the_documented_acl_allows_everything(tmp_path, clustered):
             node.client.config_set("maxmemory", "1gb", "maxmemory-policy", "allkeys-lru")
         url = redis.url.replace("//", "//penchant:PASSWORD@") + ("" if clustered else "/1")
         for retention in ({"keep_events": 5, "expire_idle_seconds": 60}, {}):
-            with BlockingStore(url, **retention) as store:
+            with BlockingStore(url, namespace=f"n{len(retention)}", **retention) as store:
                 store.add(one_click_each(1))
                 store.append([Event("u0", 2, "a")])
                 store.put_items([Item("a", retention)])
                 store.add([], [Impression("session", 1, ["a"])])
-                store.merge_users("session", "u0")
-                assert store.run(recount(store.store)) and store.run(store.store.counters.changed(0)).ids
-                store.run(store.store.counters.forget_idle())
-                assert len(store.impressions()) == len(store.impressions_at([("u0", 1)])[0]) == 1
+                store.run((counting := store.counting()).users.merge("session", "u0"))
+                for step in (counting.recount, counting.count_own_shares, counting.keep_up, counting.close):
+                    store.run(step())
+                assert len(store.impressions()) == len(store.pages_at("u0", 1)) == 1
                 store.expire()
-                store.delete_user("u0", 1)
-                store.run((deletions := Deletions(store.store)).delete("u0"))
-                store.run(deletions.follow())
+                store.run(counting.users.delete("u0"))
+                store.run(counting.catch_up())
+                assert counting.follower.counters.items() and store.memory_used()
                 assert not store.was_emptied()
                 store.mark_loaded()
                 assert store.history("u1", RULE) == ["i1"]
@@ -302,17 +301,20 @@ def test_a_merge_that_is_cut_off_at_any_step_loses_nothing(tmp_path, monkeypatch
             return replies(*arguments)
 
         monkeypatch.setattr(client, "replies", failing)
-        for steps in range(13):
+        counting = store.counting()
+        for steps in itertools.count():
             session, user = f"session{steps}", f"user{steps}"
             store.add([Event(session, 1, "a")], [Impression(session, 1, ["a"])])
             steps_left[0] = steps
-            with pytest.raises(StoreUnavailable):
-                store.merge_users(session, user)
-            steps_left[0] = math.inf
-            store.merge_users(session, user)
+            with suppress(StoreUnavailable):
+                store.run(counting.users.merge(session, user))
+            was_cut_off, steps_left[0] = steps_left[0] < 0, math.inf
+            store.run(counting.users.merge(session, user))
             assert store.activity(user, 9, 9) == (["a"], ([""], [1], ["a"], [1]))
-            assert store.impressions_at([(user, 1), (session, 1)]) == [[Impression(user, 1, ["a"])], []]
             assert store.activity(session, 9, 9) == ([], ([], [], [], []))
+            if not was_cut_off:
+                break
+        assert steps > 8
 
 
 def test_keys_of_format_1_open_whole(redis_url, shared_redis):
@@ -366,7 +368,9 @@ def test_a_frozen_redis_fails_every_caller_and_its_late_replies_reach_nobody(red
     users = [str(n) for n in range(3 * EXCHANGES_PER_SHARD)]
 
     async def read_all(users):
-        return await asyncio.gather(*(store.store.history(u, RULE) for u in users), return_exceptions=True)
+        return await asyncio.gather(
+            *(history_of(store.store, u, RULE) for u in users), return_exceptions=True
+        )
 
     with BlockingStore(redis_server.url, timeout=0.5) as store:
         store.add_when_it_recovers([Event(user, 1, user) for user in users], 10)

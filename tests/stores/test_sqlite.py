@@ -15,6 +15,7 @@ import pytest
 from penchant.errors import StoreUnavailable, UserError
 from penchant.records.history import Event, HistoryRule, Item
 from penchant.stores import open_store
+from penchant.stores.reading import events_of
 from support.stores import BlockingStore
 
 WRITER = """
@@ -22,6 +23,7 @@ import asyncio, sys
 from penchant.errors import StoreUnavailable
 from penchant.records.history import Event
 from penchant.stores import open_store
+from penchant.stores.reading import events_of
 
 async def main():
     async with open_store(sys.argv[1]) as store:
@@ -30,7 +32,7 @@ async def main():
                 await store.add([Event("u", number, "x" * 100)])
                 print(number, flush=True)
         except StoreUnavailable as error:
-            print(f"read {len(await store.events('u'))} after: {error}")
+            print(f"read {len(await events_of(store, 'u'))} after: {error}")
 
 asyncio.run(main())
 """
@@ -80,10 +82,10 @@ def test_waiting_writes_block_neither_the_loop_nor_reads_and_fail_alone(path):
         batches = [[Event("u", 1, "a")], [Event("u", 2**70, "b")], [Event("u", 3, "c")]]
         writes = asyncio.gather(*map(store.add, batches), return_exceptions=True)
         await asyncio.sleep(0.05)
-        assert await store.events("u") == []
+        assert await events_of(store, "u") == []
         assert not writes.done()
         other.rollback()
-        assert [type(result) for result in await writes] == [list, OverflowError, list]
+        assert [type(result) for result in await writes] == [int, OverflowError, int]
 
     with BlockingStore(f"sqlite:///{path}") as store, closing(sqlite3.connect(path)) as other:
         store.run(scenario(store.store, other))

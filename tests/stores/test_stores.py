@@ -8,16 +8,16 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from penchant.errors import UserError
-from penchant.records.history import Event, HistoryRule, Item
+from penchant.records.history import Event, HistoryRule, Impression, Item
 from penchant.stores import StoreOptions, check_timestamp, open_store
 from support.redis_servers import wait_until
-from support.stores import BlockingStore
+from support.stores import BlockingStore, history_of
 
 # Few letters make ties and prefixes common. U+FFFF and the emoji sort differently in UTF-16.
 ids = st.text('a\x01 :"\\\r\né\uffff😀', min_size=1, max_size=3)
 times = st.sampled_from([-(10**12), -1, 0, 9, 10, 1_700_000_000_000, 1_700_000_000_001])
 behaviors = st.sampled_from(["", "buy", "b", "pv"])
-logs = st.lists(st.builds(Event, st.just("u"), times, ids, behaviors), max_size=40)
+logs = st.lists(st.builds(Event, st.just("u"), times, ids, behaviors, st.none(), st.none()), max_size=40)
 rules = st.builds(HistoryRule, st.integers(0, 6), st.none() | st.lists(behaviors, max_size=2).map(tuple))
 
 
@@ -72,6 +72,36 @@ def test_appended_events_follow_each_other_whichever_process_sends_them(store_ur
         assert started - 1 <= events[0].timestamp <= time.time() * 1000
 
 
+def test_every_fact_of_an_event_and_a_page_comes_back(store):
+    odd = 'é \x01"😀'
+    page = Impression(
+        "u", -5, [odd, "b"], [3, None], [0.1, 0.25], {odd: "\0"}, odd, "dien", 3, 0.9, "hash", "t", "a"
+    )
+    page = page._replace(
+        predicts="buy", goals={"like": [0.5, 1]}, features={"bid": ["2", None]}, explored={"b": 0.2}
+    )
+    events = [
+        Event("u", 1, "a", "", odd),
+        Event("u", 2, "a", "buy", None, -0.1),
+        Event("u", 3, "a", "", "r", 0),
+    ]
+    for _ in range(2):  # and a retry that says less changes nothing
+        store.add(events, [page, bare := Impression("u", 7, ["a"])])
+        store.add([Event(*event[:4]) for event in events])
+    assert (store.events("u"), store.everything(), store.impressions()) == (events, events, [page, bare])
+    assert store.activity("u", 9, 9) == (
+        ["a"] * 3,
+        (["", "buy", ""], [1, 2, 3], [odd, "b", "a"], [-5, -5, 7]),
+    )
+
+
+@pytest.mark.parametrize("size", [1, 7, 300])
+def test_the_newest_items_shown_are_read_whatever_a_pages_size(store, size):
+    store.add([], [Impression("u", at, [f"{at}-{n}" for n in range(size)]) for at in range(300)])
+    shown = [f"{at}-{n}" for at in range(300) for n in range(size)]
+    assert store.activity("u", 9, 256)[1].shown == shown[-256:]
+
+
 def test_an_empty_store(store):
     store.ping()
     store.expire()
@@ -96,7 +126,7 @@ def test_users_with_odd_ids_stay_apart(store):
 def test_concurrent_callers_each_get_their_own_answer(store):
     async def write_then_read(user):
         await store.store.add([Event(user, 1, user)])
-        return await store.store.history(user, HistoryRule(5))
+        return await history_of(store.store, user, HistoryRule(5))
 
     async def crowd():
         return await asyncio.gather(*(write_then_read(str(n)) for n in range(200)))

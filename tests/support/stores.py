@@ -4,9 +4,19 @@ import asyncio
 import time
 from contextlib import suppress
 
+import orjson
+
+from penchant.counting.pipeline import Counting
 from penchant.errors import StoreUnavailable
+from penchant.records.history import Activity, Impression
 from penchant.stores import StoreOptions, open_store
-from penchant.stores.writes import page_of
+from penchant.stores.reading import ActivityReader, events_of
+
+
+async def history_of(store, user_id, rule):
+    """The item ids that a model with this rule reads."""
+    items, _ = rule.select(*await ActivityReader(store)(user_id, rule))
+    return list(items)[max(len(items) - rule.length, 0) :]
 
 
 class BlockingStore:
@@ -20,6 +30,19 @@ class BlockingStore:
     def __getattr__(self, name):
         return lambda *arguments: self.run(getattr(self.store, name)(*arguments))
 
+    def history(self, user_id, rule):
+        return self.run(history_of(self.store, user_id, rule))
+
+    def events(self, user_id, limit=None):
+        return self.run(events_of(self.store, user_id, limit))
+
+    def activity(self, user_id, events, shown):
+        items, activity = self.run(ActivityReader(self.store).newest(user_id, events, shown))
+        return list(items), Activity(*map(list, activity))
+
+    def counting(self):
+        return Counting(self.store)
+
     def everything(self):
         """Every stored event, sorted."""
 
@@ -32,7 +55,8 @@ class BlockingStore:
         """Every stored page, by user and time."""
 
         async def read():
-            return [page_of(*page) async for batch in self.store.all_impressions(-(2**62)) for page in batch]
+            pages = [page async for batch in self.store.all_impressions(-(2**62)) for page in batch]
+            return [Impression(user_id, **orjson.loads(text)) for user_id, text in pages]
 
         return sorted(self.run(read()), key=lambda page: page[:2])
 

@@ -6,9 +6,10 @@ import numpy as np
 
 from penchant.bundles.bundle import SignalSettings
 from penchant.catalogue.vocabulary import RESERVED
+from penchant.records.feedback import FeedbackRule
 from penchant.signals import ATTRIBUTION_MINUTES, DAY, EVENT_WINDOW, MINUTE
 from penchant.signals.counters import EMPTY, SPANS, add_credits
-from penchant.signals.credits import Credits, credits_of
+from penchant.signals.credits import NO_BEHAVIOR, Credits, LogRows, credits_of
 from penchant.signals.measure import faded
 from penchant.signals.replay import Pages, Stream, replay
 from penchant.system.hashing import keys_of
@@ -38,13 +39,16 @@ class SignalSample:
     shortfalls: np.ndarray  # [M] what `partial` lacks, as a row of WITHHELD
 
 
-def log_credits(dataset: Dataset, events: np.ndarray) -> Credits:
-    """What a log's impressions and these of its rows add to the items' counters, by place in the log."""
+def log_credits(dataset: Dataset, events: np.ndarray) -> tuple[Credits, np.ndarray]:
+    """What a log's impressions and these of its rows add to the counters, and each one's place in the log."""
     shown = np.flatnonzero(dataset.stored_impressions)
     rows = np.r_[shown, events]
-    is_event = np.arange(len(rows)) >= len(shown)
-    credits = credits_of(dataset.pairs()[rows], dataset.timestamp[rows], is_event, ATTRIBUTION)
-    return credits._replace(rows=rows[credits.rows])
+    keys = keys_of([""] * RESERVED + dataset.items.vocabulary.ids)[dataset.item[rows]]
+    behaviors = keys_of(dataset.behavior.values)[dataset.behavior.codes[rows]]
+    behaviors[: len(shown)] = NO_BEHAVIOR
+    log = LogRows(dataset.user[rows].astype(np.int64), keys, dataset.timestamp[rows], behaviors, 0 * keys)
+    credits, places, _ = credits_of(log, FeedbackRule())
+    return credits, rows[places]
 
 
 class SignalLog:
@@ -60,8 +64,9 @@ class SignalLog:
             Stream(dataset.item[rows].astype(np.int64), times[rows], predicted[dataset.behavior.codes[rows]])
             for rows in (shown, events)
         )
-        credits = log_credits(dataset, events)
-        self._credits = credits._replace(rows=dataset.item[credits.rows].astype(np.int64))
+        credits, places = log_credits(dataset, events)
+        additions = credits.additions()
+        self._credits = additions._replace(rows=dataset.item[places[additions.rows]].astype(np.int64))
         self.settings = SignalSettings(base_rate=labels_of(dataset).base_rate, floors=self._floors().tolist())
 
     def _floors(self) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 from penchant.records.history import Activity, Attributes
 from penchant.scoring.model import Model
 from penchant.scoring.query import Query
-from penchant.signals.counters import OVERALL, ItemCounters, records_of
+from penchant.signals.counters import ItemCounters, sums_of
 from penchant.signals.credits import Credits
 from penchant_train.data.dataset import Dataset
 from penchant_train.data.signals import log_credits
@@ -96,16 +96,14 @@ class Timeline:
         if until < self._counted:
             self._counters, self._counted = ItemCounters(), 0
         if until > self._counted:
-            rows, times, amounts = (column[self._counted : until] for column in self._credits)
-            items, numbers = np.unique(self._log.item[rows], return_inverse=True)
-            records = records_of(numbers, len(items), Credits(np.arange(len(rows)), times, amounts))
-            self._counters.add([*self._ids[items], OVERALL], records)
+            self._counters.add(*sums_of(self._credits.at(slice(self._counted, until))))
             self._counted = until
         return self._counters
 
     @cached_property
     def _credits(self) -> Credits:
-        return log_credits(self._log, self.events.rows)
+        credits, _ = log_credits(self._log, self.events.rows)
+        return credits.at(credits.times.argsort(kind="stable"))
 
 
 class ServedModel:

@@ -18,7 +18,7 @@ from penchant.records.history import DELETED, Attributes, Item
 from penchant.records.names import column_name
 from penchant.signals import CATEGORIES_OF_ITEM
 
-MANY_ITEMS = 10_000  # below this, a dict of the ids fits in the CPU's caches
+MANY_ITEMS = 10_000
 ITEMS_AT_A_TIME = 1000
 
 
@@ -27,7 +27,7 @@ class Catalogue:
     with its blank attributes exchanged for real ones. A deleted item is the unknown item again."""
 
     def __init__(self, bundle: Bundle) -> None:
-        self.vocabulary = _vocabulary(bundle.ids("items"))
+        self.vocabulary = Vocabulary(bundle.ids("items"))
         names = (name for name in ("history", "candidate", "signal") if bundle.has(f"{name}.npy"))
         self._embeddings = {name: LiveTable(bundle.table(name)) for name in names}
         self.history = self._embeddings["history"]
@@ -244,11 +244,3 @@ class Catalogue:
 
     def _trained(self, row: int) -> dict[str, Any]:
         return self._bundle.item_attributes(row) if row < self._trained_rows else {}
-
-
-def _vocabulary(ids: list[str]) -> Vocabulary:
-    if len(ids) < MANY_ITEMS:
-        return Vocabulary(ids)
-    from penchant.catalogue.large_vocabulary import LargeVocabulary  # Numba is slow to import
-
-    return LargeVocabulary(ids)

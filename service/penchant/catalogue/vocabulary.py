@@ -1,19 +1,32 @@
 """Ids to table rows."""
 
+import threading
 from collections.abc import Sequence
 from itertools import repeat
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+from penchant.system.keyed_ids import KeyedIds
+
+if TYPE_CHECKING:
+    from penchant.system.hashing import KeyIndex
 
 PADDING = 0
 UNKNOWN = 1
 RESERVED = 2  # rows before the first id's
+MANY_IDS = 10_000  # below this, a dict of them fits in the CPU's caches
+
+_indexing = threading.Lock()
 
 
 class Vocabulary:
+    """The ids must be distinct."""
+
     def __init__(self, ids: Sequence[str]) -> None:
         self.ids = list(ids)
         self._rows = {id_: row for row, id_ in enumerate(self.ids, RESERVED)}
+        self._index: KeyIndex | None = None  # built when it is first needed, because Numba is slow to import
 
     @property
     def size(self) -> int:
@@ -24,7 +37,23 @@ class Vocabulary:
         return self._rows.get(id_, UNKNOWN)
 
     def rows(self, ids: Sequence[str]) -> np.ndarray:
-        return np.fromiter(map(self._rows.get, ids, repeat(UNKNOWN)), np.intp, len(ids))
+        if type(ids) is KeyedIds:
+            return self.rows_of_keys(ids.keys)
+        if len(self.ids) < MANY_IDS:
+            return np.fromiter(map(self._rows.get, ids, repeat(UNKNOWN)), np.intp, len(ids))
+        from penchant.system.hashing import keys_of
+
+        return self.rows_of_keys(keys_of(ids))
+
+    def rows_of_keys(self, keys: np.ndarray) -> np.ndarray:
+        if self._index is None or self._index.size < len(self.ids):
+            from penchant.system.hashing import KeyIndex, keys_of
+
+            with _indexing:
+                index = self._index or KeyIndex()
+                index.add(keys_of(self.ids[index.size :]))
+                self._index = index
+        return self._index.find(keys) + RESERVED  # which turns ABSENT into UNKNOWN
 
     def id_at(self, row: int) -> str:
         return self.ids[row - RESERVED]

@@ -30,7 +30,7 @@ async def _score_lines(settings: Settings, requests: BinaryIO, replies: BinaryIO
     scorer, interactive = service.scorer, not requests.seekable()
     refused, first = 0, ""
     async with service.store:
-        await service.open(recount_patience=None)
+        await service.open(serving=False)
         for number, line in _lines(requests, settings.max_body_bytes):
             try:
                 if len(line) > settings.max_body_bytes:

@@ -7,7 +7,7 @@ import typer
 
 from penchant.cli.options import reads_files
 from penchant.errors import UserError
-from penchant.signals import ATTRIBUTION_MINUTES
+from penchant.records.feedback import changes_to_rule
 
 if TYPE_CHECKING:
     from penchant.files import Layout
@@ -33,11 +33,11 @@ SinceOption = Annotated[
     str | None, typer.Option(metavar="TIME", help="Only from this time on, such as 2026-03-01T10:00Z.")
 ]
 AttributionOption = Annotated[
-    float,
+    float | None,
     typer.Option(
         metavar="N",
         envvar="PENCHANT_ATTRIBUTION_MINUTES",
-        help="How long after an impression an event is its click.",
+        help="How long after an impression an event is its click. [default: the store's, at first 30]",
     ),
 ]
 
@@ -59,7 +59,7 @@ def ingest(
     ] = None,
     store: StoreOption = None,
     namespace: NamespaceOption = "default",
-    attribution_minutes: AttributionOption = ATTRIBUTION_MINUTES,
+    attribution_minutes: AttributionOption = None,
     keep_events: Annotated[
         int | None,
         typer.Option(
@@ -95,7 +95,7 @@ def ingest(
         keep_events=keep_events,
         expire_idle_seconds=idle,
         keep_impressions_days=keep_impressions_days,
-        attribution_minutes=attribution_minutes,
+        feedback=changes_to_rule(attribution_minutes=attribution_minutes),
     )
     kept = [name for text in context or () for name in text.split(",")] if impressions else None
     gc.set_threshold(200_000)  # millions of rows pass, and none is in a cycle
@@ -106,18 +106,19 @@ def ingest(
 def recount(
     store: StoreOption = None,
     namespace: NamespaceOption = "default",
-    attribution_minutes: AttributionOption = ATTRIBUTION_MINUTES,
+    attribution_minutes: AttributionOption = None,
 ) -> None:
     """Rebuild the items' counters from a store's events and impressions. Servers follow by themselves."""
     import asyncio
 
     from penchant.cli.progress import counted, place_of, stderr
-    from penchant.stores import counting
+    from penchant.counting.pipeline import Counting
 
     async def run() -> None:
         async with _open(store, namespace, attribution_minutes) as opened:
             with stderr.status("counting"):
-                items = await counting.recount(opened)
+                await opened.set_feedback(await opened.feedback())
+                items = await Counting(opened).recount()
             print(f"counted {counted(items, 'item')} in {place_of(opened)}")
 
     asyncio.run(run())
@@ -135,7 +136,7 @@ def dump(
     since: SinceOption = None,
     store: StoreOption = None,
     namespace: NamespaceOption = "default",
-    attribution_minutes: AttributionOption = ATTRIBUTION_MINUTES,
+    attribution_minutes: AttributionOption = None,
 ) -> None:
     """Write a store's events, and its impressions with their clicks, to a file that train and ingest read."""
     from penchant.cli.dumping import dump_files
@@ -153,7 +154,7 @@ def results(
     out: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Also write an HTML report.")] = None,
     store: StoreOption = None,
     namespace: NamespaceOption = "default",
-    attribution_minutes: AttributionOption = ATTRIBUTION_MINUTES,
+    attribution_minutes: AttributionOption = None,
 ) -> None:
     """Show each model's live click rate, and which side of an A/B split is ahead."""
     import orjson
@@ -174,7 +175,8 @@ def results(
         stderr.print(f"wrote {report.save(out)}")
 
 
-def _open(url: str | None, namespace: str, attribution_minutes: float) -> "Store":
+def _open(url: str | None, namespace: str, attribution_minutes: float | None) -> "Store":
     from penchant.stores import StoreOptions, open_store
 
-    return open_store(url, StoreOptions(namespace, PATIENCE_SECONDS, attribution_minutes=attribution_minutes))
+    feedback = changes_to_rule(attribution_minutes=attribution_minutes)
+    return open_store(url, StoreOptions(namespace, PATIENCE_SECONDS, feedback=feedback))

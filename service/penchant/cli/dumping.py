@@ -48,7 +48,7 @@ def reading(store: Store, since: str | None) -> Iterator[tuple[StoreLog, asyncio
 
     with asyncio.Runner() as runner:
         try:
-            first, attribution = _first_moment(since), store.options.attribution
+            first, attribution = _first_moment(since), runner.run(store.feedback()).attribution
             runner.run(store.ping())
             pages = read(store.all_impressions(first), "pages")
             yield StoreLog(events(), pages, attribution, int(time.time() * 1000) - attribution), runner

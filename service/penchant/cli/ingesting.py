@@ -7,6 +7,7 @@ from pathlib import Path
 from duckdb import IOException
 
 from penchant.cli.progress import counted, place_of, progress_bar, stderr
+from penchant.counting.pipeline import Counting
 from penchant.errors import StoreUnavailable, UserError
 from penchant.files import Layout, LoadedTable, Log, connect, named, read_items, read_log
 from penchant.files.batches import log_batches, table_items
@@ -15,8 +16,7 @@ from penchant.files.dumps.catalogue import is_catalogue_dump, read_catalogue
 from penchant.records.history import Item
 from penchant.records.names import column_name
 from penchant.stores import Store, check_timestamp
-from penchant.stores.counting import counted_load, recount
-from penchant.stores.deletions import Deletions
+from penchant.stores.ledger import QUIET
 
 ITEMS_PER_BATCH = 200
 
@@ -86,9 +86,11 @@ def _check_log(db: Database, paths: list[Path], log: Log, context: Sequence[str]
 
 
 async def _load_log(store: Store, db: Database, log: Log, context: Sequence[str] | None) -> None:
-    deletions = Deletions(store)
-    if await deletions.restore(log.deletions) and await deletions.enforce():  # an older log came first
-        await recount(store)
+    counting = Counting(store)
+    deletions = counting.users.deletions
+    await store.set_feedback(await store.feedback())
+    has_new_deletions = await deletions.restore(log.deletions)  # which an older log may have come before
+    await counting.catch_up()
     [rows] = one_row(db, "SELECT count(*) FROM events")
     if context is not None:
         rows += one_row(db, "SELECT count(*) FROM shown")[0]
@@ -97,19 +99,20 @@ async def _load_log(store: Store, db: Database, log: Log, context: Sequence[str]
             f"left out {counted(log.table.rows - rows, 'row')} with label 0: a history holds only clicks"
         )
     events_stored = shown_stored = pages_stored = deleted = 0
-    async with counted_load(store) as load:
-        with progress_bar() as progress:
-            task = progress.add_task("rows", total=rows)
-            for events, pages, size in log_batches(db, log, context):
-                await deletions.follow()
-                kept_events, kept_pages = deletions.surviving(events), deletions.surviving(pages)
-                deleted += len(events) + len(pages) - len(kept_events) - len(kept_pages)
-                kept_pages = store.options.unexpired(kept_pages)
-                await load.add(await store.add(kept_events, kept_pages))
-                events_stored += len(set(kept_events))
-                pages_stored += len(kept_pages)
-                shown_stored += sum(len(page.items) for page in kept_pages)
-                progress.advance(task, size)
+    with progress_bar() as progress:
+        task = progress.add_task("rows", total=rows)
+        for events, pages, size in log_batches(db, log, context):
+            await deletions.follow()
+            kept_events, kept_pages = deletions.surviving(events), deletions.surviving(pages)
+            deleted += len(events) + len(pages) - len(kept_events) - len(kept_pages)
+            kept_pages = store.options.unexpired(kept_pages)
+            await store.add(kept_events, kept_pages, QUIET)
+            events_stored += len({event[:4] for event in kept_events})
+            pages_stored += len(kept_pages)
+            shown_stored += sum(len(page.items) for page in kept_pages)
+            progress.advance(task, size)
+    with stderr.status("counting"):
+        await counting.finish_load(rows, every_user=has_new_deletions)
     await store.mark_loaded()
     if deleted:
         stderr.print(f"left out {deleted:,} of the events and pages, whose users were deleted afterwards")

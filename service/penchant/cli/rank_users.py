@@ -102,7 +102,7 @@ def _follow_parent() -> None:
 def _open(settings: Settings) -> tuple[asyncio.Runner, Service]:
     configure_logging("text", "warning")
     runner, service = asyncio.Runner(), Service(with_default_model(replace(settings, threads=1)))
-    runner.run(service.open(recount_patience=None))
+    runner.run(service.open(serving=False))
     return runner, service
 
 

@@ -89,6 +89,10 @@ class PostedEvent(Body):
     timestamp: Timestamp = None
     """ISO 8601, or epoch seconds or milliseconds. The default is now; send one to make retries safe."""
     behavior: Behavior = ""
+    request_id: Label | None = None
+    """Of the page that it came from. Then no clock decides which showing it belongs to."""
+    value: float | None = Field(None, ge=-1e15, le=1e15, allow_inf_nan=False)
+    """Such as an order line's revenue."""
 
 
 class EventsRequest(Body):

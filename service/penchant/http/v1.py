@@ -32,6 +32,7 @@ from penchant.serving.refusals import Refusal
 from penchant.serving.scoring import Result
 from penchant.serving.service import Service
 from penchant.stores import check_timestamp
+from penchant.stores.reading import events_of
 
 hot = new_router("v1", HotRoute)
 router = new_router("v1")
@@ -58,24 +59,32 @@ async def rank(body: schemas.RankRequest, exchange: CurrentExchange) -> Response
 
 
 @hot.post("/v1/events", dependencies=[FULL_KEY], response_model=schemas.Accepted)
-async def add_events(body: schemas.EventsRequest, exchange: CurrentExchange) -> Response:
-    """Store what users did. Once this is answered, every later read sees the events."""
+async def add_events(body: schemas.EventsRequest, exchange: CurrentExchange, wait: bool = False) -> Response:
+    """Store what users did. Once this is answered, every later read sees the events.
+
+    With `wait`, the answer also waits until this server's signals hold them, and all earlier writes.
+    """
     timed, untimed = [], []
     for position, event in enumerate(body.events):
+        what = event.item_id, event.behavior, event.request_id, event.value
         if event.timestamp is None:
-            untimed.append(Event(event.user_id, 0, event.item_id, event.behavior))
+            untimed.append(Event(event.user_id, 0, *what))
         else:
             _stored_time(event.timestamp, f"events[{position}].timestamp")
-            timed.append(Event(event.user_id, event.timestamp, event.item_id, event.behavior))
+            timed.append(Event(event.user_id, event.timestamp, *what))
     await exchange.service.recorder.add_events(timed, untimed)
     metrics.EVENTS.inc(len(body.events))
     if unread := exchange.service.registry.count_unread(event.behavior for event in body.events):
         metrics.UNREAD_EVENTS.inc(unread)
+    if wait:
+        await exchange.service.recorder.wait_until_counted()
     return OrjsonResponse({"accepted": len(body.events)})
 
 
 @hot.post("/v1/impressions", dependencies=[FULL_KEY], response_model=schemas.Accepted)
-async def add_impressions(body: schemas.ImpressionsRequest, exchange: CurrentExchange) -> Response:
+async def add_impressions(
+    body: schemas.ImpressionsRequest, exchange: CurrentExchange, wait: bool = False
+) -> Response:
     """Store what users were shown. A click stays an event, and may arrive before or after its impression."""
     shares, pages = exchange.service.scorer.split.shares, []
     for position, page in enumerate(body.impressions):
@@ -89,13 +98,15 @@ async def add_impressions(body: schemas.ImpressionsRequest, exchange: CurrentExc
             )
         )
     await exchange.service.recorder.add_impressions(pages)
+    if wait:
+        await exchange.service.recorder.wait_until_counted()
     return OrjsonResponse({"accepted": len(pages)})
 
 
 @router.get(f"{USER}/history", dependencies=[FULL_KEY], response_model_exclude_defaults=True)
 async def history(user_id: PathId, service: CurrentService) -> schemas.HistoryReply:
     """A user's newest events, up to the look-back limit, oldest first."""
-    events = await service.store.events(user_id)
+    events = await events_of(service.store, user_id)
     return schemas.HistoryReply(user_id=user_id, events=list(map(_shown, events)))
 
 

@@ -34,3 +34,8 @@ class FeedbackRule:
     @property
     def goal_window(self) -> int:
         return round(self.goal_days * DAY)
+
+
+def changes_to_rule(**flags: object) -> dict[str, object]:
+    """The fields of `FeedbackRule` that were given."""
+    return {name: value for name, value in flags.items() if value is not None}

@@ -11,7 +11,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from penchant.records.names import behavior_name
 
@@ -64,9 +64,9 @@ class Activity(NamedTuple):
     """What is known of a user beyond the items of their history. Oldest first; times are milliseconds."""
 
     behaviors: Sequence[str]  # one for each item of the history
-    times: Sequence[float]  # likewise, NaN where unknown
+    times: Any  # likewise, as a list or an array, with NaN where unknown
     shown: Sequence[str] | None = None  # the items that they were shown; None if those were not read
-    shown_times: Sequence[float] = ()
+    shown_times: Any = ()
 
 
 class Item(NamedTuple):
@@ -97,6 +97,11 @@ class HistoryRule:
         if self.behaviors:
             object.__setattr__(self, "behaviors", tuple(dict.fromkeys(map(behavior_name, self.behaviors))))
 
+    @property
+    def events(self) -> int:
+        """How many it reads."""
+        return max(self.window, self.length)
+
     def keeps(self, behavior: str) -> bool:
         return self.behaviors is None or not behavior or behavior in self.behaviors
 
@@ -112,5 +117,5 @@ class HistoryRule:
             columns = [list(compress(column, kept)) for column in columns]
         if not self.window:
             return columns[0], None
-        items, behaviors, times = (column[-max(self.window, self.length) :] for column in columns)
+        items, behaviors, times = (column[-self.events :] for column in columns)
         return items, Activity(behaviors, times, activity.shown, activity.shown_times)

@@ -200,7 +200,10 @@ class Model:
         return answer
 
     def _rank_catalogue(self, query: Query, user: EncodedUser) -> Answer:
-        favoured = [*query.history, *self.signals.reader.counters.trending()] if self.signals else []
+        vocabulary, favoured = self.catalogue.vocabulary, np.zeros(0, np.intp)
+        if self.signals:
+            trending = vocabulary.rows_of_keys(self.signals.reader.counters.trending())
+            favoured = np.r_[vocabulary.rows(query.history), trending]
         rows = self.catalogue.on_sale_with(query.filter)
         rows, shortened = self.shortlister.choose(query, rows, _taste(user), favoured)
         answer = self._rank_rows(query, user, rows, None)

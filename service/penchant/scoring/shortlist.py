@@ -1,7 +1,6 @@
 """Ranking a catalogue: which of its items are worth scoring in full."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -48,11 +47,11 @@ class Shortlister:
         return self._manifest.cost.of(steps, planned) + (count * self._width if planned < count else 0)
 
     def choose(
-        self, query: Query, rows: np.ndarray, taste: np.ndarray, favoured: Sequence[str]
+        self, query: Query, rows: np.ndarray, taste: np.ndarray, favoured: np.ndarray
     ) -> tuple[np.ndarray, bool]:
         """Of the ascending `rows`, those to score in full, and whether a better item may be left out.
 
-        favoured: items that signals may lift, whatever their product.
+        favoured: the rows of items that signals may lift, whatever their product.
         """
         planned = self.plan(len(rows), query.k or len(rows) or 1, query.most_work)
         most, steps = query.most_work, self._manifest.history.length
@@ -66,9 +65,7 @@ class Shortlister:
             return np.delete(rows, excluded), False
         products = self._products(rows, taste)
         products[excluded] = -np.inf
-        places = np.union1d(
-            best(products, planned), places_among(rows, self._catalogue.vocabulary.rows(favoured))
-        )
+        places = np.union1d(best(products, planned), places_among(rows, favoured))
         return rows[places[products[places] != -np.inf]], not self.is_exact
 
     def _products(self, rows: np.ndarray, taste: np.ndarray) -> np.ndarray:

@@ -62,6 +62,7 @@ COLD_USERS = _counter("penchant_cold_users_total", "Replies for a user with no h
 DEGRADED = _counter("penchant_degraded_total", "Replies made while the store was down or emptied", "model")
 SCORES = _histogram("penchant_score", "One score drawn at random from each reply", PROBABILITIES, "model")
 EVENTS = _counter("penchant_events_total", "Events accepted")
+WRITE_FAILURES = _counter("penchant_store_write_failures_total", "Writes that the store refused or missed")
 UNREAD_EVENTS = _counter("penchant_unread_events_total", "Events whose behaviour no serving model reads")
 SHOWN_ITEMS = _counter("penchant_shown_items_total", "Items in new impressions", "model")
 CLICKS = _counter("penchant_clicks_total", "Items shown that an event followed", "model")

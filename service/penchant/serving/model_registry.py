@@ -19,19 +19,18 @@ from penchant.bundles.repository import (
 from penchant.bundles.repository.layout import address, in_bucket
 from penchant.bundles.repository.storage import Fingerprint, storage_of
 from penchant.catalogue.id_set import IdSet
+from penchant.counting.follower import Follower
 from penchant.errors import BucketRefusal, BucketUnavailable, BundleError, DeviceFull, UserError
 from penchant.records.history import Item
 from penchant.scoring.model import Model
 from penchant.scoring.query import Query
 from penchant.serving import metrics
-from penchant.serving.live_counters import LiveCounters
 from penchant.serving.settings import Settings
 from penchant.stores import Cursor, Store
 
 log = logging.getLogger(__name__)
 
 WARM_UP_CANDIDATES = 256
-RECOUNT_PATIENCE = 10.0  # seconds. A larger store is counted while the model serves without its counters
 POLLS_FOR_A_BUCKET = 5  # between looks at it, since each request is paid for
 
 
@@ -43,7 +42,7 @@ class Loaded:
 
 
 class ModelRegistry:
-    def __init__(self, settings: Settings, store: Store, counters: LiveCounters) -> None:
+    def __init__(self, settings: Settings, store: Store, follower: Follower) -> None:
         self.serving: dict[str, Loaded] = {}
         self.pinned: set[str] = set()
         self.rejected: dict[str, dict[int, Fingerprint | None]] = {}  # of the versions wanted now
@@ -52,7 +51,7 @@ class ModelRegistry:
         self._polls = itertools.count(1)
         self._settings = settings
         self._store = store
-        self._counters = counters
+        self._follower = follower
         self._pins = settings.pinned_versions()
         self._withdrawn: set[str] = set()  # items, should the store lose them
         self._deleted = IdSet()  # likewise
@@ -98,10 +97,14 @@ class ModelRegistry:
             if successor.cursor is None:
                 await asyncio.to_thread(successor.model.update_items, self._withdrawals())
             await self._catch_up([successor], successor.cursor)
-            self._counters.serve(successor.model)
-            await self._counters.follow(RECOUNT_PATIENCE)
             self._install(name, self._successors.pop(name))
             metrics.of_model(name).swaps.inc()
+
+    async def follow_counters(self) -> None:
+        await self._follower.follow()
+        for loaded in self.serving.values():
+            if loaded.model.signals:
+                loaded.model.signals.reader.attribution = float(self._follower.rule.attribution)
 
     async def follow_catalogue(self) -> None:
         """Models that have come equally far share one reading."""
@@ -135,7 +138,8 @@ class ModelRegistry:
 
     def _install(self, name: str, loaded: Loaded) -> None:
         model = loaded.model
-        self._counters.serve(model)
+        if model.signals:
+            model.signals.reader.counters = self._follower.counters
         self.serving[name] = loaded
         self.context_names |= model.context_names
         metrics.of_model(name)

@@ -19,6 +19,7 @@ from penchant.serving.settings import Settings
 from penchant.serving.shadow import Shadow
 from penchant.serving.traffic_split import TrafficSplit
 from penchant.stores import Store
+from penchant.stores.reading import ActivityReader
 
 MOST_ATTENTION_WEIGHTS = 1_000_000  # about 12 MB of JSON
 MOST_SIGNAL_SETS = 1000  # they are spelled out on the event loop
@@ -49,7 +50,7 @@ class Result(NamedTuple):
             reply["degraded"] = True
         if self.query.explain:
             attention = None if answer.attention is None else answer.attention.copy(order="C")
-            reply.update(history=answer.history, attention=attention)
+            reply.update(history=list(answer.history), attention=attention)
             if answer.signals is not None:
                 from penchant.signals.units import in_plain_units  # Numba is slow to import
 
@@ -64,7 +65,7 @@ class ScoringPipeline:
         self.device_lost = False
         self.store_emptied = False
         self._settings = settings
-        self._store = store
+        self._store, self._read_activity = store, ActivityReader(store)
         self._registry = registry
         self._recorder = recorder
         self._shadow = Shadow(self.admission, settings.max_rank_work)
@@ -97,8 +98,6 @@ class ScoringPipeline:
         shadow = self._registry.serving[self._settings.shadow].model if self._settings.shadow else model
         past, degraded = await self._read_past(request, loaded, shadow.rule)
         query.take_past(past, model.rule)
-        if model.signals or shadow.signals:
-            self._recorder.count()
         read = perf_counter()
         try:
             answer = await self.admission.run(model, query, caller.gone)
@@ -150,12 +149,7 @@ class ScoringPipeline:
             if loaded.cursor is None:
                 raise StoreUnavailable(f"the store at {store.description} has not answered yet")
             async with self.admission.reads.queue(store.shard(user_id)):
-                if not (rule.window or other.window or request.excludes_seen):
-                    return (await store.history(user_id, rule), None), self.store_emptied
-                events = store.options.look_back
-                if not request.excludes_seen and rule.behaviors is None and other.behaviors is None:
-                    events = min(events, max(rule.window, rule.length, other.window, other.length))
-                past = await store.activity(user_id, events, max(rule.impressions, other.impressions))
+                past = await self._read_activity(user_id, rule, other, every_event=request.excludes_seen)
                 return past, self.store_emptied
         except StoreUnavailable:
             if self._settings.when_store_down == "fail":

@@ -4,22 +4,23 @@ import asyncio
 import logging
 import math
 import os
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
-from functools import wraps
 from pathlib import Path
 
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from penchant.counting.pipeline import Counting
 from penchant.errors import StoreUnavailable, UserError
 from penchant.serving import metrics
-from penchant.serving.live_counters import LiveCounters
-from penchant.serving.model_registry import RECOUNT_PATIENCE, ModelRegistry
+from penchant.serving.model_registry import ModelRegistry
+from penchant.serving.outcomes import OutcomeMetrics
 from penchant.serving.recorder import Recorder
 from penchant.serving.scoring import ScoringPipeline
 from penchant.serving.settings import Settings
 from penchant.stores import open_store
+from penchant.stores.base import FEEDBACK
 from penchant.stores.deletions import Deletions
 
 log = logging.getLogger(__name__)
@@ -27,22 +28,26 @@ log = logging.getLogger(__name__)
 EXPIRY_INTERVAL = 60.0
 EVICTION_INTERVAL = 60.0
 FORGETTING_INTERVAL = 3600.0
-SENDING_INTERVAL = 0.1  # a worker that is killed takes this much of its changes to the counters with it
-FOLLOWING_INTERVAL = 0.5
+COUNTING_INTERVAL = 1.0  # a user is counted once for all that they did in this time
+FOLLOWING_INTERVAL = 0.25
+COUNTING_PATIENCE = 10.0  # seconds at the start. A larger store is counted while the models already serve
 
 
 class Service(Collector):
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.store = open_store(settings.store, settings.store_options())
-        self.counters = LiveCounters(self.store)
-        self.registry = ModelRegistry(settings, self.store, self.counters)
-        self.recorder = Recorder(self.store, self.registry, self.counters)
+        self.counting = Counting(self.store)
+        self.registry = ModelRegistry(settings, self.store, self.counting.follower)
+        self.counting.owner.listener = OutcomeMetrics(self.registry.serving)
+        self.recorder = Recorder(self.store, self.counting)
         self.scorer = ScoringPipeline(settings, self.store, self.registry, self.recorder)
         self.store_up: bool | None = None  # None until it has been asked
         self.draining = False
         self._refused = False  # the last poll failed for the store's settings, not for its absence
         self._must_restore = False
+        self._has_set_feedback = False
+        self._memory_used: float | None = None
         # It tells a worker that replaces another, which cannot see the loss for itself.
         folder = os.environ.get(metrics.SHARED_FOLDER)
         self._loss_file = Path(folder, "store-emptied") if folder else None
@@ -51,7 +56,8 @@ class Service(Collector):
     def caught_up(self) -> bool:
         return all(loaded.cursor is not None for loaded in self.registry.serving.values())
 
-    async def open(self, recount_patience: float | None = RECOUNT_PATIENCE) -> None:
+    async def open(self, *, serving: bool = True) -> None:
+        """A command that only reads leaves the store's settings alone, and waits for all to be counted."""
         log.info("using the store %s, namespace %s", self.store.description, self.settings.namespace)
         with suppress(StoreUnavailable):  # the poll reports that
             await self._refuse_eviction()
@@ -59,7 +65,12 @@ class Service(Collector):
         try:
             if self.store_up:
                 await self.watch_for_loss()
-                await self.counters.follow(recount_patience)
+                if serving:
+                    await self._set_feedback()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(COUNTING_PATIENCE if serving else None):
+                        await self.counting.catch_up()
+                await self.registry.follow_counters()
             if self.store_up and not await self.store.sample_users(1):
                 log.warning("the store is empty, so no user has a history. `penchant ingest` loads a log")
         except StoreUnavailable as error:
@@ -74,17 +85,19 @@ class Service(Collector):
             asyncio.create_task(_repeat(self.watch_for_loss, self.settings.poll_interval)),
             asyncio.create_task(_repeat(self._refuse_eviction, EVICTION_INTERVAL)),
             asyncio.create_task(_repeat(self.store.expire, expiry_interval, at_once=True)),
-            asyncio.create_task(_repeat(_to_the_end(self.recorder.flush), SENDING_INTERVAL)),
-            asyncio.create_task(_repeat(_to_the_end(self.counters.follow), FOLLOWING_INTERVAL)),
-            asyncio.create_task(_repeat(self.counters.forget_idle, FORGETTING_INTERVAL)),
+            asyncio.create_task(_repeat(self._watch_memory, self.settings.poll_interval)),
+            asyncio.create_task(_repeat(self._set_feedback, self.settings.poll_interval)),
+            asyncio.create_task(_repeat(self.counting.count_own_shares, COUNTING_INTERVAL, at_once=True)),
+            asyncio.create_task(_repeat(self.counting.keep_up, COUNTING_INTERVAL)),
+            asyncio.create_task(_repeat(self.registry.follow_counters, FOLLOWING_INTERVAL)),
+            asyncio.create_task(_repeat(self.counting.follower.forget_idle, FORGETTING_INTERVAL)),
         ]
 
     async def close(self) -> None:
         for chore in self._chores:
             chore.cancel()
         await asyncio.wait(self._chores)
-        self.recorder.count()
-        await self.counters.close()
+        await self.counting.close()
         await self.store.close()
 
     async def _follow_catalogue(self) -> None:
@@ -105,6 +118,17 @@ class Service(Collector):
             if self.store_up is False:
                 log.info("the store answers again")
             self.store_up = True
+
+    async def _set_feedback(self) -> None:
+        """Once, so that two servers whose flags differ do not take turns, and again if the store loses it."""
+        if self.store.options.feedback and not (
+            self._has_set_feedback and any(await self.store.notes(FEEDBACK))
+        ):
+            await self.store.set_feedback(await self.store.feedback())
+            self._has_set_feedback = True
+
+    async def _watch_memory(self) -> None:
+        self._memory_used = await self.store.memory_used()
 
     async def _refuse_eviction(self) -> None:
         if not self.settings.allow_eviction and (setting := await self.store.eviction_risk()):
@@ -150,6 +174,15 @@ class Service(Collector):
         yield GaugeMetricFamily(
             "penchant_models_up", "0 while the models' bucket cannot be read", self.registry.models_up
         )
+        yield GaugeMetricFamily(
+            "penchant_counting_backlog_seconds",
+            "The age of the oldest uncounted write",
+            self.counting.backlog,
+        )
+        if self._memory_used is not None:
+            yield GaugeMetricFamily(
+                "penchant_store_memory_used_ratio", "Of maxmemory, on the fullest Redis", self._memory_used
+            )
         info = GaugeMetricFamily(
             "penchant_model_info", "What serves now", labels=["model", "version", "kind", "engine", "device"]
         )
@@ -174,20 +207,6 @@ class Service(Collector):
         yield rejected
         wait = max(lane.wait for lane in self.scorer.admission.lanes.values())
         yield GaugeMetricFamily("penchant_queue_wait_seconds", "What a request can expect to wait now", wait)
-
-
-def _to_the_end(chore: Callable[[], Coroutine[None, None, None]]) -> Callable[[], Awaitable[None]]:
-    """A write that is cut off may or may not have been made, so a shutdown waits for this chore."""
-
-    @wraps(chore)
-    async def shielded() -> None:
-        task = asyncio.create_task(chore())
-        try:
-            await asyncio.shield(task)
-        finally:
-            await asyncio.gather(task, return_exceptions=True)
-
-    return shielded
 
 
 async def _repeat(chore: Callable[[], Awaitable[None]], seconds: float, *, at_once: bool = False) -> None:

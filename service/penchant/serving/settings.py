@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from penchant.errors import UserError
+from penchant.records.feedback import changes_to_rule
 from penchant.stores import DEFAULT_OPTIONS, DEFAULT_URL, StoreOptions
 from penchant.system.cpus import available_cpus
 
@@ -52,8 +53,8 @@ class Settings:
         None, "Drop a user after this long with no new event.", 1e-6, 1e6
     )
     keep_impressions_days: float | None = _setting(None, "Drop impressions that are older.", 1e-6, 1e6)
-    attribution_minutes: float = _setting(
-        DEFAULT_OPTIONS.attribution_minutes, "How long after an impression an event is its click.", 0
+    attribution_minutes: float | None = _setting(
+        None, "How long after an impression an event is its click. Default: the store's, at first 30.", 0
     )
 
     max_candidates: int = _setting(10_000, "The most candidates in a request, and items in a ranking.", 1)
@@ -117,9 +118,8 @@ class Settings:
     def store_options(self) -> StoreOptions:
         idle = self.expire_idle_days and self.expire_idle_days * 86400
         retention = self.keep_events, idle, self.keep_impressions_days
-        return StoreOptions(
-            self.namespace, self.store_timeout, self.look_back, *retention, self.attribution_minutes
-        )
+        feedback = changes_to_rule(attribution_minutes=self.attribution_minutes)
+        return StoreOptions(self.namespace, self.store_timeout, self.look_back, *retention, feedback)
 
     def worker_threads(self) -> int:
         return self.threads or max(1, available_cpus() // self.workers)

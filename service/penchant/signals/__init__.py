@@ -1,6 +1,6 @@
 """Live signals: decayed counts, click rates and ages, defined once for training and serving.
 
-`credits` joins clicks to impressions, and picks the rows that count for an item. `counters` sums those.
+`attribution` joins events to showings, `credits` picks the rows that count, and `counters` sums those.
 `measure` turns an item's counters and a user's recent rows into signals, which `network` reads.
 The other modules load Numba, so this one holds only their constants.
 """

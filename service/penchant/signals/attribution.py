@@ -14,6 +14,7 @@ from numba import types
 
 from penchant.records.feedback import FeedbackRule
 from penchant.system.compiling import compile_kernel, inline
+from penchant.system.hashing import ABSENT, empty_table, slot_of
 
 SHOWING, CLICKED, OTHER = 0, 1, 2  # the kinds of row, in the order that they take at one time
 NO_SHOWING = -1
@@ -41,6 +42,20 @@ def windows(rule: FeedbackRule) -> tuple[float, float]:
     return float(rule.attribution), float(rule.goal_window)
 
 
+def _group_by_pair(pairs: np.ndarray) -> np.ndarray:
+    """Places that put each pair's rows side by side, and keep their order. In linear time."""
+    table, following = empty_table(len(pairs)), np.empty(len(pairs), np.int64)
+    for row in range(len(pairs) - 1, -1, -1):
+        slot = slot_of(table, pairs[row])
+        following[row] = table[slot, 1]
+        table[slot, 0], table[slot, 1] = pairs[row], row
+    places, count = np.empty(len(pairs), np.int64), 0
+    for row in table[:, 1]:
+        while row != ABSENT:
+            places[count], count, row = row, count + 1, following[row]
+    return places
+
+
 def _owners(
     pairs: np.ndarray,
     times: np.ndarray,
@@ -49,7 +64,7 @@ def _owners(
     attribution: float,
     goal_window: float,
 ) -> np.ndarray:
-    """As `attribute`, for rows in order of pair, time and kind."""
+    """As `attribute`, for rows by pair, and then in order of time and kind."""
     owners, start = np.full(len(pairs), NO_SHOWING, np.int64), 0
     while start < len(pairs):
         stop, events = start, 0
@@ -112,6 +127,7 @@ def _follow_clocks(
 
 
 _NUMBERS = types.int64[::1]
+by_pair = compile_kernel(_group_by_pair, _NUMBERS)
 owners_of = compile_kernel(
     _owners, _NUMBERS, types.float64[::1], types.int8[::1], _NUMBERS, types.float64, types.float64
 )

@@ -1,13 +1,15 @@
-"""Each item's decayed sums. They add up in any order, so workers and stores can merge them freely."""
+"""Each item's decayed sums. They add up in any order, so workers and stores can merge them freely.
+
+An item has a record of all its events, and a series for each behaviour, which lacks SHOWN and FIRST.
+"""
 
 import threading
-from collections.abc import Sequence
 
 import numpy as np
 from numba import types
 
 from penchant.signals import DAY, HOUR, MINUTE
-from penchant.signals.credits import Credits
+from penchant.signals.credits import NO_BEHAVIOR, Additions, Credits
 from penchant.system.compiling import compile_kernel, inline
 from penchant.system.hashing import KeyIndex, keys_of
 
@@ -15,37 +17,52 @@ HALF_LIVES = {"15m": 15 * MINUTE, "2h": 2 * HOUR, "1d": DAY, "14d": 14 * DAY}
 SPANS = len(HALF_LIVES)
 IDLE_LIMIT = 90 * DAY  # an item with no row for this long starts afresh, so that it can be forgotten
 OVERALL = ""  # in place of an item's id: the sums over all items
+[OVERALL_KEY] = keys_of([OVERALL])
 TRENDING = 256
 
 # A record is the times of its newest and first rows, then three sums for each half-life, as of the newest.
 NEWEST, FIRST, SHOWN, CLICKED, EVENTS = 0, 1, 2, 2 + SPANS, 2 + 2 * SPANS
 FIELDS = 2 + 3 * SPANS
 EMPTY = np.array([-np.inf, np.inf] + [0.0] * 3 * SPANS)
+_SERIES_FACTOR = np.int64(0x2545F4914F6CDD1D)
 _HALF_LIVES = tuple(map(float, HALF_LIVES.values()))
 
 
-def records_of(items: np.ndarray, count: int, credits: Credits) -> np.ndarray:
-    """items: [N] each row's item, numbered below `count` -> their records and then the overall one."""
-    records = np.tile(EMPTY, (count + 1, 1))
-    add_credits(records, items[credits.rows].astype(np.int64), credits.times, credits.amounts)
-    return records
+def series_keys(item_keys: np.ndarray, behavior: int | np.ndarray) -> np.ndarray:
+    """Where the items' records of one behaviour lie. behavior: its key, from `keys_of`"""
+    return item_keys + np.multiply(behavior, _SERIES_FACTOR)
 
 
-def merged(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Two sets of records, [N, FIELDS], added row by row. Negative sums take credits back."""
-    total = first.copy()
-    _merge(total, np.ascontiguousarray(second))
-    return total
+def sums_of(credits: Credits, sign: int = 1) -> tuple[np.ndarray, np.ndarray]:
+    """Keys and records: of the credits' items, of their series, and overall. -1 takes the credits back."""
+    own = credits.additions()
+    keys, records = _summed(credits.keys[own.rows], own)
+    parts = [(keys, records)]
+    for behavior in np.unique(credits.behaviors[credits.behaviors != NO_BEHAVIOR]):
+        additions = credits.additions([behavior])
+        keys, records = _summed(credits.keys[additions.rows], additions)
+        records[:, FIRST] = np.inf
+        parts.append((series_keys(keys, behavior), records))
+    keys, records = map(np.concatenate, zip(*parts, strict=True))
+    records[:, SHOWN:] *= sign
+    return keys, records
+
+
+def _summed(keys: np.ndarray, additions: Additions) -> tuple[np.ndarray, np.ndarray]:
+    rows = (index := KeyIndex()).add(keys)
+    records = np.tile(EMPTY, (index.size + 1, 1))
+    add_credits(records, rows, additions.times, additions.amounts)
+    return np.append(index.keys(), OVERALL_KEY), records
 
 
 class ItemCounters:
-    """A process's copy of the records, by raw id, so that it serves every model. Safe between threads."""
+    """Records by the key of an item's raw id, so that they serve every model. Safe between threads."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._index = KeyIndex()
         self._records = EMPTY[None].copy()  # the last row stays empty, for the items that are absent
-        self._heat: dict[str, float] = {}
+        self._heat: dict[int, float] = {}
         self._least_heat = -np.inf
 
     def __len__(self) -> int:
@@ -56,20 +73,34 @@ class ItemCounters:
         with self._lock:
             return self._records.take(self._index.find(keys), axis=0)
 
-    def put(self, ids: Sequence[str], records: np.ndarray) -> None:
-        """Replace the records of these distinct ids."""
-        keys = keys_of(ids)
-        with self._lock:
-            rows = self._index.add(keys)
-            if len(self) >= len(self._records):
-                room = np.tile(EMPTY, (len(self) * 5 // 4 + 1 - len(self._records), 1))
-                self._records = np.concatenate([self._records, room])
-            self._records[rows] = records
-            self._note_heat(ids, records)
+    def items(self) -> int:
+        """How many have a record."""
+        keys, records = self.all()
+        return int(_is_item(keys, records).sum())
 
-    def add(self, ids: Sequence[str], records: np.ndarray) -> None:
-        """For a caller with no store to keep the totals, and one thread."""
-        self.put(ids, merged(self.take(keys_of(ids)), records))
+    def all(self) -> tuple[np.ndarray, np.ndarray]:
+        """Keys, and a copy of their records."""
+        with self._lock:
+            return self._index.keys(), self._records[: len(self)].copy()
+
+    def add(self, keys: np.ndarray, records: np.ndarray) -> None:
+        """keys: [N]; records: [N, FIELDS]"""
+        with self._lock:
+            rows = self._rows(keys)
+            _merge(self._records, rows, records)
+            self._note_heat(keys, self._records[rows])
+
+    def replace(self, other: "ItemCounters") -> None:
+        with self._lock:
+            self._index, self._records = other._index, other._records
+            self._heat, self._least_heat = other._heat, other._least_heat
+
+    def _rows(self, keys: np.ndarray) -> np.ndarray:
+        rows = self._index.add(keys)
+        if len(self) >= len(self._records):
+            room = np.tile(EMPTY, (len(self) * 5 // 4 + 1 - len(self._records), 1))
+            self._records = np.concatenate([self._records, room])
+        return rows
 
     def forget_idle(self) -> None:
         """Free the items that have passed the idle limit, by the newest row's time."""
@@ -81,23 +112,27 @@ class ItemCounters:
                 self._index.add(keys)
                 self._records = np.concatenate([records[live], EMPTY[None]])
 
-    def trending(self) -> list[str]:
-        """The items with the most events in the last day or so."""
+    def trending(self) -> np.ndarray:
+        """The keys of the items with the most events in the last day or so."""
         with self._lock:
-            return self._hottest()
+            return np.array(self._hottest(), np.int64)
 
-    def _hottest(self) -> list[str]:
+    def _hottest(self) -> list[int]:
         return sorted(self._heat, key=self._heat.__getitem__, reverse=True)[:TRENDING]
 
-    def _note_heat(self, ids: Sequence[str], records: np.ndarray) -> None:
+    def _note_heat(self, keys: np.ndarray, records: np.ndarray) -> None:
         # Decay lowers every logarithm alike, so this order holds as time passes.
         events = records[:, EVENTS + list(HALF_LIVES).index("1d")]
         heat = np.where(events > 0, np.log2(events.clip(1e-300)) + records[:, NEWEST] / DAY, -np.inf)
-        hot = np.flatnonzero(heat > self._least_heat).tolist()
-        self._heat.update((ids[at], heat[at]) for at in hot if ids[at] != OVERALL)
+        hot = (heat > self._least_heat) & _is_item(keys, records)
+        self._heat.update(zip(keys[hot].tolist(), heat[hot].tolist(), strict=True))
         if len(self._heat) > 2 * TRENDING:
-            self._heat = {id_: self._heat[id_] for id_ in self._hottest()}
+            self._heat = {key: self._heat[key] for key in self._hottest()}
             self._least_heat = min(self._heat.values())
+
+
+def _is_item(keys: np.ndarray, records: np.ndarray) -> np.ndarray:
+    return (records[:, FIRST] < np.inf) & (keys != OVERALL_KEY)
 
 
 @inline
@@ -106,36 +141,43 @@ def kept_share(age: float, span: int) -> float:
     return 0.0 if age > IDLE_LIMIT else np.exp2(-max(age, 0.0) / _HALF_LIVES[span])
 
 
-def _merge_records(total: np.ndarray, other: np.ndarray) -> None:
-    for row in range(len(total)):
-        if other[row, NEWEST] == -np.inf:
-            continue
-        newest = max(total[row, NEWEST], other[row, NEWEST])
-        own_age, other_age = newest - total[row, NEWEST], newest - other[row, NEWEST]
-        total[row, NEWEST] = newest
-        total[row, FIRST] = min(
-            np.inf if own_age > IDLE_LIMIT else total[row, FIRST],
-            np.inf if other_age > IDLE_LIMIT else other[row, FIRST],
-        )
+@inline
+def _fade_to(records: np.ndarray, row: int, time: float) -> None:
+    age = time - records[row, NEWEST]
+    if age > 0:
+        records[row, NEWEST] = time
+        if age > IDLE_LIMIT:
+            records[row, FIRST] = np.inf
         for span in range(SPANS):
-            own, others = kept_share(own_age, span), kept_share(other_age, span)
+            kept = kept_share(age, span)
             for field in range(SHOWN + span, FIELDS, SPANS):
-                total[row, field] = total[row, field] * own + other[row, field] * others
+                records[row, field] *= kept
+
+
+def _merge_records(records: np.ndarray, rows: np.ndarray, others: np.ndarray) -> None:
+    for at, row in enumerate(rows):
+        _fade_to(records, row, others[at, NEWEST])
+        age = records[row, NEWEST] - others[at, NEWEST]
+        if age <= IDLE_LIMIT:
+            records[row, FIRST] = min(records[row, FIRST], others[at, FIRST])
+            for span in range(SPANS):
+                kept = kept_share(age, span)
+                for field in range(SHOWN + span, FIELDS, SPANS):
+                    records[row, field] += others[at, field] * kept
 
 
 def _add_credits(records: np.ndarray, items: np.ndarray, times: np.ndarray, amounts: np.ndarray) -> None:
-    """To each credit's item, and to the last record, which is the overall one."""
-    single = np.empty((1, FIELDS))
+    """In order of time: to each credit's item, and to the last record, which is the overall one."""
     for credit, item in enumerate(items):
-        single[0, NEWEST] = single[0, FIRST] = times[credit]
-        for field in range(SHOWN, FIELDS):
-            single[0, field] = amounts[credit, (field - SHOWN) // SPANS]
-        _merge(records[item : item + 1], single)
-        _merge(records[-1:], single)
+        for row in (item, len(records) - 1):
+            _fade_to(records, row, times[credit])
+            records[row, FIRST] = min(records[row, FIRST], times[credit])
+            for field in range(SHOWN, FIELDS):
+                records[row, field] += amounts[credit, (field - SHOWN) // SPANS]
 
 
 RECORDS = types.float64[:, ::1]
-_merge = compile_kernel(_merge_records, RECORDS, RECORDS)
+_merge = compile_kernel(_merge_records, RECORDS, types.int64[::1], RECORDS)
 add_credits = compile_kernel(
     _add_credits, RECORDS, types.int64[::1], types.float64[::1], types.boolean[:, ::1]
 )

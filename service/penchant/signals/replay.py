@@ -7,7 +7,7 @@ from numba import typeof
 
 from penchant.signals import EVENT_WINDOW, IMPRESSION_WINDOW
 from penchant.signals.counters import EMPTY, add_credits
-from penchant.signals.credits import Credits
+from penchant.signals.credits import Additions
 from penchant.signals.measure import Moment, flows, measure
 from penchant.signals.units import COUNT
 from penchant.signals.window import Rows
@@ -38,7 +38,7 @@ def replay(
     candidates: np.ndarray,
     shown: Stream,
     events: Stream,
-    credits: Credits,
+    credits: Additions,
     keys: np.ndarray,
     categories: np.ndarray,
     floors: np.ndarray,
@@ -61,7 +61,7 @@ def _replay(
     candidates: np.ndarray,
     shown: Stream,
     events: Stream,
-    credits: Credits,
+    credits: Additions,
     keys: np.ndarray,
     categories: np.ndarray,
     floors: np.ndarray,

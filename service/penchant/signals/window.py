@@ -6,7 +6,7 @@ import numpy as np
 from numba import types
 
 from penchant.signals import DAY, EVENT_WINDOW, HOUR, IMPRESSION_WINDOW
-from penchant.signals.credits import NO_IMPRESSION, attribute
+from penchant.signals.attribution import NO_SHOWING, by_pair, owners_of
 from penchant.system.compiling import compile_kernel, inline
 from penchant.system.hashing import ABSENT, slot_of
 
@@ -88,11 +88,14 @@ def _tally(shown: Rows, events: Rows, now: float, attribution: float) -> tuple[n
             places[row, at] = table[slot, 1]
         items[row] = places[row, 1]
 
-    owners = attribute(items, times, is_event, attribution, used)
+    rows, no_requests = by_pair(items), np.zeros(count, np.int64)
+    owners = owners_of(
+        items[rows], times[rows], is_event[rows].astype(np.int8), no_requests, attribution, 0.0
+    )
     was_clicked = np.zeros(count, np.bool_)
-    for row in range(count):
-        if owners[row] != NO_IMPRESSION and is_target[row]:
-            was_clicked[owners[row]] = True
+    for at, row in enumerate(rows):
+        if owners[at] != NO_SHOWING and is_target[row]:
+            was_clicked[rows[owners[at]]] = True
 
     tallies = np.zeros((used, FIELDS))
     for place in range(used):

@@ -5,31 +5,28 @@ import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Self
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from penchant.errors import StoreUnavailable, UserError
-from penchant.records.history import MOST_ATTRIBUTES, Activity, Event, HistoryRule, Impression, Item
-from penchant.signals import ATTRIBUTION_MINUTES, DAY, MINUTE, REPEAT_SPAN
-from penchant.stores.writes import Written
+import orjson
 
-if TYPE_CHECKING:
-    import numpy as np
+from penchant.errors import UserError
+from penchant.records.feedback import DAY, FeedbackRule
+from penchant.records.history import MOST_ATTRIBUTES, Event, Impression, Item
+from penchant.stores.ledger import LIVE, Ledger
+
+if TYPE_CHECKING:  # `penchant --help` imports this module, and must load no NumPy
+    from penchant.stores.encoding import StoredRows
 
 # A local time mistaken for UTC is at most 14 hours ahead.
 FUTURE_ALLOWANCE_MS = 24 * 3600 * 1000
 # How far ahead of the clock `append` looks for a user's last event. A list takes a millisecond for each.
 APPEND_HORIZON_MS = 600_000
-MOST_ATTRIBUTION_MINUTES = 30 * 24 * 60
 ITEMS_PER_PAGE = 1000
-RECORDS_PER_PAGE = 5000
 DELETIONS_PER_PAGE = 10_000
-MOST_ROWS_RECOUNTED = 100_000  # of one user's events, and of their impressions
+MOST_ROWS_COUNTED = 100_000  # of one user's events, and of their pages. Older ones leave the counters
 BYTES_PER_PAGE = 2**20  # a page ends with the item that reaches this
-
-
-class MalformedHistory(StoreUnavailable):
-    """Another program has written something that is no event."""
+FEEDBACK = "feedback"  # the note that holds the store's rule
 
 
 def check_timestamp(ms: int) -> None:
@@ -44,7 +41,11 @@ def check_timestamp(ms: int) -> None:
 def stamped(events: Sequence[Event], first_timestamps: Mapping[str, int]) -> list[Event]:
     """Each user's events, a millisecond apart from that user's first timestamp on."""
     clocks = {user_id: itertools.count(first) for user_id, first in first_timestamps.items()}
-    return [Event(user_id, next(clocks[user_id]), item_id, kind) for user_id, _, item_id, kind, *_ in events]
+    return [Event(user_id, next(clocks[user_id]), *rest) for user_id, _, *rest in events]  # type: ignore[arg-type]
+
+
+def rule_in(note: str | None) -> FeedbackRule:
+    return FeedbackRule(**orjson.loads(note or "{}"))
 
 
 def too_many_attributes(item_id: str) -> UserError:
@@ -62,7 +63,7 @@ class StoreOptions:
     keep_events: int | None = None
     expire_idle_seconds: float | None = None
     keep_impressions_days: float | None = None
-    attribution_minutes: float = ATTRIBUTION_MINUTES
+    feedback: Mapping[str, Any] = field(default_factory=dict)  # the fields of `FeedbackRule` that flags gave
 
     def __post_init__(self) -> None:
         # With no separator or wildcard in a name, the keys of two namespaces can never meet.
@@ -72,18 +73,7 @@ class StoreOptions:
             value = getattr(self, name)
             if value is not None and not 0 < value < 1e12:
                 raise UserError(f"{name} must be above 0 and below 1e12, not {value}")
-        if not 0 <= self.attribution_minutes <= MOST_ATTRIBUTION_MINUTES:
-            raise UserError(f"--attribution-minutes must be from 0 to {MOST_ATTRIBUTION_MINUTES:,}")
-
-    @property
-    def attribution(self) -> int:
-        """In milliseconds, as are the next two."""
-        return round(self.attribution_minutes * MINUTE)
-
-    @property
-    def reach(self) -> int:
-        """How far apart two rows of a user and an item can be, and still affect each other's credit."""
-        return REPEAT_SPAN + self.attribution
+        FeedbackRule(**self.feedback)
 
     def oldest_impression(self) -> int | None:
         """The earliest timestamp that is kept now."""
@@ -106,81 +96,72 @@ class Cursor(NamedTuple):
     item_id: str = ""
 
 
-class CounterPage(NamedTuple):
-    ids: list[str]
-    records: "np.ndarray"  # [N, FIELDS]
-    revision: int  # of the last of them
+class Merge(NamedTuple):
+    """The session's rows from before this time belong to the account."""
 
-
-class StoredCounters(ABC):
-    """Each item's record of `signals.counters`, with a rising revision, so that workers can follow."""
-
-    @abstractmethod
-    async def add(self, ids: Sequence[str], records: "np.ndarray", writer: str, number: int) -> None:
-        """Merge changes into these ids' records. `number` rises with the clock, and makes a repeat safe."""
-
-    @abstractmethod
-    async def changed(self, revision: int) -> CounterPage:
-        """Records written after `revision`. None are left if the page is not full."""
-
-    @abstractmethod
-    async def forget_idle(self) -> None:
-        """Drop records that have passed the idle limit, by the newest row's time."""
-
-    @abstractmethod
-    async def clear(self) -> None: ...
+    session: str
+    account: str
+    timestamp: int
 
 
 class Store(ABC):
-    """Any call may raise `StoreUnavailable`. Every write but `append` is safe to repeat."""
+    """Any call may raise `StoreUnavailable`. Every write but `append` is safe to repeat.
+
+    A call that changes a user's rows also marks that user in the ledger, to be counted again.
+    """
 
     description: str  # never shows a password
     options: StoreOptions
-    counters: StoredCounters
+    ledger: Ledger
 
     def shard(self, user_id: str) -> Hashable:
         """The same for users whom one server holds, and who therefore fail together."""
         return None
 
     @abstractmethod
-    async def history(self, user_id: str, rule: HistoryRule) -> list[str]:
-        """Item ids, oldest first, chosen by `rule` from the newest `look_back` events."""
+    async def newest(self, user_id: str, events: int, pages: int) -> "StoredRows":
+        """In one round trip."""
 
     @abstractmethod
-    async def events(self, user_id: str, limit: int | None = None) -> list[Event]:
-        """The newest `limit` events (by default `look_back`), oldest first."""
+    async def whole(self, users: Sequence[str]) -> list["StoredRows"]:
+        """Each user's rows, up to MOST_ROWS_COUNTED."""
 
     @abstractmethod
-    async def activity(self, user_id: str, events: int, shown: int) -> tuple[list[str], Activity]:
-        """In one round trip: the items of the newest `events` events, and the newest `shown` items shown."""
+    async def pages_at(self, user_id: str, timestamp: int) -> list[bytes]: ...
 
     @abstractmethod
-    async def impressions_at(self, moments: Sequence[tuple[str, int]]) -> list[list[Impression]]:
-        """For each user and timestamp."""
+    async def add(
+        self, events: Sequence[Event], impressions: Sequence[Impression] = (), kind: str = LIVE
+    ) -> int | None:
+        """Once this returns, every later read sees them. It tells how many deletions there were by then."""
 
     @abstractmethod
-    async def add(self, events: Sequence[Event], impressions: Sequence[Impression] = ()) -> list[Written]:
-        """Once this returns, every later read sees them. The counters are the caller's to change."""
-
-    @abstractmethod
-    async def append(self, events: Sequence[Event]) -> list[Written]:
+    async def append(self, events: Sequence[Event]) -> None:
         """Add events that came without timestamps, in this order. Unlike `add`, a repeat stores them again.
 
         Each gets a millisecond of its own: from now, or after that user's last appended event, whichever
         process wrote it. Their own `timestamp` is ignored.
         """
 
-    async def find_streamed(self, moments: Sequence[tuple[str, int]]) -> list[Written]:
-        """The uncounted events that other programs have written since these users' impressions."""
-        return []
+    @abstractmethod
+    async def remove(self, user_id: str, events: Sequence[bytes], pages: Sequence[bytes]) -> None:
+        """These rows, as they were read."""
 
     @abstractmethod
-    async def merge_users(self, source: str, target: str) -> None:
-        """Move all that `source` did and was shown. If this is interrupted, a repeat finishes it."""
+    async def delete_user(self, user_id: str) -> None: ...
 
     @abstractmethod
-    async def delete_user(self, user_id: str, before: int | None = None) -> None:
-        """All of their rows, or those with an earlier timestamp than `before`."""
+    async def add_merges(self, merges: Sequence[Merge]) -> None:
+        """Of two for one session and account, the later stands."""
+
+    @abstractmethod
+    async def merges_of(self, sessions: Sequence[str]) -> list[Merge]: ...
+
+    @abstractmethod
+    async def merges_into(self, account: str) -> list[Merge]: ...
+
+    @abstractmethod
+    async def drop_merges(self, merges: Sequence[Merge]) -> None: ...
 
     @abstractmethod
     async def add_deletions(self, deletions: Sequence[str]) -> None:
@@ -191,14 +172,24 @@ class Store(ABC):
         """A page of that list, from the place `start` on."""
 
     @abstractmethod
-    async def mark(self, name: str) -> str | None:
-        """A small value that all processes share."""
+    async def notes(self, *names: str) -> list[str | None]:
+        """Small values that all processes share."""
 
     @abstractmethod
-    async def set_mark(
+    async def set_note(
         self, name: str, value: str, seconds: float | None = None, *, replace: bool = True
     ) -> str | None:
-        """Returns the value before. With `seconds`, the mark then lapses."""
+        """Returns the value before. With `seconds`, the note then lapses."""
+
+    async def feedback(self, *, with_flags: bool = True) -> FeedbackRule:
+        """The store's rule, with what this command's flags change for its own run."""
+        rule = rule_in(*await self.notes(FEEDBACK))
+        return replace(rule, **self.options.feedback) if with_flags else rule
+
+    async def set_feedback(self, rule: FeedbackRule) -> None:
+        """Servers follow it, and count everything again if it is new."""
+        if rule != await self.feedback(with_flags=False):
+            await self.set_note(FEEDBACK, orjson.dumps(asdict(rule)).decode())
 
     @abstractmethod
     async def put_items(self, items: Sequence[Item]) -> None:
@@ -223,7 +214,7 @@ class Store(ABC):
     async def sample_users(self, limit: int) -> list[str]: ...
 
     @abstractmethod
-    def all_users(self) -> AsyncIterator[list[str]]:
+    def all_users(self, *, with_pages_alone: bool = False) -> AsyncIterator[list[str]]:
         """In batches, those who have events. Some may repeat."""
 
     @abstractmethod
@@ -241,9 +232,12 @@ class Store(ABC):
     def all_impressions(self, since: int) -> AsyncIterator[list[tuple[str, str]]]:
         """Likewise: the user and the `page_text` of each impression from this timestamp on."""
 
-    @abstractmethod
-    def all_rows(self) -> AsyncIterator[list[Written]]:
-        """In batches, each user's rows as if all had just been added, for a recount."""
+    async def sweep(self) -> None:  # noqa: B027
+        """Mark some more of the users whose rows changed by no call of ours. Call it every second or so."""
+
+    async def memory_used(self) -> float | None:
+        """The share of its limit, on the fullest server that has one."""
+        return None
 
     async def eviction_risk(self) -> str | None:
         """The setting, if any, that lets the store drop our data to make room."""

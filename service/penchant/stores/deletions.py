@@ -1,15 +1,15 @@
-"""Who was deleted, and when. Users are remembered by a keyed hash, never by their id."""
+"""Who was deleted, and when. Users are remembered by a keyed hash, never by their id.
+
+The store lists each deletion as KEY:HASH:TIMESTAMP, the first two in hexadecimal.
+"""
 
 import hashlib
 import secrets
-import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from penchant.records.history import Event, Impression
 from penchant.stores.base import DELETIONS_PER_PAGE, Store
-
-DELETION = r"[0-9a-f]{32}:[0-9a-f]{32}:[0-9]{1,15}"  # the key, the hash and the timestamp
 
 Rows = TypeVar("Rows", Event, Impression)
 
@@ -20,7 +20,7 @@ class Deletions:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._times: dict[bytes, dict[bytes, int]] = {}  # by key, then by hash
-        self._read, self._last = 0, ""
+        self.read, self._last = 0, ""  # how much of the list has been read, and the last of that
 
     def time_of(self, user_id: str) -> int | None:
         found = None
@@ -30,52 +30,46 @@ class Deletions:
         return found
 
     def surviving(self, rows: Sequence[Rows]) -> Sequence[Rows]:
-        """Without those from before their user's deletion."""
+        """Without those that their user's deletion removed, or would have."""
         if not self._times:
             return rows
         times = {user_id: self.time_of(user_id) for user_id in {row[0] for row in rows}}
-        return [row for row in rows if (at := times[row[0]]) is None or row[1] >= at]
+        return [
+            row
+            for row in rows
+            if (at := times[row[0]]) is None or (row[1] >= at and self.time_of(_name_of(row)) is None)
+        ]
 
     def all(self) -> list[str]:
         keys = self._times.items()
         return [f"{key.hex()}:{hash_.hex()}:{at}" for key, times in keys for hash_, at in times.items()]
 
-    async def delete(self, user_id: str) -> None:
-        fresh = secrets.token_hex(16)
-        key = await self._store.set_mark("deletion-key", fresh, replace=False) or fresh
-        await self.add([f"{key}:{_hash(bytes.fromhex(key), user_id).hex()}:{time.time_ns() // 1_000_000}"])
-        await self._store.delete_user(user_id)
+    async def remember(self, times: Iterable[tuple[str, int]], ahead: Iterable[Event | Impression]) -> None:
+        """Users with the times of their deletion, and their rows that were stamped later than that."""
+        await self.follow()
+        key = next(iter(self._times), secrets.token_bytes(16))
+        names = [*times, *((_name_of(row), row.timestamp) for row in ahead)]
+        await self._add([f"{key.hex()}:{_hash(key, name).hex()}:{max(at, 0)}" for name, at in names])
 
-    async def add(self, deletions: Sequence[str]) -> None:
-        for start in range(0, len(deletions), DELETIONS_PER_PAGE):
-            await self._store.add_deletions(deletions[start : start + DELETIONS_PER_PAGE])
+    async def _add(self, deletions: Sequence[str]) -> None:
+        await self._store.add_deletions(deletions)
         self._note(deletions)
 
     async def restore(self, deletions: Sequence[str]) -> bool:
         """Add those that the store lacks, and say if there were any."""
         await self.follow()
         missing = sorted(set(deletions).difference(self.all()))
-        await self.add(missing)
+        await self._add(missing)
         return bool(missing)
-
-    async def enforce(self) -> bool:
-        """Remove any stored rows from before their user's deletion, and say if there were any."""
-        found = False
-        async for written in self._store.all_rows():
-            for user_id, _, rows, *_ in written:
-                if (at := self.time_of(user_id)) and any(row[1] < at for row in rows):
-                    await self._store.delete_user(user_id, at)
-                    found = True
-        return found
 
     async def follow(self) -> None:
         while True:
-            page = await self._store.deletions(start := max(self._read - 1, 0))
-            if self._read and page[:1] != [self._last]:  # the store was emptied or restored
-                self._read = 0
+            page = await self._store.deletions(start := max(self.read - 1, 0))
+            if self.read and page[:1] != [self._last]:  # the store was emptied or restored
+                self.read = 0
                 continue
             self._note(page)
-            self._read, self._last = start + len(page), page[-1] if page else ""
+            self.read, self._last = start + len(page), page[-1] if page else ""
             if len(page) < DELETIONS_PER_PAGE:
                 return
 
@@ -84,6 +78,11 @@ class Deletions:
             key, digits, at = deletion.split(":")
             times, hash_ = self._times.setdefault(bytes.fromhex(key), {}), bytes.fromhex(digits)
             times[hash_] = max(int(at), times.get(hash_, 0))
+
+
+def _name_of(row: Event | Impression) -> str:
+    """No user has it, since no id holds NUL."""
+    return f"{row[0]}\0{row[1]}\0{row[2] if isinstance(row[2], str) else min(row[2], default='')}"
 
 
 def _hash(key: bytes, user_id: str) -> bytes:

@@ -4,30 +4,34 @@ A large dict waits for memory four times an id, one id after another. This table
 request's ids at the same time.
 """
 
-import secrets
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numba import typeof, types
 
 from penchant.system.compiling import compile_kernel, inline
+from penchant.system.keyed_ids import KeyedIds
 
 ABSENT = -1
 
-_SEED = np.uint64(secrets.randbits(64))  # so that nobody can choose two ids that share a key
+# Stores keep counters by key, so a change to these, or to `key_at`, is a change of format.
+_SEED = np.uint64(0x243F6A8885A308D3)
 _MIXER, _HALF = np.uint64(0x9E3779B97F4A7C15), np.uint64(32)
 
 
 def keys_of(ids: Sequence[str]) -> np.ndarray:
-    """[N] int64. They hold for this process only."""
-    keys = _hash("\0".join(ids).encode(errors="surrogatepass"), _SEED)
-    if len(keys) == len(ids) or not ids:
-        return keys[: len(ids)]
+    """[N] int64, the same in every process."""
+    if type(ids) is KeyedIds:
+        return ids.keys
+    keys = _hash("\0".join([*ids, ""]).encode(errors="surrogatepass"))
+    if len(keys) == len(ids):
+        return keys
     return keys_of([id_.replace("\0", "\udc00") for id_ in ids])  # one of them holds the separator
 
 
 class KeyIndex:
-    """Numbers keys from 0, in the order in which they are added. Not safe to read during an `add`."""
+    """Numbers keys from 0, in the order in which they are added. Others may `find` while one thread adds."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -40,9 +44,9 @@ class KeyIndex:
     def add(self, keys: np.ndarray) -> np.ndarray:
         """The row of each key, new or not."""
         if 2 * (self.size + len(keys)) > len(self._table):
-            known = self.keys()
-            self._table = np.full((2 ** (2 * (self.size + len(keys))).bit_length(), 2), ABSENT, np.int64)
-            _add(self._table, known, 0)
+            table = empty_table(self.size + len(keys))
+            _add(table, self.keys(), 0)
+            self._table = table
         rows, self.size = _add(self._table, keys, self.size)
         return rows
 
@@ -63,16 +67,35 @@ def slot_of(table: np.ndarray, key: int) -> int:
     return slot
 
 
-def _hash_ids(text: bytes, seed: np.uint64) -> np.ndarray:
-    keys, count, state = np.empty(len(text) + 1, np.int64), 0, seed
-    for byte in text:
-        if byte:
-            state = (state ^ np.uint64(byte)) * _MIXER
-            state ^= state >> _HALF
-        else:
-            keys[count], count, state = state, count + 1, seed
-    keys[count] = state
-    return keys[: count + 1]
+@inline
+def mixed(key: Any, other: Any) -> Any:
+    """A key for the two together."""
+    state = (np.uint64(key) ^ np.uint64(other)) * _MIXER
+    return np.int64(state ^ (state >> _HALF))
+
+
+@inline
+def key_at(text: bytes, at: int) -> tuple[Any, int]:
+    """The key of the id that starts there, and the place of the NUL or 0xFF that ends it."""
+    key = np.int64(_SEED)
+    while 0 < text[at] < 0xFF:
+        key, at = mixed(key, text[at]), at + 1
+    return key, at
+
+
+def _empty_table(count: int) -> np.ndarray:
+    slots = 2
+    while slots <= 2 * count:
+        slots *= 2
+    return np.full((slots, 2), ABSENT, np.int64)
+
+
+def _hash_ids(text: bytes) -> np.ndarray:
+    keys, count, at = np.empty(len(text), np.int64), 0, 0
+    while at < len(text):
+        keys[count], at = key_at(text, at)
+        count, at = count + 1, at + 1
+    return keys[:count]
 
 
 def _add_keys(table: np.ndarray, keys: np.ndarray, size: int) -> tuple[np.ndarray, int]:
@@ -95,6 +118,8 @@ def _find_keys(table: np.ndarray, keys: np.ndarray) -> np.ndarray:
 
 
 _TABLE, _KEYS = types.int64[:, ::1], types.int64[::1]
-_hash = compile_kernel(_hash_ids, typeof(b""), types.uint64)
+TEXT = typeof(b"")
+empty_table = compile_kernel(_empty_table, types.int64)
+_hash = compile_kernel(_hash_ids, TEXT)
 _add = compile_kernel(_add_keys, _TABLE, _KEYS, types.int64)
 _find = compile_kernel(_find_keys, _TABLE, _KEYS)

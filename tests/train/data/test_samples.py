@@ -11,8 +11,9 @@ from penchant.bundles.steps import steps_of
 from penchant.catalogue.vocabulary import PADDING, RESERVED
 from penchant.records.history import Activity, Event, HistoryRule
 from penchant.stores import open_store
+from penchant.stores.reading import events_of
 from penchant_train.data.batches import serving_batches, training_batches
-from penchant_train.data.splitting import split
+from penchant_train.data.labels import labels_of
 from penchant_train.models.attention import MASKED
 from penchant_train.training.losses import NextItemTerm
 from support.datasets import dataset_of, objective_for, write_csv
@@ -53,7 +54,7 @@ async def served_histories(url, rows):
             now = [row for row in rows if row[2] == moment]
             for user in {row[0] for row in now}:
                 histories[user, moment * 1000] = steps_read(
-                    [event for event in await store.events(user) if RULE.keeps(event.behavior)]
+                    [event for event in await events_of(store, user) if RULE.keeps(event.behavior)]
                 )
             await store.add([Event(u, at * 1000, item, kind) for u, item, at, kind, label in now if label])
     return histories
@@ -119,7 +120,9 @@ def test_an_attribute_in_the_log_comes_from_before_any_click(tmp_path):
 def test_one_user_gives_a_validation_set_whatever_the_seed(tmp_path, labelled):
     rows = [("u", f"i{at % 13}", EPOCH + at, "", int(not labelled or at % 3 == 0)) for at in range(2000)]
     dataset = dataset_of(tmp_path, rows, HEADER)
-    assert all(len(split(dataset, False, np.random.default_rng(seed))[1]) >= 40 for seed in range(5))
+    assert all(
+        len(labels_of(dataset).split(False, np.random.default_rng(seed))[1]) >= 40 for seed in range(5)
+    )
 
 
 def test_without_repeats_a_users_own_items_are_no_shared_negatives(growing):
@@ -206,7 +209,7 @@ def test_validation_takes_later_rows_than_training(tmp_path, labelled):
         (f"u{at % 40}", f"i{at % 13}", EPOCH + at, "", int(not labelled or at % 3 == 0)) for at in range(2000)
     ]
     dataset = dataset_of(tmp_path, rows, HEADER)
-    training, held = split(dataset, False, np.random.default_rng(0))
+    training, held = labels_of(dataset).split(False, np.random.default_rng(0))
     assert sorted([*training, *held]) == list(range(2000))
     if labelled:
         assert dataset.timestamp[training].max() < dataset.timestamp[held].min()

@@ -14,6 +14,7 @@ from penchant.http.values import Id, Ids
 from penchant.serving.refusals import Refusal
 from penchant.serving.service import Service
 from penchant.serving.settings import Settings
+from penchant.stores.reading import events_of
 
 router = new_router("console")
 
@@ -75,8 +76,8 @@ async def console_start(service: CurrentService) -> dict[str, Any]:
 @router.post("/console/history", dependencies=[FULL_KEY])
 async def console_history(body: UserRequest, service: CurrentService) -> dict[str, Any]:
     """The id travels in the body, because a browser cannot put the ids "." and ".." in a path."""
-    events = await service.store.events(body.user_id, EVENTS_SHOWN + 1)
-    shown = [event._asdict() for event in events[-EVENTS_SHOWN:]]
+    events = await events_of(service.store, body.user_id, EVENTS_SHOWN + 1)
+    shown = [dict(zip(event._fields[:4], event, strict=False)) for event in events[-EVENTS_SHOWN:]]
     return {"events": shown, "more": len(events) > len(shown), "now": time.time_ns() // 1_000_000}
 
 

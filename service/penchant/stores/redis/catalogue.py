@@ -10,7 +10,7 @@ import orjson
 
 from penchant.records.history import DELETED, MOST_ATTRIBUTES, Attributes, Item
 from penchant.stores.base import BYTES_PER_PAGE, ITEMS_PER_PAGE, Cursor, too_many_attributes
-from penchant.stores.redis.client import RedisClient
+from penchant.stores.redis.client import EVEN_IF_FULL, RedisClient
 
 ITEMS_PER_SCRIPT = 200  # Redis serves nobody else while a script runs
 
@@ -82,9 +82,13 @@ class RedisCatalogue:
     async def put(self, items: Sequence[Item]) -> None:
         scripts = list(_script_arguments(items))
         # One script stores all of its items or none. Several must all be checked before any writes.
+        only_withdraws = all(
+            item.is_deletion or (item.available is False and not item.attributes) for item in items
+        )
+        script = EVEN_IF_FULL + MERGE if only_withdraws else MERGE
         for mode in ("check", "write") if len(scripts) > 1 else ("write",):
             for arguments in scripts:
-                if item_id := await self._client.call("EVAL", MERGE, 2, *self._keys, mode, *arguments):
+                if item_id := await self._client.call("EVAL", script, 2, *self._keys, mode, *arguments):
                     raise too_many_attributes(item_id)
 
     async def get(self, item_id: str) -> Item | None:

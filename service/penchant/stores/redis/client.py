@@ -26,6 +26,13 @@ REMEDIES: dict[type, str] = {
 }
 # Redis quotes the arguments of a command that it does not know. If AUTH is renamed, that is the password.
 QUOTED_ARGUMENTS = re.compile(r",? with args beginning with.*", re.DOTALL)
+EVEN_IF_FULL = "#!lua flags=allow-oom"  # a script's first line
+ONE_COMMAND = f"{EVEN_IF_FULL}\nreturn redis.call(ARGV[1], KEYS[1], unpack(ARGV, 2))"
+
+
+def even_if_full(command: Command) -> Command:
+    """For a small write on the way to freeing memory, which a full Redis would refuse."""
+    return ("EVAL", ONE_COMMAND, 1, command[1], command[0], *command[2:])
 
 
 class RedisClient:

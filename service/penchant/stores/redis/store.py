@@ -1,163 +1,206 @@
-"""The store on Redis. `members` gives a user's keys, and docs/stores.md the format for other writers."""
+"""The store on Redis. `keys` gives a user's keys, and docs/stores.md the format for other writers."""
 
 import itertools
+import math
 import time
-from collections import Counter
-from collections.abc import AsyncIterator, Hashable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 from penchant.errors import StoreUnavailable
-from penchant.records.history import Activity, Event, HistoryRule, Impression, Item
-from penchant.records.names import behavior_name
+from penchant.records.history import Event, Impression, Item
 from penchant.stores.base import (
     APPEND_HORIZON_MS,
     DELETIONS_PER_PAGE,
-    MOST_ROWS_RECOUNTED,
+    MOST_ROWS_COUNTED,
     Cursor,
-    MalformedHistory,
+    Merge,
     Store,
     StoreOptions,
     stamped,
 )
-from penchant.stores.redis.catalogue import RedisCatalogue
-from penchant.stores.redis.client import RedisClient
-from penchant.stores.redis.counters import RedisCounters
-from penchant.stores.redis.markers import LossMarkers
-from penchant.stores.redis.members import (
-    MARK,
-    events_of,
-    fields_of,
-    slot_tags,
-    times_of,
-    user_keys,
-    user_of_pages,
+from penchant.stores.encoding import (
+    BETWEEN_EVENTS,
+    StoredRows,
+    distinct_events,
+    event_text,
+    outline_of,
+    page_bytes,
+    page_of,
+    page_text,
 )
-from penchant.stores.redis.reads import SharedReads
-from penchant.stores.redis.topology import Command
+from penchant.stores.ledger import LIVE, SHARES
+from penchant.stores.redis.catalogue import RedisCatalogue
+from penchant.stores.redis.client import RedisClient, even_if_full
+from penchant.stores.redis.keys import UserKeys
+from penchant.stores.redis.ledger import RedisLedger
+from penchant.stores.redis.markers import LossMarkers
+from penchant.stores.redis.sharing import SharedExchanges
+from penchant.stores.redis.topology import BinaryCommand, Command
 from penchant.stores.redis.url import parse_url
-from penchant.stores.redis.writer import COMMANDS_PER_EXCHANGE, RedisWriter
-from penchant.stores.writes import ROWS_PER_WRITE, UserWrite, Written, all_added, by_user, page_of
 
 FORMAT_VERSION = 1
 LONGEST_SHARED_READ = 512  # events. A longer one would hold up those that share its round trip
+ROWS_PER_COMMAND = 1000  # Redis serves nobody else while it runs a command
+COMMANDS_PER_EXCHANGE = 1000
+USUAL_ROWS = 2000  # of one user. Those who have more are read alone
 KEYS_PER_SCAN = 1000
 SCANS_PER_CALL = 50
+SECONDS_BETWEEN_SWEEPS = 5.0
 USERS_PER_DUMP_BATCH = 100
 
 
 class RedisStore(Store):
+    ledger: RedisLedger
+
     def __init__(self, url: str, options: StoreOptions) -> None:
         parsed = parse_url(url)
-        prefix = f"penchant:v{FORMAT_VERSION}:{options.namespace}:"
+        prefix = self._prefix = f"penchant:v{FORMAT_VERSION}:{options.namespace}:"
         self.description = parsed.description
         self.options = options
         self._client = RedisClient(parsed, options.timeout)
-        self._reads = SharedReads(self._client)
+        self._shared = SharedExchanges(self._client)
         self._catalogue = RedisCatalogue(self._client, prefix)
-        self._markers = LossMarkers(self._client, prefix, clustered=parsed.topology == "cluster")
-        self._users = prefix + "user:"
-        self._clocks = prefix + "clock:"
-        self._prefix = prefix
-        self._writer = RedisWriter(self._client, prefix, options)
-        self._idle_ms = self._writer.idle_ms
-        self.counters = RedisCounters(self._client, prefix)
-        slot_tags()  # now, rather than in the first request
-        self._pages_sweep: AsyncIterator[list[str]] | None = None
-        self._sweep: AsyncIterator[list[str]] | None = None
-        self._swept_once = False
+        self._is_cluster = parsed.topology == "cluster"
+        self._markers = LossMarkers(self._client, prefix, clustered=self._is_cluster)
+        self._keys = UserKeys(prefix)
+        self._idle_ms = math.ceil((options.expire_idle_seconds or 0) * 1000)
+        self.ledger = RedisLedger(self._client, prefix)
+        self._sweeps: dict[str, AsyncIterator[list[str]]] = {}  # those that are under way, by purpose
+        self._next_sweep = 0.0
+        self._expiries_checked = False
 
     def shard(self, user_id: str) -> Hashable:
-        return self._client.shard(self._users + user_id)
+        return self._client.shard(self._keys.events(user_id))
 
-    async def history(self, user_id: str, rule: HistoryRule) -> list[str]:
-        look_back = self.options.look_back
-        if rule.behaviors is None:
-            return (await self._newest(user_id, min(rule.length, look_back)))[::3]
-        kept, window = {"", *rule.behaviors}, 2 * rule.length
-        while True:
-            # A wider window is read whole, since a write in between would shift the ranks.
-            fields = await self._newest(user_id, min(window, look_back))
-            items = [item for item, kind in zip(fields[::3], fields[1::3], strict=True) if kind in kept]
-            if len(items) >= rule.length or len(fields) < 3 * window or window >= look_back:
-                return items[-rule.length :]
-            window = 2 * window * rule.length // max(len(items), 1)  # twice the estimated need
+    async def newest(self, user_id: str, events: int, pages: int) -> StoredRows:
+        reader = self._shared if events <= LONGEST_SHARED_READ else self._client
+        members, *rest = await reader.pipeline(self._reading(user_id, events, pages))
+        return StoredRows(BETWEEN_EVENTS.join(members), rest[0] if rest else [])
 
-    async def events(self, user_id: str, limit: int | None = None) -> list[Event]:
-        fields = await self._newest(user_id, self.options.look_back if limit is None else limit)
-        return events_of(user_id, fields)
+    def _reading(self, user_id: str, events: int, pages: int) -> list[Command]:
+        reads: list[Command] = [BinaryCommand(("ZRANGE", self._keys.events(user_id), -events, -1))]
+        return [*reads, BinaryCommand(("ZRANGE", self._keys.pages(user_id), -pages, -1))] if pages else reads
 
-    async def _newest(self, user_id: str, count: int, spare: int = 0) -> list[str]:
-        if count <= 0:
-            return []
-        key = self._users + user_id
-        reader = self._reads if count <= LONGEST_SHARED_READ else self._client
-        [members] = await reader.pipeline([("ZRANGE", key, -count - spare, -1)])
-        fields = _in_lower_case(fields_of(members))
-        if len(fields) < 3 * count and len(members) == count + spare:
-            return await self._newest(user_id, count, 2 * spare + count)
-        return fields[-3 * count :] if spare else fields
+    async def whole(self, users: Sequence[str]) -> list[StoredRows]:
+        reads = [read for user_id in users for read in self._reading(user_id, USUAL_ROWS, USUAL_ROWS)]
+        replies = [_or_empty(reply) for reply in await self._client.replies(reads)]
+        return [
+            StoredRows(BETWEEN_EVENTS.join(members), pages)
+            if max(len(members), len(pages)) < USUAL_ROWS
+            else await self.newest(user_id, MOST_ROWS_COUNTED, MOST_ROWS_COUNTED)
+            for user_id, members, pages in zip(users, replies[::2], replies[1::2], strict=True)
+        ]
 
-    async def activity(self, user_id: str, events: int, shown: int) -> tuple[list[str], Activity]:
-        keys = user_keys(self._prefix, user_id)
-        reads = [("ZRANGE", keys.events, -events, -1), ("ZRANGE", keys.shown, -shown, -1)]
-        reader = self._reads if events <= LONGEST_SHARED_READ else self._client
-        replies = await reader.pipeline(reads if shown else reads[:1])
-        return _activity(replies[0], replies[1] if shown else [])
+    async def pages_at(self, user_id: str, timestamp: int) -> list[bytes]:
+        read = BinaryCommand(("ZRANGE", self._keys.pages(user_id), timestamp, timestamp, "BYSCORE"))
+        return (await self._shared.pipeline([read]))[0]
 
-    async def impressions_at(self, moments: Sequence[tuple[str, int]]) -> list[list[Impression]]:
-        reads = [("ZRANGEBYSCORE", user_keys(self._prefix, user).pages, at, at) for user, at in moments]
-        replies = zip(moments, await self._client.pipeline(reads), strict=True)
-        return [[page_of(user_id, text) for text in texts] for (user_id, _), texts in replies]
+    async def add(
+        self, events: Sequence[Event], impressions: Sequence[Impression] = (), kind: str = LIVE
+    ) -> int | None:
+        members: dict[str, list[Any]] = defaultdict(list)  # scores and members in turn, as are the pages
+        pages: dict[str, list[Any]] = defaultdict(list)
+        # Newest first, because Redis looks for a member's place from the oldest end of a small set.
+        for event in reversed(events):
+            members[event[0]] += event[1], event_text(event)
+        for page in self.options.unexpired(reversed(impressions)):
+            pages[page.user_id] += page.timestamp, page_bytes(page)
+        commands: list[Command] = []
+        for user_id, scored in pages.items():
+            commands += _adding(self._keys.pages(user_id), scored)
+        for user_id, scored in members.items():
+            commands += _adding(key := self._keys.events(user_id), scored)
+            commands += self._retention(key)
+        ending = [*self.ledger.marking(members | pages, kind), ("LLEN", self._prefix + "deletions")]
+        if not self._is_cluster and len(events) + len(impressions) <= ROWS_PER_COMMAND:
+            return (await self._shared.pipeline(commands + ending))[-1]
+        await self._send(commands)
+        with suppress(StoreUnavailable):  # one shard's failure must not stop all writes. A sweep finds these
+            return (await self._client.pipeline(ending))[-1]
+        return None
 
-    async def add(self, events: Sequence[Event], impressions: Sequence[Impression] = ()) -> list[Written]:
-        return await self._writer.write(by_user(events, self.options.unexpired(impressions)))
+    def _retention(self, key: str) -> list[Command]:
+        """What follows each write of events. PERSIST lifts an expiry that earlier settings left."""
+        keep = self.options.keep_events
+        commands: list[Command] = [("ZREMRANGEBYRANK", key, 0, -keep - 1)] if keep else []
+        if self._idle_ms:
+            return [*commands, ("PEXPIRE", key, self._idle_ms)]
+        return commands if self._expiries_checked else [*commands, ("PERSIST", key)]
 
-    async def find_streamed(self, moments: Sequence[tuple[str, int]]) -> list[Written]:
-        return await self._writer.write(UserWrite(user, at, at, (), ()) for user, at in moments)
+    async def _send(self, commands: Sequence[Command]) -> list[Any]:
+        replies = []
+        for part in _parts(commands, COMMANDS_PER_EXCHANGE):
+            replies += await self._client.pipeline(part)
+        return replies
 
-    async def append(self, events: Sequence[Event]) -> list[Written]:
+    async def append(self, events: Sequence[Event]) -> None:
         """A short-lived counter for each user hands out milliseconds. A retried command only skips some."""
-        now, firsts = time.time_ns() // 1_000_000, {}
-        counts = list(Counter(event.user_id for event in events).items())
-        for start in range(0, len(counts), step := COMMANDS_PER_EXCHANGE // 3):
-            commands: list[Command] = []
-            for user_id, count in counts[start : start + step]:
-                key = self._clocks + user_id
-                commands += [("ZADD", key, "GT", now, "next"), ("ZINCRBY", key, count, "next")]
-                commands += [("PEXPIRE", key, APPEND_HORIZON_MS)]
-            ends = (await self._client.pipeline(commands))[1::3]
-            for (user_id, count), end in zip(counts[start : start + step], ends, strict=True):
-                firsts[user_id] = int(float(end)) - count
-        return await self.add(stamped(events, firsts))
+        now, counts = time.time_ns() // 1_000_000, Counter(event.user_id for event in events)
+        commands: list[Command] = []
+        for user_id, count in counts.items():
+            key = self._keys.clock(user_id)
+            commands += [("ZADD", key, "GT", now, "next"), ("ZINCRBY", key, count, "next")]
+            commands += [("PEXPIRE", key, APPEND_HORIZON_MS)]
+        ends = (await (self._shared.pipeline if len(counts) == 1 else self._send)(commands))[1::3]
+        firsts = {user: int(float(end)) - n for (user, n), end in zip(counts.items(), ends, strict=True)}
+        await self.add(stamped(events, firsts))
 
-    async def merge_users(self, source: str, target: str) -> None:
-        await self._writer.move(user_keys(self._prefix, source), user_keys(self._prefix, target))
+    async def remove(self, user_id: str, events: Sequence[bytes], pages: Sequence[bytes]) -> None:
+        keys = self._keys
+        commands: list[Command] = [("UNLINK", key) for key in keys.of_page_format_1(user_id)]
+        for key, members in ((keys.events(user_id), events), (keys.pages(user_id), pages)):
+            commands += [("ZREM", key, *part) for part in _parts(members, ROWS_PER_COMMAND)]
+        await self._send(commands)
+        await self.ledger.mark([user_id])
 
-    async def delete_user(self, user_id: str, before: int | None = None) -> None:
-        keys = user_keys(self._prefix, user_id)
-        await self._client.pipeline(
-            [("UNLINK", key) if before is None else _drop_before(key, before) for key in keys]
+    async def delete_user(self, user_id: str) -> None:
+        await self._client.pipeline([("UNLINK", key) for key in self._keys.all_of(user_id)])
+        await self.ledger.mark([user_id])
+
+    async def add_merges(self, merges: Sequence[Merge]) -> None:
+        await self._send([("ZADD", key, "GT", at, other) for key, other, at in self._both_ways(merges)])
+
+    async def drop_merges(self, merges: Sequence[Merge]) -> None:
+        await self._send([("ZREM", key, other) for key, other, _ in self._both_ways(merges)])
+
+    def _both_ways(self, merges: Iterable[Merge]) -> Iterator[tuple[str, str, int]]:
+        for session, account, timestamp in merges:
+            yield self._keys.sessions(account), session, timestamp
+            yield self._keys.accounts(session), account, timestamp
+
+    async def merges_of(self, sessions: Sequence[str]) -> list[Merge]:
+        found = await self._send(
+            [("ZRANGE", self._keys.accounts(id_), 0, -1, "WITHSCORES") for id_ in sessions]
         )
+        pairs = zip(sessions, found, strict=True)
+        return [Merge(session, *merge) for session, reply in pairs if reply for merge in _timed(reply)]
+
+    async def merges_into(self, account: str) -> list[Merge]:
+        found = await self._client.call("ZRANGE", self._keys.sessions(account), 0, -1, "WITHSCORES")
+        return [Merge(session, account, timestamp) for session, timestamp in _timed(found)]
 
     async def add_deletions(self, deletions: Sequence[str]) -> None:
-        await self._client.call("RPUSH", self._prefix + "deletions", *deletions)
+        key = self._prefix + "deletions"
+        await self._send(
+            [even_if_full(("RPUSH", key, *part)) for part in _parts(deletions, ROWS_PER_COMMAND)]
+        )
 
     async def deletions(self, start: int) -> list[str]:
         return await self._client.call(
             "LRANGE", self._prefix + "deletions", start, start + DELETIONS_PER_PAGE - 1
         )
 
-    async def mark(self, name: str) -> str | None:
-        return await self._client.call("GET", f"{self._prefix}mark:{name}")
+    async def notes(self, *names: str) -> list[str | None]:
+        return await self._client.pipeline([("GET", f"{self._prefix}note:{name}") for name in names])
 
-    async def set_mark(
+    async def set_note(
         self, name: str, value: str, seconds: float | None = None, *, replace: bool = True
     ) -> str | None:
-        key, lapse = f"{self._prefix}mark:{name}", ("PX", round(seconds * 1000)) if seconds else ()
-        change = ("SET", key, value, *lapse, *([] if replace else ["NX"]))
-        before, done = await self._client.pipeline([("GET", key), change])
-        return before if done or before else await self.mark(name)
+        key, lapse = f"{self._prefix}note:{name}", ("PX", math.ceil(seconds * 1000)) if seconds else ()
+        change = ("SET", key, value, "GET", *lapse, *([] if replace else ["NX"]))
+        return await self._client.call(*even_if_full(change))
 
     async def put_items(self, items: Sequence[Item]) -> None:
         await self._catalogue.put(items)
@@ -170,58 +213,91 @@ class RedisStore(Store):
 
     async def sample_users(self, limit: int) -> list[str]:
         found: set[str] = set()
-        pages = self._keys("user")
+        pages = self._users("user")
         for _ in range(SCANS_PER_CALL):
-            if len(found) >= limit or (keys := await anext(pages, None)) is None:
+            if len(found) >= limit or (users := await anext(pages, None)) is None:
                 break
-            found.update(keys)
-        return [key.removeprefix(self._users) for key in sorted(found)[:limit]]
+            found.update(users)
+        return sorted(found)[:limit]
 
-    async def all_users(self) -> AsyncIterator[list[str]]:
-        async for keys in self._keys("user"):
-            yield [key.removeprefix(self._users) for key in keys]
+    async def all_users(self, *, with_pages_alone: bool = False) -> AsyncIterator[list[str]]:
+        for kind in ("user", "pages") if with_pages_alone else ("user",):
+            async for users in self._users(kind):
+                yield users
 
-    async def _keys(self, kind: str) -> AsyncIterator[list[str]]:
+    async def _users(self, kind: str) -> AsyncIterator[list[str]]:
+        """Those who have a key of this kind."""
         for primary in await self._client.primaries():
             position = None
             while position != 0:
                 scan = ("SCAN", position or 0, "MATCH", f"{self._prefix}{kind}:*", "COUNT", KEYS_PER_SCAN)
                 position, keys = await self._client.call(*scan, primary=primary)
-                yield keys
+                yield list(map(self._keys.user_of, keys))
+
+    async def _next_of(self, purpose: str, afresh: AsyncIterator[list[str]]) -> list[str] | None:
+        """The next users of a sweep that goes on from call to call. None ends it, as does a failure."""
+        sweep = self._sweeps.pop(purpose, afresh)
+        if (users := await anext(sweep, None)) is not None:
+            self._sweeps[purpose] = sweep
+        return users
 
     async def ping(self) -> None:
         # A read, because a server that is cut off from its cluster still answers PING.
-        await self._newest("", 1)
+        await self.newest("", 1, 0)
+
+    async def sweep(self) -> None:
+        """A stream job leaves no mark, and nor does Redis when it drops an idle user."""
+        if time.monotonic() < self._next_sweep:
+            return
+        for _ in range(SCANS_PER_CALL):
+            if (users := await self._next_of("changes", self._stored_or_counted())) is None:
+                self._next_sweep = time.monotonic() + SECONDS_BETWEEN_SWEEPS
+                return
+            await self._mark_if_changed(users)
+            if len(users) > KEYS_PER_SCAN / 10:
+                return
+
+    async def _stored_or_counted(self) -> AsyncIterator[list[str]]:
+        sources = [self.all_users(with_pages_alone=True), *map(self.ledger.counted_users, range(SHARES))]
+        for source in sources:
+            async for users in source:
+                yield users
+
+    async def _mark_if_changed(self, users: list[str]) -> None:
+        reads: list[Command] = []
+        for user_id in users:
+            reads += [("ZCARD", self._keys.events(user_id)), ("ZCARD", self._keys.pages(user_id))]
+            reads += [*self._reading(user_id, 1, 0), self.ledger.reading_outline(user_id)]
+        replies = iter(await self._client.replies(reads))
+        changed = []
+        for user_id, events, pages, newest, counted in zip(users, *[replies] * 4, strict=False):
+            if type(events) is type(pages) is int:  # or else another program has a key of that name
+                sizes = min(events, MOST_ROWS_COUNTED), min(pages, MOST_ROWS_COUNTED)
+                if outline_of(*sizes, b"".join(newest)) != int(counted or 0):
+                    changed.append(user_id)
+        await self.ledger.mark(changed, LIVE)
 
     async def expire(self) -> None:
         await self._expire_users()
-        if (oldest := self.options.oldest_impression()) is not None:
-            await self._expire_impressions(oldest)
-
-    async def _expire_impressions(self, oldest: int) -> None:
-        sweep, self._pages_sweep = self._pages_sweep or self._keys("pages"), None
-        for _ in range(SCANS_PER_CALL):
-            if (page := await anext(sweep, None)) is None:
+        oldest = self.options.oldest_impression()
+        for _ in range(0 if oldest is None else SCANS_PER_CALL):
+            if (users := await self._next_of("old pages", self._users("pages"))) is None:
                 return
-            users = [user_keys(self._prefix, user_of_pages(key)) for key in page]
-            keys = [key for own in users for key in (own.shown, own.pages, own.counted)]
-            await self._client.pipeline([_drop_before(key, oldest) for key in keys])
-        self._pages_sweep = sweep
+            await self._send(
+                [("ZREMRANGEBYSCORE", self._keys.pages(id_), "-inf", f"({oldest}") for id_ in users]
+            )
 
     async def _expire_users(self) -> None:
         """Redis drops idle users itself. This adds or lifts the expiry of keys from other settings."""
-        if not self._idle_ms and not await self._has_expiring_keys():
-            return
-        # Users vanish until their expiry is lifted, so the first such sweep does not pause.
-        scans = range(SCANS_PER_CALL) if self._idle_ms or self._swept_once else itertools.count()
-        change = ("PEXPIRE", self._idle_ms, "NX") if self._idle_ms else ("PERSIST",)
-        sweep, self._sweep = self._sweep or self._keys("user"), None
-        for _ in scans:
-            if (keys := await anext(sweep, None)) is None:
-                self._swept_once = True
-                return
-            await self._client.pipeline([(change[0], key, *change[1:]) for key in keys])
-        self._sweep = sweep
+        if self._idle_ms or await self._has_expiring_keys():
+            # Users vanish until their expiry is lifted, so the first such sweep does not pause.
+            scans = range(SCANS_PER_CALL) if self._idle_ms or self._expiries_checked else itertools.count()
+            change = ("PEXPIRE", self._idle_ms, "NX") if self._idle_ms else ("PERSIST",)
+            for _ in scans:
+                if (users := await self._next_of("idle users", self._users("user"))) is None:
+                    break
+                await self._send([(change[0], self._keys.events(id_), *change[1:]) for id_ in users])
+        self._expiries_checked = True
 
     async def _has_expiring_keys(self) -> bool:
         keyspaces = await self._info("keyspace")
@@ -236,6 +312,10 @@ class RedisStore(Store):
                 return f"maxmemory-policy {policy}"
         return None
 
+    async def memory_used(self) -> float | None:
+        limited = [memory for memory in await self._info("memory") if memory.get("maxmemory")]
+        return max((memory["used_memory"] / memory["maxmemory"] for memory in limited), default=None)
+
     async def _info(self, section: str) -> list[dict[str, Any]]:
         """From each primary that allows the command. Many ACLs do not."""
         primaries = await self._client.primaries()
@@ -249,72 +329,61 @@ class RedisStore(Store):
         await self._markers.mark_loaded()
 
     async def all_events(self) -> AsyncIterator[list[Event]]:
-        async for batch in self._members("user"):
-            yield [
-                event
-                for key, scored in batch
-                for event in events_of(key.removeprefix(self._users), fields_of([pair[0] for pair in scored]))
-            ]
+        async for users in self._batches("user"):
+            found = await self._members(list(map(self._keys.events, users)))
+            pairs = zip(users, found, strict=True)
+            yield [event for id_, scored in pairs for event in distinct_events(id_, sorted(scored))]
 
     async def all_impressions(self, since: int) -> AsyncIterator[list[tuple[str, str]]]:
-        async for batch in self._members("pages"):
-            yield [(user_of_pages(key), text) for key, scored in batch for text, at in scored if at >= since]
+        async for users in self._batches("pages"):
+            found = await self._members(list(map(self._keys.pages, users)))
+            yield [
+                (user_id, page_text(page_of(user_id, page)))
+                for user_id, scored in zip(users, found, strict=True)
+                for page, timestamp in scored.items()
+                if timestamp >= since
+            ]
 
-    async def _members(self, kind: str) -> AsyncIterator[list[tuple[str, list[tuple[str, float]]]]]:
-        """Keys, each with some of its members and their scores."""
-        async for page in self._keys(kind):
-            for start in range(0, len(page), USERS_PER_DUMP_BATCH):
-                positions = dict.fromkeys(page[start : start + USERS_PER_DUMP_BATCH], 0)
-                while keys := list(positions):
-                    scans = [("ZSCAN", key, positions[key], "COUNT", ROWS_PER_WRITE) for key in keys]
-                    replies = dict(zip(keys, await self._client.pipeline(scans), strict=True))
-                    positions = {key: position for key, (position, _) in replies.items() if position}
-                    yield [(key, scored) for key, (_, scored) in replies.items()]
+    async def _batches(self, kind: str) -> AsyncIterator[Sequence[str]]:
+        async for users in self._users(kind):
+            for batch in _parts(users, USERS_PER_DUMP_BATCH):
+                yield batch
 
-    async def all_rows(self) -> AsyncIterator[list[Written]]:
-        for kind in ("user", "pages"):
-            async for page in self._keys(kind):
-                users = [
-                    key.removeprefix(self._users) if kind == "user" else user_of_pages(key) for key in page
-                ]
-                for start in range(0, len(users), USERS_PER_DUMP_BATCH):
-                    yield await self._whole(users[start : start + USERS_PER_DUMP_BATCH], kind == "user")
-
-    async def _whole(self, users: list[str], with_events: bool) -> list[Written]:
-        """Of these users, those who have events or those who have none, so that each is read once."""
-        keys = [user_keys(self._prefix, user_id) for user_id in users]
-        reads = [("ZRANGE", key, -MOST_ROWS_RECOUNTED, -1) for own in keys for key in (own.events, own.shown)]
-        replies = await self._client.pipeline(reads)
-        written, counted = [], []
-        for user_id, own, events, shown in zip(users, keys, replies[::2], replies[1::2], strict=True):
-            if bool(events) != with_events:
-                continue
-            with suppress(MalformedHistory):  # one such user must not stop a recount
-                items, activity = _activity(events, shown)
-                written.append(all_added(user_id, items, activity))
-                if events and shown:
-                    counted.append(("ZADD", own.counted, "GT", activity.times[-1], MARK))
-        await self._client.pipeline(counted)
-        return written
+    async def _members(self, keys: list[str]) -> list[dict[bytes, float]]:
+        """All of each key's, with their scores."""
+        found: dict[str, dict[bytes, float]] = {key: {} for key in keys}
+        positions = dict.fromkeys(keys, 0)
+        while positions:
+            scans = [
+                BinaryCommand(("ZSCAN", *start, "COUNT", ROWS_PER_COMMAND)) for start in positions.items()
+            ]
+            replies = dict(zip(positions, await self._client.pipeline(scans), strict=True))
+            positions = {key: position for key, (position, _) in replies.items() if position}
+            for key, (_, scored) in replies.items():
+                found[key].update(scored)
+        return [found[key] for key in keys]
 
     async def close(self) -> None:
-        await self._reads.finish()
+        await self._shared.finish()
         await self._client.close()
 
 
-def _drop_before(key: str, timestamp: int) -> Command:
-    return ("ZREMRANGEBYSCORE", key, "-inf", f"({timestamp}")
+def _parts(values: Sequence[Any], size: int) -> list[Sequence[Any]]:
+    return [values[start : start + size] for start in range(0, len(values), size)]
 
 
-def _in_lower_case(fields: list[str]) -> list[str]:
-    """A member may say `Buy`, and then the same event may be there again as `buy`."""
-    behaviors = "".join(fields[1::3])
-    if behaviors == behaviors.lower():
-        return fields
-    events = dict.fromkeys(zip(fields[::3], map(behavior_name, fields[1::3]), fields[2::3], strict=True))
-    return [field for event in events for field in event]
+def _adding(key: str, scored: list[Any]) -> list[Command]:
+    if len(scored) <= 2 * ROWS_PER_COMMAND:
+        return [("ZADD", key, *scored)]
+    return [("ZADD", key, *part) for part in _parts(scored, 2 * ROWS_PER_COMMAND)]
 
 
-def _activity(events: list[str], shown: list[str]) -> tuple[list[str], Activity]:
-    did, saw = _in_lower_case(fields_of(events)), fields_of(shown, 2)
-    return did[::3], Activity(did[1::3], times_of(did[2::3]), saw[::2], times_of(saw[1::2]))
+def _timed(scored: list[str]) -> Iterator[tuple[str, int]]:
+    return zip(scored[::2], (int(float(score)) for score in scored[1::2]), strict=True)
+
+
+def _or_empty(reply: Any) -> list[bytes]:
+    """A key that another program gave the wrong type must not stop the counting of everyone else."""
+    if isinstance(reply, StoreUnavailable) and "WRONGTYPE" not in str(reply):
+        raise reply
+    return reply if type(reply) is list else []

@@ -28,7 +28,7 @@ Command = tuple[Any, ...]  # its words
 
 SENTINEL_RECHECK_SECONDS = 0.5
 # Their replies need no parser, and finding redis-py's for each takes as long as reading the reply.
-UNPARSED = frozenset({"ZADD", "ZRANGE", "ZREVRANGEBYSCORE", "PERSIST", "PEXPIRE"})
+UNPARSED = frozenset({"ZADD", "ZRANGE", "ZCARD", "XADD", "LLEN", "PERSIST", "PEXPIRE"})
 # `RedisClient` retries, holds the deadline and bounds the connections.
 SETTINGS: dict[str, Any] = {
     "retry": Retry(NoBackoff(), 0),
@@ -115,7 +115,7 @@ class PooledTopology(Topology):
             for words in commands:
                 try:
                     if words[0] in UNPARSED:
-                        replies.append(await connection.read_response())
+                        replies.append(await connection.read_response(type(words) is BinaryCommand))
                     else:
                         replies.append(await parse(connection, words[0], **_decoding(words)))
                 except ResponseError as error:

@@ -64,6 +64,30 @@ MIGRATIONS = [
         PRIMARY KEY (namespace, name)
     ) WITHOUT ROWID
     """,
+    # `encoding` gives an event's facts and a page's bytes. The counters are worked out again, in the ledger.
+    """
+    ALTER TABLE events ADD facts TEXT NOT NULL DEFAULT '';
+    ALTER TABLE marks RENAME TO notes;
+    DROP TABLE shown;
+    DROP TABLE counters;
+    CREATE TABLE merges (
+        namespace TEXT, session TEXT, account TEXT, timestamp INTEGER NOT NULL,
+        PRIMARY KEY (namespace, session, account)
+    ) WITHOUT ROWID;
+    CREATE INDEX merges_into ON merges (namespace, account);
+    CREATE TABLE queues (
+        namespace TEXT, queue TEXT, place INTEGER, content BLOB NOT NULL,
+        PRIMARY KEY (namespace, queue, place)
+    );
+    CREATE TABLE states (
+        namespace TEXT, share INTEGER, user_id TEXT, state BLOB NOT NULL,
+        PRIMARY KEY (namespace, share, user_id)
+    );
+    CREATE TABLE shares (
+        namespace TEXT, share INTEGER, head INTEGER NOT NULL, held_until REAL NOT NULL,
+        PRIMARY KEY (namespace, share)
+    ) WITHOUT ROWID
+    """,
 ]
 
 
