@@ -11,6 +11,7 @@ from penchant import Model
 from penchant.records.history import Activity, Event, Item
 from penchant.scoring.query import Query
 from penchant.signals.counters import sums_of
+from penchant.signals.units import AT
 from penchant_train.export.publishing import export
 from penchant_train.models.scorer import Scorer
 from support.counting import credits_for
@@ -48,7 +49,7 @@ def live_scores(model):
         "u1", REQUEST["candidates"], ["i3", "i2", "i7"], activity=activity, timestamp=NOW, explain=True
     )
     answer = model.answer(query)
-    assert not np.isnan(answer.signals[0]).any()
+    assert not np.isnan(answer.signals[0, : AT.audience_lift]).any()
     return answer.scores
 
 

@@ -63,7 +63,8 @@ def test_a_click_counts_in_a_rate_only_within_the_window_of_its_impression():
 
 def test_each_signal_is_explained_as_the_value_that_was_measured():
     signals, values = np.empty((1, COUNT), np.float32), np.linspace(0.1, 0.9, COUNT)
-    for place in AT:
+    signals[0] = values
+    for place in range(AT.audience_lift):
         put(signals[0], place, values[place])
     [plain] = in_plain_units(signals)
     assert list(plain) == [name + unit.suffix for name, unit in UNITS.items()]

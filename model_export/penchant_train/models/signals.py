@@ -1,6 +1,7 @@
 """The small network over the live signals, the item's and the user's features, and the context."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,6 +41,14 @@ class SignalModel(nn.Module):
         self.output = nn.Linear(WIDTHS[1], 1, bias=False)
         self.register_buffer("grid", torch.zeros(COUNT, 2))
         self.register_buffer("mean_code", torch.zeros(COUNT, 1 + SEGMENTS))
+
+    def _load_from_state_dict(self, weights: dict[str, Any], prefix: str, *others: Any) -> None:
+        """A checkpoint from before a group of signals was added has never seen them."""
+        missing = COUNT - len(weights[f"{prefix}grid"])
+        rows, columns = (0, 0, 0, missing), (0, missing * (1 + SEGMENTS))
+        for name, padding in {"grid": rows, "mean_code": rows, "first.weight": columns}.items():
+            weights[prefix + name] = nn.functional.pad(weights[prefix + name], padding)
+        super()._load_from_state_dict(weights, prefix, *others)
 
     def fit_grid(self, signals: np.ndarray) -> None:
         """signals: [N, COUNT]"""

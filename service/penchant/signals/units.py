@@ -15,9 +15,11 @@ class Unit(NamedTuple):
     added: float = 0.0  # under the logarithm, so that it is never that of 0
     as_odds: bool = False
     suffix: str = ""  # of the name that people see
+    as_logarithm: bool = True
 
 
 TALLY, POSITIVE, RATE, AGE = Unit(1), Unit(), Unit(as_odds=True), Unit(1, suffix="_seconds")
+LIKENESS = Unit(as_logarithm=False)  # from -1 to 1, and written without `put`
 _OF_SPAN = {"shown": TALLY, "rate": RATE, "share": POSITIVE}
 
 # Bundles read the signals in this order, so a new group goes last. The user's suit every candidate.
@@ -47,12 +49,18 @@ GROUPS = {
     },
     "category": {"shown": POSITIVE, "lift": POSITIVE, "share": POSITIVE, "last_event": AGE},
     "item": {"age": AGE} | {f"{name}_{span}": unit for span in HALF_LIVES for name, unit in _OF_SPAN.items()},
+    "audience": dict.fromkeys(("lift", "shown", "clickers", "recent"), LIKENESS),
+    "text": dict.fromkeys(("mean", "closest"), LIKENESS),
 }
 UNITS = {f"{group}_{name}": unit for group, units in GROUPS.items() for name, unit in units.items()}
 NAMES, COUNT = tuple(UNITS), len(UNITS)
 Places = namedtuple("Places", NAMES)  # type: ignore[misc]
 AT: Any = Places(*range(COUNT))  # each signal's place, by name, which a kernel can read too
-_ADDED, _AS_ODDS = (np.array(column) for column in list(zip(*UNITS.values(), strict=True))[:2])
+COLUMNS = {
+    group: slice(NAMES.index(f"{group}_{names[0]}"), NAMES.index(f"{group}_{names[-1]}") + 1)
+    for group, names in ((group, list(units)) for group, units in GROUPS.items())
+}
+_ADDED, _AS_ODDS, _, _AS_LOGARITHM = map(np.array, zip(*UNITS.values(), strict=True))
 
 
 @subroutine
@@ -69,7 +77,7 @@ def put(signals: np.ndarray, place: int, value: float) -> None:
 def in_plain_units(signals: np.ndarray) -> list[dict[str, float]]:
     """signals: [C, COUNT] -> the values that `put` was given, by name, less those that are missing"""
     values = np.maximum(np.exp(signals, dtype=float) - _ADDED, 0)
-    values = np.where(_AS_ODDS, values / (1 + values), values).round(7)
+    values = np.select([_AS_ODDS, _AS_LOGARITHM], [values / (1 + values), values], signals).round(7)
     names = [name + unit.suffix for name, unit in UNITS.items()]
     return [
         {name: float(f"{value:.4g}") for name, value in zip(names, row, strict=True) if value == value}
