@@ -60,10 +60,21 @@ def bench(
         Path | None, typer.Option(metavar="FOLDER", exists=True, help="Sweep your own bundles.")
     ] = None,
     events: Annotated[
-        Path | None,
+        list[Path] | None,
         typer.Option(
-            metavar="FILE", exists=True, resolve_path=True, help="Your own log, for the training suite."
+            metavar="FILE",
+            exists=True,
+            resolve_path=True,
+            help="Your own log, for page or training. Repeat it for more.",
         ),
+    ] = None,
+    model: Annotated[
+        Path | None,
+        typer.Option(metavar="BUNDLE", exists=True, help="For page: a model that was trained on --events."),
+    ] = None,
+    against: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="PROGRAM", exists=True, help="For writes: another install's penchant command."),
     ] = None,
     device: Annotated[Literal["cpu", "cuda"], typer.Option(help="cuda times the GPU engines.")] = "cpu",
     time_factor: Annotated[
@@ -74,14 +85,17 @@ def bench(
     ] = False,
 ) -> None:
     """Time Penchant on this machine, beside its peers."""
-    added = ["models"] * bool(models) + ["training"] * bool(events) + ["gpu"] * (device == "cuda")
+    added = (
+        ["models"] * bool(models) + ["training"] * bool(events and not suites) + ["gpu"] * (device == "cuda")
+    )
     names = _chosen(suites or [], added)
-    from penchant_bench.speed.fixtures import Fixtures
+    from penchant_bench.speed.fixtures import Fixtures, Given
     from penchant_bench.speed.run import run_suites
 
     _check_writable(out)
     _stop_cleanly_on_signals()
-    run_suites(names, Fixtures(quick, time_factor, models, events), out)
+    given = Given(models, events or (), model, [program.absolute() for program in against or ()])
+    run_suites(names, Fixtures(quick, time_factor, given), out)
 
 
 @WITH_OWN_FLAGS["clicks"].command()

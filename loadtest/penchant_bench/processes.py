@@ -22,6 +22,7 @@ from penchant.errors import Unavailable, UserError
 from penchant.reports.report import Row
 from penchant.reports.timing import pinned
 
+PENCHANT = (sys.executable, "-m", "penchant")
 MEGABYTE = 1e6
 START_SECONDS = 300
 STOP_SECONDS = 10
@@ -29,13 +30,13 @@ STOP_SECONDS = 10
 Command = Sequence[object]
 
 
-def penchant(*arguments: object, **flags: object) -> Command:
+def penchant(*arguments: object, program: Command = PENCHANT, **flags: object) -> Command:
     """A flag that is None is left out, and one that is a list is repeated."""
     values = {name: value if isinstance(value, list | tuple) else [value] for name, value in flags.items()}
     named = (
         f"--{name.replace('_', '-')}={each}" for name in values for each in values[name] if each is not None
     )
-    return [sys.executable, "-m", "penchant", *arguments, *named]
+    return [*program, *arguments, *named]
 
 
 class Process:
@@ -159,10 +160,20 @@ def http_server(
         yield Server(process, port, perf_counter() - process.started)
 
 
+def link_models(folder: Path, *bundles: Path) -> Path:
+    """Make `folder` one for `--models`. Each bundle is MODELS/name or MODELS/name/version."""
+    for bundle in map(Path.absolute, bundles):
+        is_version = (bundle / "manifest.json").exists()
+        link = folder / bundle.parent.name / bundle.name if is_version else folder / bundle.name
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(bundle)
+    return folder
+
+
 def serve(
     models: Path, cores: Collection[int], variables: Mapping[str, str] | None = None, **settings: object
 ) -> AbstractContextManager[Server]:
-    usual = {"models": models, "port": 0, "shutdown_delay": 0, "device": "cpu"}
+    usual: Row = {"models": models, "port": 0, "shutdown_delay": 0, "device": "cpu"}
     return http_server(penchant("serve", **usual | settings), cores, variables)
 
 

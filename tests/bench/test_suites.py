@@ -22,13 +22,14 @@ from support.servers import PENCHANT, environment, eventually
 
 # The first column of each table, in order.
 EXPECTED = {
+    "page": [5, {"penchant train", "penchant ingest"}],
+    "writes": [{1, 100}],
     "shapes": [{18}],
-    "corners": [{"default DIEN", "DIEN"}, {2, 6}],
     "scan": [{3, 6, 60}],
     "signals": [{"reference", "small"}],
     "http": [{"reference", "small"}],
     "kinds": [{"reference", "small"}],
-    "interfaces": [{"reference", "small"}] * 3 + [{1, 100}],
+    "interfaces": [{"reference", "small"}] * 3,
     "catalogue": [8, {"1 users", "20 users"}],
     "latency": [{"reference", "small"}],
     "overload": [1, {"200", "503"}],
@@ -38,7 +39,7 @@ EXPECTED = {
     "impressions": [7],
     "training": [{"rtcn"}],
 }
-QUICK = ("shapes", "corners", "scan", "http")
+QUICK = ("shapes", "scan", "http")
 
 
 def bench(*arguments):
@@ -64,7 +65,7 @@ def fixtures(monkeypatch):
 
 
 def test_every_suite_is_tested():
-    assert SUITES.keys() == {"engines", *EXPECTED}
+    assert SUITES.keys() == {"engines", "corners", *EXPECTED}
 
 
 @pytest.mark.parametrize(
@@ -100,6 +101,20 @@ def test_the_command_prints_tables_and_writes_a_report(models, tmp_path):
     assert float(rows["hand-split, int8"]["largest error"]) > 1e-5  # so it really was quantised
     assert fused["x hand-split"] == pytest.approx(hand_split["ms"] / fused["ms"])
     assert (tmp_path / "report.html").read_text().count("<svg") == 2 * len(list(tmp_path.glob("*.svg"))) == 10
+
+
+def test_the_cost_of_being_serial_is_timed_once_and_reads_on_a_phone(tmp_path):
+    assert "figures mean nothing" in bench("corners", "--out", tmp_path).stdout
+    assert "figures mean nothing</h1>" in (tmp_path / "report.html").read_text()
+    [section] = json.loads((tmp_path / "report.json").read_text())["sections"]
+    loops, *plots, sweep = section["parts"]
+    times = {row["way"]: row["ms"] for row in sweep["rows"] if (row["history"], row["candidates"]) == (6, 40)}
+    assert [row["ms"] for row in loops["rows"]] == [times["default DIEN"], times["DIEN"]]
+    assert loops["rows"][1]["AUGRU %"] == pytest.approx(100 - 100 * times["DIEN, scan"] / times["DIEN"])
+    assert "R-TCN" in section["conclusion"]
+    assert all(plot["series"].keys() == {"DIEN", "DIEN, scan", "DIN", "GRU", "R-TCN"} for plot in plots)
+    # A phone shows the columns that name a row, and then only the first few.
+    assert all(list(table["rows"][0])[table["names"]] == "ms" for table in (loops, sweep))
 
 
 def test_a_peer_with_other_scores_fails_the_run_and_keeps_the_last_report(tmp_path, monkeypatch):

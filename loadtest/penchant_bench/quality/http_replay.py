@@ -12,7 +12,7 @@ import orjson
 
 from penchant.records.feedback import CLICK
 from penchant.reports.timing import usable_cores
-from penchant_bench.processes import penchant, run_to_end, serve
+from penchant_bench.processes import link_models, penchant, run_to_end, serve
 from penchant_bench.quality.split import Scores, Split
 from penchant_bench.speed.generator import Generator, Target, post
 from penchant_train.evaluation.replay import Visit, item_ids, requests
@@ -21,15 +21,14 @@ PATIENCE_SECONDS = 60  # on a busy machine, wait rather than score without histo
 LATE_CLICK = 2000  # milliseconds of the log's time
 
 
-def over_http(split: Split, version: Path, goals: Collection[str], wait: bool, folder: Path) -> Scores:
+def over_http(split: Split, bundle: Path, goals: Collection[str], wait: bool, folder: Path) -> Scores:
     """Without `wait`, two servers take turns, no write is waited for, and events are posted late."""
     store, cores = f"sqlite:///{folder / 'store.db'}", usable_cores()
     run_to_end(penchant("ingest", *split.past.events, items=split.past.items, store=store), cores)
-    (folder / "served" / "model").mkdir(parents=True)
-    (folder / "served" / "model" / "1").symlink_to(version.absolute())
+    models = link_models(folder / "served", bundle)
     with ExitStack() as stack:
         servers = [
-            stack.enter_context(serve(folder / "served", cores, store=store, store_timeout=PATIENCE_SECONDS))
+            stack.enter_context(serve(models, cores, store=store, store_timeout=PATIENCE_SECONDS))
             for _ in range(1 if wait else 2)
         ]
         connections = cycle([stack.enter_context(Generator(Target(server.port, []))) for server in servers])

@@ -10,6 +10,7 @@ class Suite(NamedTuple):
 
 
 SUITES = {
+    "page": Suite("real_page", True, "the page that sites really serve, beside LightGBM's predict alone"),
     "engines": Suite("kernels", False, "Model.score on two workloads, beside the ONNX Runtime peers"),
     "shapes": Suite("kernels", False, "the same at other widths, history lengths and candidate counts"),
     "corners": Suite("serial_cost", False, "what being serial costs: DIEN, its scan, DIN, a GRU and R-TCN"),
@@ -17,7 +18,8 @@ SUITES = {
     "signals": Suite("serving", True, "what live signals add to a request, with a million items"),
     "http": Suite("serving", True, "/v1/score beside plain FastAPI with Redis and ONNX Runtime"),
     "kinds": Suite("serving", True, "every kind of model, through Model.score and over HTTP"),
-    "interfaces": Suite("ways_in", True, "/v2, explain, ranking, events, SQLite, Client and penchant score"),
+    "interfaces": Suite("ways_in", True, "/v2, explain, ranking, SQLite, Client and penchant score"),
+    "writes": Suite("writing", True, "/v1/events: acknowledged and counted, with one owner and with two"),
     "catalogue": Suite("ranking", True, "a million items: /v1/rank, filters, similar items, penchant rank"),
     "latency": Suite("pressure", True, "the tail at half of capacity, with Poisson arrivals"),
     "overload": Suite("pressure", True, "three times capacity for 30 seconds"),
@@ -27,5 +29,5 @@ SUITES = {
     "impressions": Suite("commands", True, "ingest, dump and results on a million items shown"),
     "training": Suite("commands", False, "penchant train, export and evaluate"),
 }
-USUAL = ("corners", "scan", "engines", "shapes", "http")
+USUAL = ("page", "corners", "scan", "engines", "shapes", "http")
 ADDED_BY_FLAGS = {"models": "serial_cost", "gpu": "kernels"}  # and their modules

@@ -4,11 +4,11 @@ import asyncio
 import sys
 import tempfile
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import orjson
 import torch
@@ -21,7 +21,7 @@ from penchant.reports.timing import pinned, usable_cores
 from penchant.stores import StoreOptions, open_store
 from penchant_bench.peers.graphs import hand_split
 from penchant_bench.peers.server import KEY_PREFIX
-from penchant_bench.processes import Server, http_server, redis_server, serve
+from penchant_bench.processes import Server, http_server, link_models, redis_server, serve
 from penchant_bench.speed.workloads import USERS, Request, Shape, draw_requests
 from penchant_train.export.publishing import export
 from penchant_train.importers.plain import scorer_from_plain
@@ -33,18 +33,21 @@ Size = TypeVar("Size")
 QUICK_SHARE = 0.02  # of each measurement's time
 
 
+class Given(NamedTuple):
+    """What the user brings, by the flags of these names."""
+
+    models: Path | None = None
+    events: Sequence[Path] = ()
+    model: Path | None = None
+    against: Sequence[Path] = ()
+
+
 class Fixtures(ExitStack):
     """Inside `with`, this process runs on `timed_core`. Leaving ends every program and removes every file."""
 
-    def __init__(
-        self,
-        quick: bool = False,
-        time_factor: float = 1,
-        models: Path | None = None,
-        events: Path | None = None,
-    ) -> None:
+    def __init__(self, quick: bool = False, time_factor: float = 1, given: Given | None = None) -> None:
         super().__init__()
-        self.own_models, self.own_events = models, events
+        self.given = given or Given()
         self._quick, self._time_factor = quick, time_factor
         self.cores = usable_cores()
         self.timed_core, self.other_core = self.cores[-1:], self.cores[:1]
@@ -107,13 +110,6 @@ class Fixtures(ExitStack):
     def reference_bundle(self) -> Path:
         return self.plain_bundle(REFERENCE["width"], self.reference.steps)
 
-    def models_folder(self, *bundles: Path) -> Path:
-        """A folder of models for `--models`."""
-        folder = self.new_folder()
-        for bundle in bundles:
-            (folder / bundle.parent.name).symlink_to(bundle.parent)
-        return folder
-
     @cached_property
     def redis(self) -> str:
         """The URL of a Redis with every workload's histories, in Penchant's form and in the peer's."""
@@ -130,7 +126,7 @@ class Fixtures(ExitStack):
     def serve(self, *bundles: Path, **settings: Any) -> AbstractContextManager[Server]:
         """On the timed core and on Redis, unless the settings say otherwise."""
         usual: Row = {"cores": self.timed_core, "store": settings.get("store") or self.redis}
-        return serve(self.models_folder(*bundles), **usual | settings)
+        return serve(link_models(self.new_folder(), *bundles), **usual | settings)
 
     def serve_peer(self, with_model: bool) -> AbstractContextManager[Server]:
         command: list[object] = [sys.executable, "-m", "penchant_bench.peers.server", self.redis]

@@ -25,6 +25,7 @@ class Target(NamedTuple):
 
     port: int
     messages: Sequence[bytes]
+    last: bytes | None = None  # a write with `?wait=true`, after which counting has caught up
 
 
 class TimedReply(NamedTuple):
@@ -76,7 +77,7 @@ class Generator:
     """Keeps its connections, and its place in the rotation, from one run to the next."""
 
     def __init__(self, target: Target) -> None:
-        self._port, self._messages = target.port, cycle(target.messages)
+        self._port, self._messages, self.last = target.port, cycle(target.messages), target.last
         self._idle: list[_Connection] = []
         self._busy: dict[_Connection, float] = {}  # when each one's request was due
 
@@ -88,6 +89,15 @@ class Generator:
         if reply.status != 200:
             raise Unavailable(f"a benchmark's request got status {reply.status}: {body.decode()[:500]}")
         return body
+
+    def catch_up(self) -> float:
+        """The seconds until the server has counted all that it was sent. A long wait ends in a 503."""
+        start = perf_counter()
+        while perf_counter() < start + TIMEOUT_SECONDS:
+            self._send(start, self.last)
+            if self._drain(start)[0].status == 200:
+                return perf_counter() - start
+        raise Unavailable(f"the server under test has not caught up in {TIMEOUT_SECONDS} s")
 
     def saturate(self, seconds: float, connections: int) -> list[TimedReply]:
         """A closed loop: each connection sends its next request as soon as it has its reply."""

@@ -1,7 +1,7 @@
 """Requests a second over HTTP, for servers that take turns under the same load."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from statistics import median
@@ -20,6 +20,10 @@ from penchant_bench.speed.workloads import Request
 CONNECTIONS = 4
 ROUNDS = 5
 
+Turn = Callable[
+    [float], Row
+]  # a contender that is no server: it works for so many seconds, and gives its rate
+
 
 def asking(server: Server, requests: Iterable[Request], path: str = "/v1/score", **fields: object) -> Target:
     return Target(server.port, [post(path, request.body() | fields) for request in requests])
@@ -31,12 +35,14 @@ def first_reply(target: Target) -> dict:
 
 
 def compare_rates(
-    targets: Mapping[str, Target], seconds_each: float, connections: int = CONNECTIONS
+    targets: Mapping[str, Target | Turn], seconds_each: float, connections: int = CONNECTIONS
 ) -> dict[str, Row]:
     """The medians over several turns each, after one to warm up."""
     with ExitStack() as stack:
         turns = {
             name: partial(_turn, name, stack.enter_context(Generator(target)), connections)
+            if isinstance(target, Target)
+            else target
             for name, target in targets.items()
         }
         timings = interleave(turns, [seconds_each / ROUNDS], 0, least_rounds=ROUNDS)
@@ -59,7 +65,8 @@ def _turn(name: str, generator: Generator, connections: int, seconds: float) -> 
         raise Unavailable(f"{name} failed under load. Its replies by status: {dict(statuses)}")
     elapsed = max(reply.due + reply.seconds for reply in replies)
     return {
-        "requests/s": statuses[200] / elapsed,
+        "requests/s": statuses[200] / (elapsed + (generator.catch_up() if generator.last else 0)),
+        **({"acknowledged/s": statuses[200] / elapsed} if generator.last else {}),
         "median ms": percentile_ms(replies, 50),
         "generator CPU %": round(100 * spent / elapsed),  # near 100, it set the pace, and not the server
     }

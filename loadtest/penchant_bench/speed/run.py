@@ -15,7 +15,9 @@ from penchant_bench.speed.fixtures import Fixtures
 
 def run_suites(names: Sequence[str], fixtures: Fixtures, out: Path) -> None:
     """If a suite fails, the others still run and are reported."""
-    report, failures = Report("Penchant benchmarks"), []
+    title = "Penchant benchmarks" + fixtures.size("", quick=": a --quick run, whose figures mean nothing")
+    report, failures = Report(title), []
+    print(title)
     print("\n".join(f"{name}: {value}" for name, value in report.hardware.items()), flush=True)
     try:
         with fixtures:

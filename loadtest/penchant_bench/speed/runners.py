@@ -12,7 +12,7 @@ from penchant.reports.timing import interleave, pinned
 from penchant_bench.processes import Command, run_to_end
 from penchant_bench.speed.fixtures import Fixtures
 from penchant_bench.speed.generator import Target
-from penchant_bench.speed.rates import CONNECTIONS, compare_rates
+from penchant_bench.speed.rates import CONNECTIONS, Turn, compare_rates
 
 Contenders = dict[str, Callable[[Any], Any]]
 
@@ -35,7 +35,7 @@ def in_process(
 
 def over_http(
     fixtures: Fixtures,
-    targets: Mapping[str, Target],
+    targets: Mapping[str, Target | Turn],
     seconds_each: float,
     against: Collection[str] = (),
     connections: int = CONNECTIONS,

@@ -139,9 +139,8 @@ def _write_pages(path: Path, count: int) -> Path:
 
 def training(fixtures: Fixtures) -> Section:
     models, events = fixtures.new_folder(), fixtures.size(50_000, quick=2000)
-    log = fixtures.own_events or write(
-        models / "simulated.csv", Shop(events // 25, events // 25).events(events)
-    )
+    shop = Shop(users=events // 25, items=events // 25)
+    log = fixtures.given.events or [write(models / "simulated.csv", shop.events(events))]
     newest, rows = int(np.quantile(load_dataset(Sources(log)).timestamp, 0.9)), list[Row]()
     for kind in fixtures.size(("dien", "rtcn"), quick=("rtcn",)):
         brief = fixtures.size([], quick=["--epochs=1"])
@@ -151,4 +150,4 @@ def training(fixtures: Fixtures) -> Section:
             "evaluate": penchant("evaluate", models / kind, events=log, test_from=newest),
         }
         rows += as_commands(fixtures, commands, kind=kind).values()
-    return Section("Training", [Table(f"Default recipes on {log.name}, on one core", rows, names=2)])
+    return Section("Training", [Table(f"Default recipes on {log[0].name}, on one core", rows, names=2)])

@@ -51,7 +51,8 @@ def corners(fixtures: Fixtures) -> Section:
         METHOD,
         f"With {fixtures.reference}, the serial loop for each candidate takes {loops[0]['AUGRU %']:.0f}% of "
         f"the default DIEN's {shown(loops[0]['ms'])} ms, and {loops[1]['AUGRU %']:.0f}% of the reference "
-        f"DIEN's {shown(loops[1]['ms'])} ms.",
+        f"DIEN's {shown(loops[1]['ms'])} ms. R-TCN, which has no serial loop and reads the history only once, "
+        f"takes {shown(at['R-TCN']['ms'])} ms.",
     )
 
 
@@ -77,7 +78,7 @@ def scan(fixtures: Fixtures) -> Section:
 
 def models(fixtures: Fixtures) -> Section:
     """The user's own: --models names MODELS, MODELS/name or MODELS/name/version."""
-    folder = fixtures.own_models
+    folder = fixtures.given.models
     assert folder
     bundles = [folder / name for name in model_names(folder)] or [folder]
     loaded = [load(bundle, engine=engine) for bundle in bundles for engine in ("auto", "onnx")]

@@ -14,7 +14,7 @@ from penchant_bench.speed.fixtures import Fixtures
 from penchant_bench.speed.generator import Target, post
 from penchant_bench.speed.rates import asking, first_reply
 from penchant_bench.speed.runners import Contenders, as_commands, in_process, over_http
-from penchant_bench.speed.workloads import USERS, Request, Shape, draw_requests
+from penchant_bench.speed.workloads import USERS, Request
 
 BASELINE, ON_SQLITE, V2_JSON = "/v1/score", "/v1/score on SQLite", "/v2, JSON"
 
@@ -28,7 +28,6 @@ def interfaces(fixtures: Fixtures) -> Section:
             "The reference DIEN with Redis": _routes(fixtures, on_redis, on_sqlite),
             "Clients, one request at a time": _clients(fixtures, on_redis),
             "penchant score with Redis": _score_command(fixtures),
-            "/v1/events. SQLite waits for the disk": _events(fixtures, Redis=on_redis, SQLite=on_sqlite),
         }
         tables = [Table(title, list(rows), names=2) for title, rows in parts.items()]
     return Section("Other ways in", tables, f"{fixtures.shapes} {fixtures.placement}")
@@ -78,22 +77,9 @@ def _clients(fixtures: Fixtures, server: Server) -> Iterator[Row]:
 
 
 def _score_command(fixtures: Fixtures) -> Iterator[Row]:
-    models, file = fixtures.models_folder(fixtures.reference_bundle), fixtures.new_folder() / "requests.jsonl"
+    models, file = fixtures.reference_bundle.parents[1], fixtures.new_folder() / "requests.jsonl"
     command = penchant("score", file, models=models, device="cpu", store=fixtures.redis)
     for workload, requests in fixtures.workloads.items():
         for count in 1, fixtures.size(USERS * (4 if workload == "reference" else 30), quick=10):
             file.write_bytes(b"\n".join(orjson.dumps(requests[at % USERS].body()) for at in range(count)))
             yield from as_commands(fixtures, {f"{count:,} requests": command}, workload=workload).values()
-
-
-def _events(fixtures: Fixtures, **servers: Server) -> Iterator[Row]:
-    """The server stamps each event, so every one is new. They go to users whom no other suite asks about."""
-    others = draw_requests(fixtures.items, Shape(1, 0), fixtures.size(20_000, quick=200), len(fixtures.users))
-    events = [{"user_id": request.user_id, "item_id": request.history[0]} for request in others]
-    for size in 1, 100:
-        messages = [
-            post("/v1/events", {"events": events[at : at + size]}) for at in range(0, len(events), size)
-        ]
-        targets = {store: Target(server.port, messages) for store, server in servers.items()}
-        for row in over_http(fixtures, targets, 1, events=size).values():
-            yield row | {"events/s": size * row["requests/s"]}
