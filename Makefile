@@ -2,7 +2,9 @@ PYTHON ?= python3
 PORT ?= 8000
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_FLAGS)
+LOWEST := .venv-lowest
+PARALLEL := --numprocesses 2 --dist loadfile $(PYTEST_FLAGS)
+PYTEST := $(BIN)/pytest $(PARALLEL)
 
 .PHONY: demo test lint test-slow test-lowest test-gpu test-image demo-models constraints
 
@@ -21,12 +23,14 @@ lint: .venv/has-dev
 test-slow: .venv/has-dev
 	$(PYTEST) -m "slow and not image"
 
-# The lowest releases that pyproject.toml allows, put in front of those in .venv.
+# In a copy of .venv, with the lowest releases that pyproject.toml allows, and tracing libraries to match.
 test-lowest: .venv/has-dev
-	rm -rf .venv/lowest
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --target .venv/lowest --compile-bytecode \
-		--resolution lowest-direct --requirements pyproject.toml
-	PYTHONPATH=$(CURDIR)/.venv/lowest $(PYTEST) -m "not slow" tests/stores tests/files tests/http \
+	rm -rf $(LOWEST) && cp -a .venv $(LOWEST)
+	$(BIN)/uv pip compile pyproject.toml --extra s3 --resolution lowest-direct --no-deps --quiet \
+		--python $(LOWEST)/bin/python --output-file $(LOWEST)/pins.txt
+	$(BIN)/uv pip install --quiet --python $(LOWEST)/bin/python --requirements $(LOWEST)/pins.txt \
+		opentelemetry-sdk opentelemetry-instrumentation-fastapi
+	$(LOWEST)/bin/python -m pytest $(PARALLEL) -m "not slow" tests/stores tests/files tests/http \
 		--ignore tests/http/test_console.py
 
 test-gpu: .venv/has-dev
