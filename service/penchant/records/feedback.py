@@ -27,6 +27,11 @@ class FeedbackRule:
         if not 0 <= self.goal_days <= MOST_GOAL_DAYS:
             raise UserError(f"--goal-days must be from 0 to {MOST_GOAL_DAYS}")
 
+    def __str__(self) -> str:
+        clicks = ",".join(filter(None, self.clicks))
+        windows = f"--attribution-minutes {self.attribution_minutes:g} --goal-days {self.goal_days:g}"
+        return f"--clicks {clicks} {windows}"
+
     @property
     def attribution(self) -> int:
         return round(self.attribution_minutes * MINUTE)

@@ -66,9 +66,18 @@ WRITE_FAILURES = _counter("penchant_store_write_failures_total", "Writes that th
 UNREAD_EVENTS = _counter("penchant_unread_events_total", "Events whose behaviour no serving model reads")
 UNKNOWN_CONTEXT = _counter("penchant_unknown_context_total", "Pages with a context name that no model reads")
 SHOWN_ITEMS = _counter("penchant_shown_items_total", "Items in new impressions", "model")
-CLICKS = _counter("penchant_clicks_total", "Items shown that an event followed", "model")
+CLICKS = _counter("penchant_clicks_total", "Items shown that were clicked", "model")
 PREDICTED_CLICKS = _counter(
     "penchant_predicted_clicks_total", "The click rates of items shown, summed", "model"
+)
+OUTCOMES = _counter(
+    "penchant_outcomes_total", "Items shown that another outcome followed", "model", "outcome"
+)
+PREDICTED_OUTCOMES = _counter(
+    "penchant_predicted_outcomes_total",
+    "Its chances within the attribution window, summed",
+    "model",
+    "outcome",
 )
 MODEL_SWAPS = _counter("penchant_model_swaps_total", "Changes of the version served", "model")
 MODEL_REJECTIONS = _counter("penchant_model_rejections_total", "Versions that failed their checks", "model")

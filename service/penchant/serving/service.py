@@ -39,7 +39,7 @@ class Service(Collector):
         self.store = open_store(settings.store, settings.store_options())
         self.counting = Counting(self.store)
         self.registry = ModelRegistry(settings, self.store, self.counting.follower)
-        self.counting.owner.listener = OutcomeMetrics(self.registry.serving)
+        self.counting.owner.listener = OutcomeMetrics(self.registry.serving, self.counting.follower)
         self.recorder = Recorder(self.store, self.counting)
         self.scorer = ScoringPipeline(settings, self.store, self.registry, self.recorder)
         self.store_up: bool | None = None  # None until it has been asked
