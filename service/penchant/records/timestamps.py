@@ -21,6 +21,8 @@ Time = datetime | str | float  # without a zone, UTC; a number counts from 1970
 
 def milliseconds(value: Any) -> int | None:
     """It must agree with `files.times`, or an event both posted and ingested is stored twice."""
+    if type(value) is int and 10**12 <= value < 10**13:  # the usual case, and no date has 13 digits
+        return value
     if type(value) in (int, float) and DIGIT_DATE.fullmatch(str(value).removesuffix(".0")):
         raise UserError("this number may be a date or an epoch time. Send ISO 8601, such as 2026-03-01")
     if isinstance(value, datetime):
