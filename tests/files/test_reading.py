@@ -112,7 +112,7 @@ def test_parquet_types_become_text(db, load, tmp_path):
     db.execute(f"""COPY (SELECT 17850::DOUBLE AS "User ID", 18446744073709551615::UBIGINT AS item_id,
         TIMESTAMPTZ '2024-03-01 11:00:00.250+01' AS timestamp, false AS label, ['a', 'b'] AS tags,
         'nan'::DOUBLE AS price) TO '{tmp_path}/log.parquet'""")
-    table, rows = load(None, "log.parquet")
+    _, rows = load(None, "log.parquet")
     assert rows == [("17850", "18446744073709551615", 1709287200250, "", 0, "a|b", None)]
 
 

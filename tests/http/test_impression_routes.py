@@ -204,6 +204,7 @@ def test_a_dump_joins_clicks_to_their_impressions(server, store_url, tmp_path):
     ) == [
         ("b", "0", "0", "2", "phone", "", "impression"),
         ("a", "0", "1", "2", "phone", "", "impression"),
+        ("b", "0", "2", "2", "phone", "", "impression"),
         ("a", "1", "0", "", "", "0.25", "impression"),
         ("c", "0", "1", "", "", "0.125", "impression"),
         ("a", "", "", "", "", "", "follow_up"),
@@ -217,7 +218,7 @@ def test_a_dump_joins_clicks_to_their_impressions(server, store_url, tmp_path):
 
     for choice in ({}, {"target": "buy"}, {"behaviors": ("buy",)}):
         log = load_dataset(Sources(path, **choice))
-        assert log.clicked[log.is_target].tolist().count(True) == 1 and log.is_target.sum() == 4
+        assert log.clicked[log.is_target].tolist().count(True) == 1 and log.is_target.sum() == 5
         assert log.timestamp[log.clicked].tolist() == [NOON + 10 * MINUTE]
         assert not (log.end - log.start)[log.is_target].any()
     times = [NOON + 10 * MINUTE + 7, NOON + 11 * MINUTE, NOON + 31 * MINUTE, now + 1]

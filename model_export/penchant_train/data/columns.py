@@ -79,9 +79,11 @@ def read_entities(
         [(both, all_)] = db.execute(
             f"SELECT count_if(in_file), count(*) FROM {what}_rows WHERE in_log"
         ).fetchall()
-        if not both:
-            file = f"the file has ids like {ids[-1]!r}" if table.rows else "the file is empty"
-            raise UserError(f"--{what}s lists no {what} of the log, which has ids like {ids[0]!r}: {file}")
+        if table.rows and not both:
+            raise UserError(
+                f"--{what}s lists no {what} of the log, which has ids like {ids[0]!r}: "
+                f"the file has ids like {ids[-1]!r}"
+            )
         say(f"--{what}s: {table.summary()}. It lists {both:,} of the log's {all_:,} {what}s.")
     attributes = {}
     for name in columns:

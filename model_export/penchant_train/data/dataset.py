@@ -13,6 +13,7 @@ from penchant.catalogue.vocabulary import RESERVED
 from penchant.errors import UserError
 from penchant.files.database import literal, one_row
 from penchant.files.log import declared_columns
+from penchant.files.outcomes import count_behaviors
 from penchant.records.names import behavior_name
 from penchant_train.data.columns import code_values, parse_features, read_entities
 from penchant_train.data.entities import Column, Entities
@@ -132,17 +133,25 @@ class Dataset:
 def load_dataset(sources: Sources, say: Callable[[str], None] = lambda line: None) -> Dataset:
     with files.connect(MEMORY_LIMIT) as db:
         declared = (*sources.context, *sources.item_features, *sources.user_features, *sources.text)
-        log, used = files.read_log(db, sources.events, sources.layout, declared), declared_columns(declared)
+        log = files.read_log(db, sources.events, sources.layout, declared, sources.context)
+        used = declared_columns(declared)
         events = log.table
         say(events.summary())
         if not events.rows:
             raise UserError(f"too little data: {files.named(sources.events)} holds no events")
+        files.credit_events(db, log, log.rule({"clicks": tuple(count_behaviors(db))}), say)
         _keep_behaviors(db, sources, say)
-        item_table = files.read_items(db, sources.items, sources.layout, used) if sources.items else None
-        user_table = files.read_users(db, sources.users, sources.layout, used) if sources.users else None
+        own = sources.events if log.has_attributes else None
+        item_table, user_table = (
+            read(db, paths, sources.layout, used) if paths else None
+            for read, paths in (
+                (files.read_items, sources.items or own),
+                (files.read_users, sources.users or own),
+            )
+        )
         listed = item_table.extras if item_table else ()
-        of_items = [*listed, *events.extras]
-        of_users = [*(user_table.extras if user_table else ()), *events.extras]
+        of_items = [*listed, *log.columns]
+        of_users = [*(user_table.extras if user_table else ()), *log.columns]
         category = ["category"] if "category" in of_items else []
         item_features, user_features = (
             [text for text in named if not sources.optional_attributes or text.rpartition(":")[0] in found]
@@ -151,7 +160,7 @@ def load_dataset(sources: Sources, say: Callable[[str], None] = lambda line: Non
         kinds = {
             "item": parse_features("--item-feature", [*category, *item_features], of_items),
             "user": parse_features("--user-feature", user_features, of_users),
-            "context": parse_features("--context", sources.context, events.extras),
+            "context": parse_features("--context", sources.context, log.columns),
         }
         texts = [name for name in sources.text if not sources.optional_attributes or name in of_items]
         texts = list(parse_features("--text", texts, of_items))
@@ -160,12 +169,12 @@ def load_dataset(sources: Sources, say: Callable[[str], None] = lambda line: Non
         )
         items = read_entities(db, "item", item_table, kept, say)
         users = read_entities(db, "user", user_table, kinds["user"], say)
-        has_position = "position" in events.extras and "position" not in kinds["context"]
+        has_position = "position" in log.columns and "position" not in kinds["context"]
         dataset = _rows(db, items, users, kinds, sources, has_position)
         ignored = set(of_items + of_users).difference(
             kept, *kinds.values(), ["position"] * dataset.has_positions
         )
-        ignored.difference_update(set(events.extras).difference(log.extras))
+        ignored.difference_update(set(log.columns).difference(log.unused))
         ignored.update(*(table.ignored for table in (events, item_table, user_table) if table))
         say(f"Ignored columns: {', '.join(sorted(ignored)) or 'none'}.")
     if not dataset.clicked.any():
@@ -190,14 +199,14 @@ def _keep_behaviors(db: DuckDBPyConnection, sources: Sources, say: Callable[[str
     [young] = one_row(db, 'SELECT count(*) FROM shown WHERE "is young"')
     if young:
         say(f"Skipped {young:,} impressions that were too young to have their clicks.")
-    clicked = f'SELECT "showing id" FROM events WHERE {predicted}'
+    clicked = f'SELECT "showing id" FROM credited WHERE {predicted}'
     db.execute(f"""CREATE VIEW kept AS
         SELECT *, '' AS behavior, true AS "is shown", false AS "is event",
             coalesce("showing id" IN ({clicked}), false) AS "is click"
         FROM shown WHERE NOT "is young"
         UNION ALL BY NAME
-        SELECT *, false AS "is shown", true AS "is event", {predicted} AS "is click"
-        FROM events WHERE {wanted}""")
+        SELECT * REPLACE ({predicted} AS "is click"), false AS "is shown", true AS "is event"
+        FROM credited WHERE {wanted}""")
     named = dict.fromkeys(behaviors or (), "--behaviors") | ({target: "--target"} if target else {})
     if named and sources.check_behaviors:
         rows = db.execute("SELECT DISTINCT behavior FROM events ORDER BY 1").fetchall()

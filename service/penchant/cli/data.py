@@ -1,13 +1,12 @@
 """The commands that work on a store: `ingest`, `dump` and `recount`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from penchant.cli.options import reads_files
+from penchant.cli.options import reads_files, takes_feedback
 from penchant.errors import UserError
-from penchant.records.feedback import changes_to_rule
 
 if TYPE_CHECKING:
     from penchant.files import Layout
@@ -32,20 +31,14 @@ NamespaceOption = Annotated[
 SinceOption = Annotated[
     str | None, typer.Option(metavar="TIME", help="Only from this time on, such as 2026-03-01T10:00Z.")
 ]
-AttributionOption = Annotated[
-    float | None,
-    typer.Option(
-        metavar="N",
-        envvar="PENCHANT_ATTRIBUTION_MINUTES",
-        help="How long after an impression an event is its click. [default: the store's, at first 30]",
-    ),
-]
 
 
 @app.command()
+@takes_feedback
 @reads_files
 def ingest(
     layout: "Layout",
+    feedback: dict[str, Any],
     files: Annotated[
         list[Path] | None,
         typer.Argument(metavar="FILE...", help="Events: files, folders or globs, in CSV, JSON or Parquet."),
@@ -57,9 +50,12 @@ def ingest(
     context: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A column to keep with them. Repeat it for more.")
     ] = None,
+    candidate_feature: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A column to keep with each item shown, such as a bid."),
+    ] = None,
     store: StoreOption = None,
     namespace: NamespaceOption = "default",
-    attribution_minutes: AttributionOption = None,
     keep_events: Annotated[
         int | None,
         typer.Option(
@@ -95,18 +91,22 @@ def ingest(
         keep_events=keep_events,
         expire_idle_seconds=idle,
         keep_impressions_days=keep_impressions_days,
-        feedback=changes_to_rule(attribution_minutes=attribution_minutes),
+        feedback=feedback,
     )
-    kept = [name for text in context or () for name in text.split(",")] if impressions else None
+    columns = (
+        [name for text in flags or () for name in text.split(",")] for flags in (context, candidate_feature)
+    )
     gc.set_threshold(200_000)  # millions of rows pass, and none is in a cycle
-    asyncio.run(ingest_files(open_store(store, options), files or [], items or [], layout, kept))
+    opened = open_store(store, options)
+    asyncio.run(ingest_files(opened, files or [], items or [], layout, *columns, impressions=impressions))
 
 
 @app.command()
+@takes_feedback
 def recount(
+    feedback: dict[str, Any],
     store: StoreOption = None,
     namespace: NamespaceOption = "default",
-    attribution_minutes: AttributionOption = None,
 ) -> None:
     """Rebuild the items' counters from a store's events and impressions. Servers follow by themselves."""
     import asyncio
@@ -115,7 +115,7 @@ def recount(
     from penchant.counting.pipeline import Counting
 
     async def run() -> None:
-        async with _open(store, namespace, attribution_minutes) as opened:
+        async with _open(store, namespace, feedback) as opened:
             with stderr.status("counting"):
                 await opened.set_feedback(await opened.feedback())
                 items = await Counting(opened).recount()
@@ -125,7 +125,9 @@ def recount(
 
 
 @app.command()
+@takes_feedback
 def dump(
+    feedback: dict[str, Any],
     out: Annotated[
         Path,
         typer.Option(metavar="FILE", help="The log. Its suffix picks .parquet, .csv, .tsv or .jsonl."),
@@ -136,16 +138,14 @@ def dump(
     since: SinceOption = None,
     store: StoreOption = None,
     namespace: NamespaceOption = "default",
-    attribution_minutes: AttributionOption = None,
 ) -> None:
     """Write a store's events, and its impressions with their clicks, to a file that train and ingest read."""
     from penchant.cli.dumping import dump_files
 
-    dump_files(_open(store, namespace, attribution_minutes), out, items, since)
+    dump_files(_open(store, namespace, feedback), out, items, since)
 
 
-def _open(url: str | None, namespace: str, attribution_minutes: float | None) -> "Store":
+def _open(url: str | None, namespace: str, feedback: dict[str, Any]) -> "Store":
     from penchant.stores import StoreOptions, open_store
 
-    feedback = changes_to_rule(attribution_minutes=attribution_minutes)
     return open_store(url, StoreOptions(namespace, PATIENCE_SECONDS, feedback=feedback))

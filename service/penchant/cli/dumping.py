@@ -48,10 +48,10 @@ def reading(store: Store, since: str | None) -> Iterator[tuple[StoreLog, asyncio
 
     with asyncio.Runner() as runner:
         try:
-            first, attribution = _first_moment(since), runner.run(store.feedback()).attribution
+            first = _first_moment(since)
             runner.run(store.ping())
             pages = read(store.all_impressions(first), "pages")
-            yield StoreLog(events(), pages, attribution, int(time.time() * 1000) - attribution), runner
+            yield StoreLog(events(), pages, runner.run(store.feedback()), int(time.time() * 1000)), runner
         finally:
             runner.run(store.close())
 

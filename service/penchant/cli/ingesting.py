@@ -14,7 +14,6 @@ from penchant.files.batches import log_batches, table_items
 from penchant.files.database import Database, one_row
 from penchant.files.dumps.catalogue import is_catalogue_dump, read_catalogue
 from penchant.records.history import Item
-from penchant.records.names import column_name
 from penchant.stores import Store, check_timestamp
 from penchant.stores.ledger import QUIET
 
@@ -22,23 +21,33 @@ ITEMS_PER_BATCH = 200
 
 
 async def ingest_files(
-    store: Store, events: list[Path], items: list[Path], layout: Layout, context: Sequence[str] | None
+    store: Store,
+    events: list[Path],
+    items: list[Path],
+    layout: Layout,
+    context: Sequence[str] = (),
+    features: Sequence[str] = (),
+    *,
+    impressions: bool = True,
 ) -> None:
-    """All files are read and checked whole before anything is written. A context of None: no impressions."""
+    """All files are read and checked whole before anything is written."""
     async with store:
         await store.ping()
         with connect() as db:
             with stderr.status("reading"):
-                log = read_log(db, events, layout, context or ()) if events else None
+                log = read_log(db, events, layout, context=context, per_item=features) if events else None
+                if log and log.has_attributes and not items:
+                    items = events
                 dump = next(filter(is_catalogue_dump, items), None)
                 if dump and items[1:]:
                     raise UserError(f"{dump} is a dump of a catalogue. Ingest it without other --items")
                 dumped = sum(1 for _ in read_catalogue(dump)) if dump else 0
                 item_table = read_items(db, items, layout) if items and not dump else None
             if log:
-                kept = _check_log(db, events, log, context)
-                used = () if kept is None else (*kept, "position")
-                _report(events, log.table, [name for name in log.extras if name not in used])
+                impressions &= log.has_impressions
+                _check_times(db, events, log, impressions)
+                kept = {*log.context, *log.features} if impressions else ()
+                _report(events, log.table, [name for name in log.unused if name not in kept])
             if item_table:
                 _report(items, item_table)
                 if not item_table.rows and not log:  # a backup's catalogue may well be empty
@@ -49,7 +58,7 @@ async def ingest_files(
                 if item_table:
                     await _load_items(store, table_items(db, item_table), item_table.rows)
                 if log:
-                    await _load_log(store, db, log, kept)
+                    await _load_log(store, db, log, impressions)
             except (StoreUnavailable, IOException) as error:  # the latter: no room to sort on disk
                 again = "Part of the data may be stored: run the same command again to finish"
                 raise StoreUnavailable(f"{error}. {again}") from None
@@ -60,17 +69,8 @@ def _report(paths: list[Path], table: LoadedTable, unused: Sequence[str] = ()) -
     stderr.print(f"{named(paths)}: {table.summary()}" + (f"; ignored columns: {ignored}" if ignored else ""))
 
 
-def _check_log(db: Database, paths: list[Path], log: Log, context: Sequence[str] | None) -> list[str] | None:
-    """Returns the columns to keep with the impressions, or None if there are none to store."""
-    extras = log.table.extras
-    # `train` takes a kind after the name, and one set of flags should serve both commands.
-    spellings = [(column_name(text), column_name(text.rpartition(":")[0])) for text in context or ()]
-    kept = [name if name in extras else bare or name for name, bare in spellings]
-    if missing := [name for name in kept if name not in extras]:
-        found = ", ".join(extras) or "none"
-        raise UserError(f"--context {missing[0]}: there is no such column. The further columns are: {found}")
-    has_impressions = context is not None and log.has_impressions
-    times = f"SELECT timestamp FROM events UNION ALL SELECT timestamp FROM shown WHERE {has_impressions}"
+def _check_times(db: Database, paths: list[Path], log: Log, impressions: bool) -> None:
+    times = f"SELECT timestamp FROM events UNION ALL SELECT timestamp FROM shown WHERE {impressions}"
     [newest] = one_row(db, f"SELECT max(timestamp) FROM ({times})")
     if newest is None:
         cause = "every label is 0, and a history holds only clicks" if log.table.rows else "there are no rows"
@@ -82,17 +82,21 @@ def _check_log(db: Database, paths: list[Path], log: Log, context: Sequence[str]
             f"{named(paths)}: the timestamp {log.table.latest!r} is more than a day in the future: "
             "check its unit and the clock that made it. Nothing was stored"
         ) from None
-    return list(dict.fromkeys([*kept, *log.extras * log.is_dump])) if has_impressions else None
 
 
-async def _load_log(store: Store, db: Database, log: Log, context: Sequence[str] | None) -> None:
+async def _load_log(store: Store, db: Database, log: Log, impressions: bool) -> None:
     counting = Counting(store)
     deletions = counting.users.deletions
-    await store.set_feedback(await store.feedback())
+    before = await store.feedback(with_flags=False)
+    await store.set_feedback(rule := log.rule(store.options.feedback, before))
+    if rule.clicks != before.clicks:
+        stderr.print(
+            f"the store's clicks are now: {', '.join(name or 'no behaviour' for name in rule.clicks)}"
+        )
     has_new_deletions = await deletions.restore(log.deletions)  # which an older log may have come before
     await counting.catch_up()
     [rows] = one_row(db, "SELECT count(*) FROM events")
-    if context is not None:
+    if impressions:
         rows += one_row(db, "SELECT count(*) FROM shown")[0]
     elif rows < log.table.rows:
         stderr.print(
@@ -101,7 +105,7 @@ async def _load_log(store: Store, db: Database, log: Log, context: Sequence[str]
     events_stored = shown_stored = pages_stored = deleted = 0
     with progress_bar() as progress:
         task = progress.add_task("rows", total=rows)
-        for events, pages, size in log_batches(db, log, context):
+        for events, pages, size in log_batches(db, log, impressions):
             await deletions.follow()
             kept_events, kept_pages = deletions.surviving(events), deletions.surviving(pages)
             deleted += len(events) + len(pages) - len(kept_events) - len(kept_pages)
@@ -117,7 +121,7 @@ async def _load_log(store: Store, db: Database, log: Log, context: Sequence[str]
     if deleted:
         stderr.print(f"left out {deleted:,} of the events and pages, whose users were deleted afterwards")
     print(f"ingested {counted(events_stored, 'event')} into {place_of(store)}")
-    if context is not None:
+    if impressions:
         print(f"ingested {counted(shown_stored, 'impression')}, on {counted(pages_stored, 'page')}")
 
 

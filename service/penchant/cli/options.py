@@ -1,4 +1,4 @@
-"""The options of every command that reads the user's files."""
+"""The options that commands share: how to read the user's files, and what counts as feedback."""
 
 import functools
 import inspect
@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from penchant.errors import UserError
-from penchant.records.names import column_name
+from penchant.records.feedback import changes_to_rule
+from penchant.records.names import behavior_name, column_name
 
 if TYPE_CHECKING:
     from penchant.files import Layout
@@ -20,7 +21,10 @@ def _flag(name: str, metavar: str | None, help: str) -> Any:
 
 def layout(
     format: Annotated[
-        str | None, _flag("--format", "NAME", "A well-known layout: movielens, amazon, taobao or recbole.")
+        str | None,
+        _flag(
+            "--format", "NAME", "A well-known layout: movielens, amazon, taobao, recbole, mind or metarank."
+        ),
     ] = None,
     column: Annotated[
         list[str] | None,
@@ -28,7 +32,8 @@ def layout(
             "--column",
             "OURS=YOURS",
             "What your file calls one of our columns, such as user_id=CustomerID or "
-            "item_id=properties.sku. order=NAME orders tied times. Repeat it for each.",
+            "item_id=properties.sku. order=NAME orders tied times, and clicked=NAME lists the clicks of a "
+            "row that is a whole page. Repeat it for each.",
         ),
     ] = None,
     encoding: Annotated[
@@ -52,6 +57,14 @@ def layout(
     no_header: Annotated[
         bool, _flag("--no-header", None, "The first row is data, and the columns are named 1, 2, 3.")
     ] = False,
+    shown: Annotated[
+        str | None,
+        _flag("--shown", "BEHAVIOR", "Rows of this behaviour are impressions, and the others are events."),
+    ] = None,
+    blank_labels: Annotated[
+        str | None,
+        _flag("--blank-labels", "0|skip", "Whether a row with a blank label is a non-click, or is left out."),
+    ] = None,
 ) -> "Layout":
     from penchant.files import Layout
 
@@ -65,6 +78,8 @@ def layout(
         tuple(ignore_column or ()),
         no_header,
         decimal_mark and decimal_mark.lower(),
+        tuple(behavior_name(name.strip()) for name in shown.split(",")) if shown else (),
+        blank_labels and blank_labels.lower(),
     )
 
 
@@ -79,16 +94,50 @@ def _pairs(flag: str, pairs: list[str] | None) -> dict[str, str]:
     return names
 
 
-def reads_files(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the flags above in place of its parameter `layout`."""
-    flags = inspect.signature(layout).parameters
-    own = [p for p in inspect.signature(command).parameters.values() if p.name != "layout"]
+def _setting(name: str, metavar: str, help: str, usual: str) -> Any:
+    return typer.Option(
+        f"--{name.replace('_', '-')}",
+        metavar=metavar,
+        envvar=f"PENCHANT_{name.upper()}",
+        help=f"{help} [default: the store's or the dump's, at first {usual}]",
+        rich_help_panel="Feedback",
+    )
+
+
+def feedback(
+    clicks: Annotated[
+        str | None, _setting("clicks", "A,B", "The behaviours that are clicks.", "none and click")
+    ] = None,
+    attribution_minutes: Annotated[
+        float | None,
+        _setting("attribution_minutes", "N", "How long after a showing a click belongs to it.", "30"),
+    ] = None,
+    goal_days: Annotated[
+        float | None,
+        _setting("goal_days", "N", "How long after a click another behaviour belongs to it.", "7"),
+    ] = None,
+) -> dict[str, Any]:
+    return changes_to_rule(clicks, attribution_minutes, goal_days)
+
+
+Command = Callable[..., None]
+
+
+def _with_flags(gather: Callable[..., Any], command: Command) -> Command:
+    """Give a command the flags of `gather`, in place of its parameter of that name."""
+    flags = inspect.signature(gather).parameters
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != gather.__name__]
     parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *flags.values())]
 
     @functools.wraps(command)
     def with_flags(**values: Any) -> None:
-        command(layout=layout(**{name: values.pop(name) for name in flags}), **values)
+        gathered = gather(**{name: values.pop(name) for name in flags})
+        command(**{gather.__name__: gathered}, **values)
 
     with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     with_flags.__annotations__ = {p.name: p.annotation for p in parameters}
     return with_flags
+
+
+reads_files = functools.partial(_with_flags, layout)
+takes_feedback = functools.partial(_with_flags, feedback)

@@ -1,18 +1,20 @@
 """`penchant results`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from penchant.cli.data import AttributionOption, NamespaceOption, SinceOption, StoreOption, _open
-from penchant.signals import ATTRIBUTION_MINUTES
+from penchant.cli.data import NamespaceOption, SinceOption, StoreOption, _open
+from penchant.cli.options import takes_feedback
 
 app = typer.Typer()
 
 
 @app.command()
+@takes_feedback
 def results(
+    feedback: dict[str, Any],
     since: SinceOption = None,
     split: Annotated[
         str, typer.Option(metavar="WEIGHTS", help="As in serve. [default: those stored with the impressions]")
@@ -21,7 +23,6 @@ def results(
     out: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Also write an HTML report.")] = None,
     store: StoreOption = None,
     namespace: NamespaceOption = "default",
-    attribution_minutes: AttributionOption = ATTRIBUTION_MINUTES,
 ) -> None:
     """Show each model's live click rate, and which side of an A/B split is ahead."""
     import orjson
@@ -33,7 +34,7 @@ def results(
     from penchant.serving.settings import Settings
 
     weights = Settings(Path(), split=split).split_weights()
-    with reading(_open(store, namespace, attribution_minutes), since) as (log, _):
+    with reading(_open(store, namespace, feedback), since) as (log, _):
         readout = read_out(log, weights)
     report = report_of(readout)
     tables = "\n\n".join(filter(None, (section.text() for section in report.sections)))

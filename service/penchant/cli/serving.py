@@ -17,11 +17,11 @@ app = typer.Typer()
 
 SCORE_SETTINGS = (
     "models store namespace threads device engine precision default_model split pin when_store_down "
-    "store_timeout look_back attribution_minutes max_candidates max_body_bytes log_level"
+    "store_timeout look_back clicks attribution_minutes goal_days max_candidates max_body_bytes log_level"
 )
 RANK_SETTINGS = (
     "models store namespace device engine precision default_model split pin look_back attribution_minutes "
-    "max_candidates max_rank_work shortlist"
+    "clicks goal_days max_candidates max_rank_work shortlist"
 )
 STORE_PATIENCE_SECONDS = 30.0  # one slow read must not end a long job
 

@@ -9,7 +9,7 @@
 from penchant.files.database import connect, quoted
 from penchant.files.dumps.store_log import StoreLog
 from penchant.files.dumps.writing import write_dump
-from penchant.files.log import Log, read_log
+from penchant.files.log import Log, credit_events, read_log
 from penchant.files.reading.layout import Layout
 from penchant.files.reading.paths import Paths, named
 from penchant.files.reading.tables import LoadedTable, read_events, read_items, read_users
@@ -23,6 +23,7 @@ __all__ = [
     "StoreLog",
     "column_name",
     "connect",
+    "credit_events",
     "named",
     "quoted",
     "read_events",

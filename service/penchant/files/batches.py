@@ -2,9 +2,11 @@
 
 import heapq
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import orjson
 
 from penchant.bundles.features import spelling
 from penchant.files.database import Database, quoted, stream
@@ -22,10 +24,13 @@ class LogBatch(NamedTuple):
     rows: int  # the events and the items shown
 
 
-def log_batches(db: Database, log: Log, context: Sequence[str] | None) -> Iterator[LogBatch]:
-    """User by user. context: the columns to keep with the pages, or None for no pages."""
-    events = stream(db, "SELECT user_id, timestamp, item_id, behavior FROM events ORDER BY 1, 2")
-    pages = _pages(db, log, context) if log.has_impressions and context is not None else ()
+def log_batches(db: Database, log: Log, impressions: bool) -> Iterator[LogBatch]:
+    """User by user."""
+    events = stream(
+        db,
+        'SELECT user_id, timestamp, item_id, behavior, "request id", "event value" FROM events ORDER BY 1, 2',
+    )
+    pages = _pages(db, log) if impressions and log.has_impressions else ()
     batch: tuple[list[Event], list[Impression]] = [], []
     size = 0
     for record in heapq.merge(pages, itertools.starmap(Event, events), key=itemgetter(0)):
@@ -41,31 +46,54 @@ def log_batches(db: Database, log: Log, context: Sequence[str] | None) -> Iterat
     yield LogBatch(*batch, size)
 
 
-def _pages(db: Database, log: Log, context: Sequence[str]) -> Iterator[Impression]:
+def _pages(db: Database, log: Log) -> Iterator[Impression]:
     """A user's rows of one time, with one context and from one reply, make a page."""
 
-    def dumped(name: str, type_: str) -> str:
-        return f"try_cast({name if log.is_dump else 'NULL'} AS {type_})"
+    def dumped(name: str, type_: str = "VARCHAR") -> str:
+        return f"try_cast({quoted(f'dumped {name}') if name in log.dump.own else 'NULL'} AS {type_})"
 
-    of_reply = map(dumped, dumps.PAGE_COLUMNS, ("VARCHAR", "VARCHAR", "BIGINT", "DOUBLE"))
-    of_page = ["user_id", "timestamp", *of_reply, *map(quoted, context)]
-    of_item = '"page place"', "item_id", dumped("score", "DOUBLE")
+    of_page = [
+        *("user_id", "timestamp", '"request id"', dumped(dumps.MORE_CONTEXT)),
+        *itertools.starmap(dumped, dumps.PAGE_COLUMNS.items()),
+        *log.context.values(),
+        *(
+            f"{dumped('score')} IS NULL",
+            f"json_keys({dumped('goals', 'JSON')})",
+        ),  # all items have them, or none
+    ]
+    of_item = [
+        *('"page place"', "item_id", dumped("score", "DOUBLE"), dumped("explored", "DOUBLE")),
+        *(dumped("goals", "JSON"), dumped(dumps.MORE_FEATURES, "JSON"), *log.features.values()),
+    ]
     rows = stream(db, f"SELECT {', '.join([*of_page, *of_item])} FROM shown ORDER BY ALL")
-    names, split = list(map(dumps.context_name, context)), len(of_page)
-    for (user_id, timestamp, *details), group in itertools.groupby(rows, itemgetter(slice(split))):
-        first: dict[str, tuple] = {}
-        for row in group:
-            first.setdefault(row[-2], row[split:])
-        positions, items, scores = zip(*first.values(), strict=True)
+    for page, group in itertools.groupby(rows, itemgetter(slice(len(of_page)))):
+        user_id, timestamp, request_id, more_context, *details = page
+        columns = itertools.islice(zip(*group, strict=True), len(of_page), None)
+        positions, items, scores, chances, goals, more_features, *features = columns
+        context = dict(zip(log.context, details[len(dumps.PAGE_COLUMNS) :], strict=False))
+        context |= orjson.loads(more_context or "{}")
+        values = dict(zip(log.features, features, strict=True)) | _by_name(more_features)
         yield Impression(
             user_id,
             timestamp,
             items,
             None if positions == tuple(range(len(items))) else positions,
             None if None in scores else scores,
-            {name: spelling(value) for name, value in zip(names, details[4:], strict=True) if value} or None,
-            *details[:4],
+            {name: spelling(value) for name, value in context.items() if value} or None,
+            request_id,
+            **dict(zip(dumps.PAGE_COLUMNS, details, strict=False)),
+            goals=_by_name(goals) or None,
+            features={name: texts for name, texts in values.items() if any(texts)} or None,
+            explored={item: at for item, at in zip(items, chances, strict=True) if at is not None} or None,
         )
+
+
+def _by_name(objects: Sequence[str | None]) -> dict[str, Sequence[Any]]:
+    """From a JSON object for each item, to a list for each name."""
+    if not any(objects):
+        return {}
+    parsed: list[Mapping[str, Any]] = [orjson.loads(text or "{}") for text in objects]
+    return {name: [each.get(name) for each in parsed] for name in dict.fromkeys(itertools.chain(*parsed))}
 
 
 def table_items(db: Database, table: LoadedTable) -> Iterator[Item]:

@@ -58,7 +58,8 @@ def spooled(path: Path, lines: Iterable[bytes], columns: str) -> str:
 
 
 def among(value: str, choices: Iterable[str]) -> str:
-    return f"{value} IN ({', '.join(map(literal, choices))})"
+    listed = ", ".join(map(literal, choices))
+    return f"{value} IN ({listed})" if listed else "false"
 
 
 def one_row(db: Database, query: str) -> tuple[Any, ...]:

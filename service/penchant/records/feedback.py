@@ -1,6 +1,7 @@
 """What a click is, and how long after a showing an event may belong to it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from penchant.errors import UserError
 from penchant.records.names import behavior_name
@@ -41,6 +42,16 @@ class FeedbackRule:
         return round(self.goal_days * DAY)
 
 
-def changes_to_rule(**flags: object) -> dict[str, object]:
-    """The fields of `FeedbackRule` that were given."""
-    return {name: value for name, value in flags.items() if value is not None}
+def changes_to_rule(
+    clicks: str | None, attribution_minutes: float | None, goal_days: float | None
+) -> dict[str, Any]:
+    """From the flags, the fields of `FeedbackRule` that were given."""
+    names = tuple(name.strip() for name in clicks.split(",")) if clicks else None
+    flags: dict[str, Any] = {
+        "clicks": names,
+        "attribution_minutes": attribution_minutes,
+        "goal_days": goal_days,
+    }
+    given = {name: value for name, value in flags.items() if value is not None}
+    FeedbackRule(**given)  # refuses a bad one before any work is done
+    return given

@@ -53,6 +53,12 @@ class Settings:
         None, "Drop a user after this long with no new event.", 1e-6, 1e6
     )
     keep_impressions_days: float | None = _setting(None, "Drop impressions that are older.", 1e-6, 1e6)
+    clicks: str = _setting(
+        "", "The behaviours that are clicks. Default: the store's, at first none and click."
+    )
+    goal_days: float | None = _setting(
+        None, "How long after a click another behaviour belongs to it. Default: the store's, at first 7.", 0
+    )
     attribution_minutes: float | None = _setting(
         None, "How long after an impression an event is its click. Default: the store's, at first 30.", 0
     )
@@ -118,7 +124,7 @@ class Settings:
     def store_options(self) -> StoreOptions:
         idle = self.expire_idle_days and self.expire_idle_days * 86400
         retention = self.keep_events, idle, self.keep_impressions_days
-        feedback = changes_to_rule(attribution_minutes=self.attribution_minutes)
+        feedback = changes_to_rule(self.clicks, self.attribution_minutes, self.goal_days)
         return StoreOptions(self.namespace, self.store_timeout, self.look_back, *retention, feedback)
 
     def worker_threads(self) -> int:

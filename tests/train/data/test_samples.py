@@ -77,8 +77,7 @@ def test_training_batches_follow_the_rule_of_serving(tmp_path, store_url, seed):
     served = asyncio.run(served_histories(store_url, rows))
     dataset = dataset_of(tmp_path, rows, HEADER, behaviors=RULE.behaviors)
     targets = np.arange(len(dataset.item))
-    assert dataset.acted.sum() == sum(RULE.keeps(row[3]) and row[4] for row in rows)
-    assert dataset.shown.sum() == len(rows)
+    assert dataset.shown.sum() == len({row[:3] for row in rows})
 
     for _, key, history in histories_in(serving_batches(dataset, targets, RULE.length, 16), dataset):
         assert history == served[key]
@@ -99,7 +98,7 @@ def test_a_click_sent_twice_is_one_event(tmp_path):
 
 def test_impressions_of_one_day_all_count_towards_the_rate(tmp_path):
     dataset = dataset_of(tmp_path, [("u", "a", "2025-01-31", "", int(at < 2)) for at in range(10)], HEADER)
-    assert (dataset.clicked.mean(), len(dataset.history)) == (0.2, 1)
+    assert (dataset.clicked[dataset.shown].mean(), len(dataset.history)) == (0.2, 2)
 
 
 def test_an_attribute_in_the_log_comes_from_before_any_click(tmp_path):
@@ -210,7 +209,8 @@ def test_validation_takes_later_rows_than_training(tmp_path, labelled):
     ]
     dataset = dataset_of(tmp_path, rows, HEADER)
     training, held = labels_of(dataset).split(False, np.random.default_rng(0))
-    assert sorted([*training, *held]) == list(range(2000))
+    assert sorted([*training, *held]) == np.flatnonzero(dataset.shown if labelled else dataset.acted).tolist()
+    assert len(training) + len(held) == 2000
     if labelled:
         assert dataset.timestamp[training].max() < dataset.timestamp[held].min()
     else:

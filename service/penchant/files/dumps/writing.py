@@ -3,16 +3,21 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
 import duckdb
+import orjson
 
 from penchant.errors import UserError
-from penchant.files.database import Database, connect, literal, one_row, quoted
+from penchant.files.database import Database, among, connect, has_row, literal, one_row, quoted
 from penchant.files.dumps import columns as dumps
 from penchant.files.dumps.store_log import StoreLog, load_store_log
 from penchant.files.formulas import defused
+from penchant.files.reading.labels import SHOWING_NAME
+from penchant.records.feedback import FeedbackRule
+from penchant.records.names import column_name
 from penchant.system.atomic import atomic_write
 
 DELIMITED = "FORMAT csv, HEADER"
@@ -29,7 +34,7 @@ COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
 # CSV has no types. The reader knows ours by this header, with all names quoted but one,
 # and takes its ids as written, where it would tidy " a" or "17850.0" in another file.
 DUMP_HEADER = re.compile(r'"user_id"[,\t]"item_id"[,\t]timestamp[,\t]"behavior"([,\t].*)?\r?$')
-MOST_CONTEXT_COLUMNS = 1000
+MOST_NAMED_COLUMNS = 256  # of context, and of features. Rarer names share one column
 DELETIONS_PER_ROW = 1000
 
 
@@ -49,19 +54,23 @@ def write_dump(path: str | Path, log: StoreLog, deletions: Sequence[str] = ()) -
         load_store_log(db, log, draft.parent)
         shown = f"SELECT count(*), count(*) FILTER (timestamp >= {log.young_from}) FROM shown"
         counts = DumpCounts(*one_row(db, "SELECT count(*) FROM events"), *one_row(db, shown))
-        rows, order = "SELECT user_id, item_id, timestamp, behavior FROM events", ""
-        if counts.impressions:
-            rows, order = _joined_rows(db, log.young_from), "label IS NULL, position,"
+        rows, order = "SELECT user_id, item_id, timestamp, behavior FROM events", "log.item_id, log.behavior"
+        unusual = (
+            f"request_id IS NOT NULL OR value IS NOT NULL OR regexp_full_match(behavior, '{SHOWING_NAME}')"
+        )
+        if counts.impressions or log.rule != FeedbackRule() or has_row(db, "events", unusual):
+            rows, order = _joined_rows(db, log), f'label IS NULL, position, {order}, "page tie"'
         if deletions:
-            rows = _with_deletions(db, rows, deletions)
-        cells = [f"{time} AS timestamp"]
-        if "csv" in options:
-            columns = db.execute(f"DESCRIBE {rows}").fetchall()
-            texts = [quoted(name) for name, type_, *_ in columns if type_ == "VARCHAR"]
-            cells += [f"{defused(name)} AS {name}" for name in texts]
+            rows = _with_deletions(db, rows, sorted(deletions))
+        cells = []
+        for name, type_, *_ in db.execute(f"DESCRIBE {rows}").fetchall():
+            cell = time if name == "timestamp" else quoted(name)
+            if name != "page tie":
+                cells.append(
+                    f"{defused(cell) if 'csv' in options and type_ == 'VARCHAR' else cell} AS {quoted(name)}"
+                )
         db.execute(f"""COPY (
-            SELECT * REPLACE ({", ".join(cells)}) FROM ({rows}) AS log
-            ORDER BY log.user_id, log.timestamp, {order} log.item_id, log.behavior
+            SELECT {", ".join(cells)} FROM ({rows}) AS log ORDER BY log.user_id, log.timestamp, {order}
         ) TO {literal(str(draft))} ({options})""")
     return counts
 
@@ -77,34 +86,60 @@ def draft_of(path: Path) -> Iterator[Path]:
         raise UserError(f"{path} cannot be written: {cause}. Check the folder and its free space.") from None
 
 
-def _joined_rows(db: Database, young_from: int) -> str:
-    names = db.execute("SELECT DISTINCT unnest(map_keys(context)) FROM pages ORDER BY 1").fetchall()
-    if len(names) > MOST_CONTEXT_COLUMNS:
-        raise UserError(
-            f"the impressions have {len(names):,} context names, and a dump takes {MOST_CONTEXT_COLUMNS:,}. "
-            "Mend the program that sends them, and dump with --since"
-        )
-    context = "".join(
-        f"context[{literal(name)}] AS {quoted(dumps.context_column(name))}, " for (name,) in names
-    )
-    return f"""
+def _joined_rows(db: Database, log: StoreLog) -> str:
+    contexts, more_context = _named_columns(db, "context", "pages SEMI JOIN shown USING (page)")
+    names, more_features = _named_columns(db, "features", "shown")
+    columns = {dumps.context_column(name): f"context[{literal(name)}]" for name in contexts}
+    features = {}
+    for name in names:
+        column = name
+        while dumps.is_taken(column) or column in columns:
+            column = dumps.FEATURE + column
+        features[name], columns[column] = column, f"features[{literal(name)}]"
+    columns |= {dumps.MORE_CONTEXT: more_context, dumps.MORE_FEATURES: more_features}
+    named = "".join(f"nullif({cell}, '') AS {quoted(column)}, " for column, cell in columns.items() if cell)
+    feedback = {name: it for name, it in asdict(log.rule).items() if it != getattr(FeedbackRule, name)}
+    form = {"version": dumps.VERSION, "feedback": feedback, "features": features}
+    form_text = literal(orjson.dumps({name: it for name, it in form.items() if it}).decode())
+    db.execute("""CREATE TABLE clicks AS FROM events WHERE is_click AND showing IS NOT NULL
+        QUALIFY row_number() OVER (PARTITION BY showing ORDER BY timestamp, behavior) = 1""")
+    return f"""SELECT *, {form_text} AS {dumps.FORM} FROM (
         SELECT shown.user_id, shown.item_id, shown.timestamp, coalesce(behavior, '') AS behavior,
-            (behavior IS NOT NULL)::TINYINT AS label, position, {context} score,
-            {", ".join(dumps.PAGE_COLUMNS)},
+            (behavior IS NOT NULL)::TINYINT AS label, position, {named} score,
+            {_as_json("map_entries(goals)")} AS goals, explored, pages.request_id,
+            {", ".join(dumps.PAGE_COLUMNS)}, value, clicks.request_id AS click_request_id,
             clicks.timestamp - shown_at AS {dumps.DELAY},
-            if(shown.timestamp >= {young_from}, '{dumps.YOUNG}', '{dumps.IMPRESSION}') AS {dumps.KIND}
-        FROM shown JOIN pages USING (page) LEFT JOIN (FROM events WHERE is_click) AS clicks
-            ON clicks.user_id = shown.user_id AND clicks.item_id = shown.item_id
-            AND shown_at = shown.timestamp
+            if(shown.timestamp >= {log.young_from}, '{dumps.YOUNG}', '{dumps.IMPRESSION}') AS {dumps.KIND},
+            setting || coalesce(pages.request_id, '') AS "page tie"
+        FROM shown JOIN pages USING (page) LEFT JOIN clicks USING (showing)
         UNION ALL BY NAME
-        SELECT user_id, item_id, timestamp, behavior, timestamp - shown_at AS {dumps.DELAY},
-            if(shown_at IS NULL, '{dumps.EVENT}', '{dumps.FOLLOW_UP}') AS {dumps.KIND}
-        FROM events WHERE NOT is_click"""
+        SELECT user_id, item_id, timestamp, behavior, request_id, value,
+            timestamp - shown_at AS {dumps.DELAY},
+            if(showing IS NULL, '{dumps.EVENT}', '{dumps.FOLLOW_UP}') AS {dumps.KIND}
+        FROM events ANTI JOIN clicks USING (event))"""
+
+
+def _named_columns(db: Database, values: str, table: str) -> tuple[list[str], str]:
+    """Of a map's names, the commonest that can head a column, and SQL for the rest as JSON, if any."""
+    entries = f"list_filter(map_entries({values}), lambda it: it.value != '')"
+    counted = f"SELECT it.key FROM (SELECT unnest({entries}) AS it FROM {table}) GROUP BY 1"
+    names = [name for (name,) in db.execute(f"{counted} ORDER BY count(*) DESC, 1").fetchall()]
+    # A spreadsheet would run a heading that starts like a formula.
+    fit = [name for name in names if name == column_name(name) and name[:1] not in "=+@"]
+    chosen = sorted(fit[:MOST_NAMED_COLUMNS])
+    rest = f"list_filter({entries}, lambda it: NOT {among('it.key', chosen)})"
+    return chosen, _as_json(rest) if len(chosen) < len(names) else ""
+
+
+def _as_json(entries: str) -> str:
+    return f"nullif(to_json(map_from_entries(list_sort({entries})))::VARCHAR, '{{}}')"
 
 
 def _with_deletions(db: Database, rows: str, deletions: Sequence[str]) -> str:
     keys = "user_id, timestamp, item_id"
-    first = f"SELECT DISTINCT {keys} FROM (FROM ({rows}) LIMIT {len(deletions) // DELETIONS_PER_ROW + 1})"
+    first = (
+        f"SELECT DISTINCT {keys} FROM ({rows}) ORDER BY ALL LIMIT {len(deletions) // DELETIONS_PER_ROW + 1}"
+    )
     carriers = db.execute(first).fetchall()
     db.execute(f"CREATE TABLE carriers AS SELECT {keys}, '' AS {dumps.DELETIONS} FROM events LIMIT 0")
     for at, carrier in enumerate(carriers):

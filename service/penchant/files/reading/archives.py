@@ -77,16 +77,17 @@ def _only(names: list[str]) -> str:
 
 
 def save_first_sheet(workbook: Path, to: Path) -> list[str]:
-    """As CSV. Returns the names of the sheets that are not hidden."""
-    from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
+    """As CSV. Returns the names of the sheets that hold cells and are not hidden."""
+    from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
     try:
         with workbook.open("rb") as stream, to.open("w", encoding="utf-8", newline="") as copy:
             book = CalamineWorkbook.from_filelike(stream)
-            names = [
-                sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible
-            ]
-            sheet = book.get_sheet_by_name((names or book.sheet_names)[0], load_merged_cells=False)
+            sheets = [sheet for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
+            names = [sheet.name for sheet in sheets if sheet.visible == SheetVisibleEnum.Visible]
+            if not sheets:
+                raise UserError("the workbook has no sheet of cells.")
+            sheet = book.get_sheet_by_name(names[0] if names else sheets[0].name, load_merged_cells=False)
             if sheet.height:
                 csv.writer(copy).writerows(map(_cell_text, row) for row in sheet.iter_rows())
     except CalamineError as error:

@@ -5,6 +5,7 @@ untidy files without a word, so such a file is first copied into a tidy one.
 """
 
 import csv
+import re
 from collections.abc import Iterator, Sequence
 
 from penchant.errors import UserError
@@ -38,7 +39,7 @@ def delimited_sources(file: File, layout: Layout, kind: Kind) -> Iterator[Source
     check_width(header.cells)
     is_dump = bool(DUMP_HEADER.match(lines[0]))
     columns = _columns(header, layout, kind, verbatim=is_dump)
-    quoting = header.separator != "::" and not layout.preset.typed_header
+    quoting = header.separator != "::" and layout.preset.quoted
 
     notes = [f"the header is in line {header.above + 1}"] if header.above else []
 
@@ -121,7 +122,7 @@ def _find_header(lines: Sequence[str], layout: Layout, kind: Kind) -> Header:
     if names_found(best):
         return best
     for header in candidates:
-        if len(header.cells) == len(implied) and header.cells[0].strip().isdigit():
+        if len(header.cells) == len(implied) and re.fullmatch(r"N?\d+", header.cells[0].strip()):
             return Header(0, header.separator, implied, written=False)
     return max(candidates[: 10 * len(SEPARATORS)], key=lambda header: sum(map(bool, header.cells)))
 

@@ -9,6 +9,7 @@ from penchant.errors import UserError
 from penchant.records.names import column_name
 
 DATE_ORDERS = ("dmy", "mdy", "ymd")
+BLANK_LABELS = ("0", "skip")
 DECIMAL_MARKS = ("point", "comma")
 LIKE_DATA = re.compile(r"-?[\d.]+|\d+[-/.]\d+[-/.]\d+.*")  # a cell that is a number or a date
 
@@ -19,14 +20,18 @@ class Kind:
 
     name: str
     required: tuple[str, ...]
-    optional: tuple[str, ...] = ()  # must be in this file once --column names them
+    optional: tuple[str, ...] = ()  # must be in one of these files once --column names them
     guests: tuple[str, ...] = ()  # may be in this file, or in another one that shares its flags
 
 
-EVENTS = Kind("events", ("user_id", "item_id", "timestamp"), ("behavior", "label"), ("category", "title"))
+FACTS = ("position", "value", "request_id")
+FLAGGED_ONLY = ("order", "clicked")  # a column that is just called `order` orders nothing
+EVENTS = Kind(
+    "events", ("user_id", "item_id", "timestamp"), ("behavior", "label"), ("category", "title", *FACTS)
+)
 ITEMS = Kind("items", ("item_id",), ("category", "title", "available"))
 USERS = Kind("users", ("user_id",))
-OUR_NAMES = EVENTS.required + EVENTS.optional + ITEMS.optional + ("order",)
+OUR_NAMES = EVENTS.required + EVENTS.optional + ITEMS.optional + FACTS + FLAGGED_ONLY
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,11 @@ class Preset:
     spellings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by our name, best first
     headerless: Mapping[Kind, tuple[str, ...]] = field(default_factory=dict)
     encodings: Mapping[str, str] = field(default_factory=dict)  # by suffix
-    typed_header: bool = False  # `name:type`, over cells that are never quoted
+    typed_header: bool = False  # `name:type`, before the cells
+    quoted: bool = True  # false where a quote is a character like any other
+    clicks: tuple[str, ...] = ()  # behaviours that are clicks, beside the usual ones
+    date_order: str | None = None
+    one_file: bool = False  # the file of events also holds the items and the users
 
 
 PRESETS = {
@@ -58,11 +67,22 @@ PRESETS = {
     "taobao": Preset(
         spellings={"category": ("category_id",), "behavior": ("behavior_type",)},
         headerless={EVENTS: ("user_id", "item_id", "category", "behavior", "timestamp")},
+        clicks=("pv",),
     ),
     "recbole": Preset(
         spellings={"category": ("class", "genre", "categories"), "title": ("movie_title",)},
         typed_header=True,
+        quoted=False,
     ),
+    "mind": Preset(
+        headerless={
+            EVENTS: ("request_id", "user_id", "timestamp", "", "item_id"),
+            ITEMS: ("item_id", "category", "subcategory", "title", "abstract", "url", "", ""),
+        },
+        quoted=False,
+        date_order="mdy",
+    ),
+    "metarank": Preset(one_file=True),
 }
 
 
@@ -84,11 +104,15 @@ class Layout:
     ignored: Sequence[str] = ()
     no_header: bool = False
     decimal_mark: str | None = None
+    shown: Sequence[str] = ()  # the behaviours whose rows are impressions
+    blank_labels: str | None = None
+    per_item: Sequence[str] = ()  # further columns whose lists go along with a row's list of items
 
     def __post_init__(self) -> None:
         _check_choice("--format", self.format, tuple(PRESETS))
         _check_choice("--date-order", self.date_order, DATE_ORDERS)
         _check_choice("--decimal-mark", self.decimal_mark, DECIMAL_MARKS)
+        _check_choice("--blank-labels", self.blank_labels, BLANK_LABELS)
         for flag, columns, names in (
             ("--column", self.columns, OUR_NAMES),
             ("--item-column", self.item_columns, ITEMS.required + ITEMS.optional),
@@ -107,6 +131,11 @@ class Layout:
     def preset(self) -> Preset:
         return PRESETS[self.format] if self.format else Preset()
 
+    @property
+    def lists_pages(self) -> bool:
+        """Whether a row is a whole page."""
+        return "clicked" in self.columns or self.format == "mind"
+
     def of(self, kind: Kind) -> "Layout":
         """For a file of items or of users."""
         return replace(self, columns={**self.columns, **self._own_columns(kind)})
@@ -114,9 +143,9 @@ class Layout:
     def _own_columns(self, kind: Kind) -> Mapping[str, str]:
         return {ITEMS: self.item_columns, USERS: self.user_columns}.get(kind, {})
 
-    def _flagged(self, kind: Kind) -> tuple[str, ...]:
-        """The optional names that a flag asks for. A column that is just called `order` orders nothing."""
-        optional = (*kind.optional, "order") if kind is EVENTS else kind.optional
+    def flagged(self, kind: Kind) -> tuple[str, ...]:
+        """The optional names that a flag asks for."""
+        optional = (*kind.optional, *FACTS, *FLAGGED_ONLY) if kind is EVENTS else kind.optional
         return tuple(name for name in optional if name in self.columns)
 
     def ignores(self, name: str) -> bool:
@@ -131,7 +160,7 @@ class Layout:
         present = ["" if self.ignores(name) else letters(name) for name in header]
         claimed = {letters(theirs) for ours, theirs in self.columns.items() if ours != "order"}
         found = {}
-        for name in kind.required + kind.optional + kind.guests + self._flagged(kind):
+        for name in kind.required + kind.optional + kind.guests + self.flagged(kind):
             usual = map(letters, (name, *self.preset.spellings.get(name, ())))
             spellings = [spelling for spelling in usual if spelling not in claimed]
             if name in self.columns:
@@ -146,9 +175,9 @@ class Layout:
     def positions(self, header: Sequence[str], kind: Kind) -> dict[str, int]:
         """Where each column is: ours first, then the others under normalised, distinct names."""
         found = self.find(header, kind)
-        for name in kind.required + self._flagged(kind):
+        for name in kind.required + tuple(name for name in self.flagged(kind) if name in FLAGGED_ONLY):
             if name not in found:
-                raise UserError(self._missing(name, header, kind))
+                raise UserError(self.missing(name, header, kind))
         for name, places in found.items():
             if len(places) > 1:
                 twins = " and ".join(repr(header[at]) for at in places)
@@ -162,7 +191,7 @@ class Layout:
                 positions[name] = at
         return positions
 
-    def _missing(self, name: str, header: Sequence[str], kind: Kind) -> str:
+    def missing(self, name: str, header: Sequence[str], kind: Kind) -> str:
         found = ", ".join(repr(column[:40]) for column in header[:40]) + (", ..." if header[40:] else "")
         flag = "--column" if kind is EVENTS else f"--{kind.name[:-1]}-column"
         if not self.no_header and any(map(LIKE_DATA.fullmatch, header)) and len(self.find(header, kind)) < 2:

@@ -11,9 +11,11 @@ import duckdb
 from penchant.files.database import Database, literal, quoted
 from penchant.files.reading.delimited import delimited_sources
 from penchant.files.reading.files import File, is_parquet
-from penchant.files.reading.layout import Kind, Layout, letters
+from penchant.files.reading.layout import EVENTS, Kind, Layout, letters
 from penchant.files.reading.messages import explained, located
+from penchant.files.reading.metarank import metarank_source
 from penchant.files.reading.nested import follow_paths, row_per_item
+from penchant.files.reading.pages import page_rows
 from penchant.files.reading.paths import named, partition_names
 from penchant.files.reading.rows import NESTED, rows_query
 from penchant.files.reading.sources import PARQUET_PATH, Source, json_source, parquet_source, partition_column
@@ -24,7 +26,7 @@ class Part:
     """What one file, or one run of like Parquet files, has put in the table."""
 
     names: Sequence[str]
-    ignored: Sequence[str]  # the columns that a flag left out
+    header: Sequence[str]
     followed: Sequence[str]  # the names that a path filled
     typed: bool
     notes: Sequence[str]
@@ -63,6 +65,8 @@ def _sources(db: Database, file: File, run: list[Path], layout: Layout, kind: Ki
         return [parquet_source(db, [file.path, *run[1:]])]
     if file.is_delimited():
         return delimited_sources(file, layout, kind)
+    if layout.format == "metarank":
+        return [metarank_source(db, file, kind)]
     return [json_source(db, file, layout, kind)]
 
 
@@ -89,14 +93,16 @@ def _load(db: Database, table: str, source: Source, layout: Layout, kind: Kind) 
     header = [column.name for column in source.columns]
     columns = {name: source.columns[at] for name, at in layout.positions(header, kind).items()}
     followed = [name for name, column in columns.items() if column.root]
+    if kind is EVENTS and layout.lists_pages:
+        source, columns = page_rows(source, columns, layout)
     try:
         db.execute(f"CREATE TABLE {table} AS {rows_query(source, columns, kind)}")
     except duckdb.InvalidInputException as error:
         if NESTED not in str(error) or "item_id" not in kind.required:
             raise
-        source, columns = row_per_item(source, columns)  # slower, so only where there is a list
+        source, columns = row_per_item(source, columns, layout)  # slower, so only for lists
         db.execute(f"CREATE TABLE {table} AS {rows_query(source, columns, kind)}")
-    return Part(list(columns), list(filter(layout.ignores, header)), followed, source.typed, source.notes)
+    return Part(list(columns), header, followed, source.typed, source.notes)
 
 
 def _append(db: Database, table: str, part: str, names: Sequence[str]) -> None:

@@ -51,15 +51,15 @@ def _opened(values: str) -> str:
 
 
 def row_per_item(
-    source: Source, columns: Mapping[str, SourceColumn]
+    source: Source, columns: Mapping[str, SourceColumn], layout: Layout
 ) -> tuple[Source, dict[str, SourceColumn]]:
     """A list of times, behaviours or labels goes along with the items, as does a path into their list."""
     root = columns["item_id"].root
+    along = ("item_id", "timestamp", "behavior", "label", "order", "position", "value", *layout.per_item)
     lists = {
         name: quoted(f"{name} list")
         for name, column in columns.items()
-        if (name in ("item_id", "timestamp", "behavior", "label", "order") and column.nested != "false")
-        or (root and column.root == root)
+        if (name in along and column.nested != "false") or (root and column.root == root)
     }
     opened = ", ".join(f"{_opened(f'[{columns[name].json}]')} AS {values}" for name, values in lists.items())
     count = f"len({lists['item_id']})"

@@ -15,7 +15,8 @@ from penchant.records.history import MAX_ID_BYTES
 
 IDS = ("user_id", "item_id")
 SINGLE = (*IDS, "timestamp", "behavior", "label")  # one value in each row
-NEEDED = {"user_id": "no user", "item_id": "no item", "timestamp": "no time", "label": "no label"}
+NEEDED = {"user_id": "no user", "item_id": "no item", "timestamp": "no time"}
+BLANK_LABEL = -1  # until `settle_labels` has seen the whole column
 # R and Python write these for a missing value. In a further column they may be a country or a colour.
 MISSING = ("NA", "nan", "None")
 TOTALS = ("Total", "TOTAL", "Totals", "Grand Total", "Grand total")  # a spreadsheet's last row
@@ -37,11 +38,11 @@ def rows_query(source: Source, columns: Mapping[str, SourceColumn], kind: Kind) 
         cells.append(f'{typed_time or "NULL"} AS "typed time"')
         values["timestamp"] = '"typed time"' if typed_time else plain_time("timestamp")
         values["behavior"] = f"coalesce(lower({_bounded('behavior')}), '')" if "behavior" in columns else "''"
-        values["label"] = f"({_truth('label') if 'label' in columns else 'NULL'})::TINYINT"
+        values["label"] = f"({_label(source, columns)})::TINYINT"
         helpers = ', timestamp AS "time text"'
         finish = f"""* REPLACE (CASE WHEN {doubtful("timestamp")} THEN "time text" END AS "time text")"""
     for name in columns:
-        extra = tidied(quoted(name), [""]) if source.typed else quoted(name)
+        extra = tidied(quoted(name), [""]) if source.typed and KIND not in columns else quoted(name)
         values.setdefault(name, extra)
     if kind is ITEMS and "available" in columns:
         values["available"] = f"({_truth('available')})::VARCHAR"
@@ -64,15 +65,22 @@ def _reason_to_skip(source: Source, columns: Mapping[str, SourceColumn], kind: K
     """NULL for a row to keep, and '' for an empty one or a header, which nobody need hear of."""
     own = [quoted(name) for name, column in columns.items() if not column.partition] or ["0"]
     reasons = {f"coalesce({', '.join(own)}) IS NULL": "", '"is header"': ""}
-    for name in kind.required + kind.optional:
-        if name in NEEDED and name in columns and not (name == "label" and KIND in columns):
-            reasons[f"{name} IS NULL" + ("" if source.typed else f" OR {among(name, MISSING)}")] = NEEDED[
-                name
-            ]
+    for name in kind.required:
+        missing = "" if source.typed else f" OR {among(name, MISSING)}"
+        reasons[f"{name} IS NULL{missing}"] = NEEDED[name]
     if kind is ITEMS and not source.typed:
         unnamed = "".join(f" AND {name} IS NULL" for name in ITEMS.optional if name in columns)
         reasons[among("item_id", TOTALS) + unnamed] = "a total in place of an item"
     return "CASE " + " ".join(f"WHEN {when} THEN '{reason}'" for when, reason in reasons.items()) + " END"
+
+
+def _label(source: Source, columns: Mapping[str, SourceColumn]) -> str:
+    """NULL for an event."""
+    if "label" not in columns:
+        return "NULL"
+    if KIND in columns or source.has_events:
+        return _truth("label")
+    return f"if(label IS NULL OR {among('label', MISSING)}, {BLANK_LABEL}, {_truth('label')}::TINYINT)"
 
 
 def _id(name: str) -> str:

@@ -40,6 +40,7 @@ class Source:
     typed: bool = True  # the file tells text from numbers, so its text is meant as written
     is_header: str = "false"  # SQL, where `rows` include the header
     notes: Sequence[str] = ()  # for the user
+    has_events: bool = False  # the label is of our own making, and a blank one marks an event
 
 
 def tidied(text: str, blanks: Sequence[str]) -> str:

@@ -1,27 +1,24 @@
 """Read events, items or users into a DuckDB table, and account for every row and column."""
 
-import re
 import uuid
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from penchant.errors import UserError
-from penchant.files.database import Database, among, has_row, one_row, quoted, rewrite
-from penchant.files.reading.layout import EVENTS, ITEMS, USERS, Kind, Layout
+from penchant.files.database import Database, has_row, one_row, quoted, rewrite
+from penchant.files.dumps.columns import KIND
+from penchant.files.reading.labels import check_facts, refuse_disguised_impressions, settle_labels
+from penchant.files.reading.layout import EVENTS, FACTS, ITEMS, USERS, Kind, Layout
 from penchant.files.reading.lines import explained_with_line
 from penchant.files.reading.loading import Part, load_files
 from penchant.files.reading.numbers import gaps, settle_numbers
 from penchant.files.reading.paths import Paths, find_files
-from penchant.files.reading.rows import IDS, MISSING, NO, YES
+from penchant.files.reading.rows import IDS
 from penchant.files.reading.ties import break_ties, count_ties
 from penchant.files.reading.times import settle_times
 from penchant.records.names import column_name, is_code
 
 USUAL = Layout()
-LABEL_NAME = re.compile(
-    r"y|(.*_)?(is|was|has|did)?(click(s|ed)?|clk|target|label|converted|conversion|response|outcome)"
-    r"(_?(flag|through|yn|\d))?"
-)
 
 
 @dataclass(frozen=True)
@@ -30,6 +27,7 @@ class LoadedTable:
     extras: tuple[str, ...]  # the further columns: VARCHAR, NULL when blank
     rows: int
     skipped: Mapping[str, int]  # reason -> rows left out
+    facts: tuple[str, ...] = ()  # which of position, value and request_id the user's own rows give
     ignored: tuple[str, ...] = ()  # the columns that --ignore-column left out
     merged: int = 0  # rows that went into another row of the same item or user
     tied: int = 0  # clicks that share their user and time with another
@@ -65,16 +63,25 @@ def read_events(
     with explained_with_line(paths, layout, EVENTS):
         table, parts = _read(db, paths, layout, EVENTS)
         if not all("label" in part.names for part in parts):
-            _refuse_unnamed_label(db, table.name, [name for name in table.extras if name not in features])
-        latest = settle_times(db, table.name, layout.date_order, all(part.typed for part in parts))
+            unused = [name for name in table.extras if name not in features]
+            refuse_disguised_impressions(db, table.name, unused, layout)
+        latest = settle_times(
+            db, table.name, layout.date_order or layout.preset.date_order, all(part.typed for part in parts)
+        )
         notes = list(table.notes)
         if "order" in layout.columns:
             notes.append(f"the order column moved {break_ties(db, table.name):,} tied times apart")
             table = replace(table, extras=tuple(name for name in table.extras if name != "order"))
-        for name in settle_numbers(db, table.name, _measures(table, features), layout.decimal_mark):
-            notes += gaps(db, table.name, name)
+        own = {name for part in parts if KIND not in part.names for name in part.names}
+        amounts = {*features, *own & {"value"}}
+        numeric = settle_numbers(db, table.name, _measures(table, amounts), layout.decimal_mark)
+        notes += [note for name in numeric if name in features for note in gaps(db, table.name, name)]
+        facts = [name for name in FACTS if name in own]
+        if "value" in facts and "value" not in (*numeric, *layout.columns):  # it is some other value
+            facts.remove("value")
+        check_facts(db, table.name, [name for name in facts if name not in features])
         tied, repeats = count_ties(db, table.name, table.rows)
-    return replace(table, tied=tied, repeats=repeats, latest=latest, notes=tuple(notes))
+    return replace(table, facts=tuple(facts), tied=tied, repeats=repeats, latest=latest, notes=tuple(notes))
 
 
 def read_items(
@@ -109,14 +116,20 @@ def _read(db: Database, paths: Paths, layout: Layout, kind: Kind) -> tuple[Loade
     name, files = f"{kind.name}_{uuid.uuid4().hex}", find_files(paths)
     parts = load_files(db, name, files, layout, kind)
     names = dict.fromkeys(column for part in parts for column in part.names)
+    for flagged in layout.flagged(kind):
+        if flagged not in (*names, "clicked"):
+            raise UserError(layout.missing(flagged, parts[0].header, kind))
+    if kind is EVENTS:
+        settle_labels(db, name, layout)
     skipped = _remove_skipped(db, name)
+    headings = [heading for part in parts for heading in part.header]
     ours = kind.required + (kind.optional if kind is EVENTS else ())
     table = LoadedTable(
         name,
         extras=tuple(column for column in names if column not in ours),
         rows=one_row(db, f"SELECT count(*) FROM {name}")[0],
         skipped=skipped,
-        ignored=tuple(dict.fromkeys(column_name(column) for part in parts for column in part.ignored)),
+        ignored=tuple(dict.fromkeys(map(column_name, filter(layout.ignores, headings)))),
         notes=(
             *([f"they come from {len(files):,} files"] if files[1:] else []),
             *dict.fromkeys(note for part in parts for note in part.notes),
@@ -156,17 +169,6 @@ def _remove_points(db: Database, table: str, names: list[str]) -> None:
     ]
     if floats:
         rewrite(db, table, ", ".join(f"split_part({name}, '.', 1) AS {name}" for name in floats))
-
-
-def _refuse_unnamed_label(db: Database, table: str, names: Sequence[str]) -> None:
-    for name in filter(LABEL_NAME.fullmatch, names):
-        word = f"regexp_replace(lower({quoted(name)}), '\\.0+$', '')"
-        others = f"NOT {among(word, YES + NO + tuple(map(str.lower, MISSING)))}"
-        if has_row(db, table, among(word, NO)) and not has_row(db, table, others):
-            raise UserError(
-                f"the column {name} looks like a label, and without one every row counts as a click. "
-                f"Pass --column label={name} if it is one, or else --ignore-column {name}."
-            )
 
 
 def _merge(db: Database, table: LoadedTable, key: str) -> int:
