@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from penchant.cli import options
+from penchant.cli.pruning import KeepVersions, remove_old_versions
 from penchant_train.evaluation import cli as quality
 from penchant_train.evaluation.cli import Behaviors, Config, Device, Epochs, Items
 from penchant_train.models.kinds import KINDS
@@ -48,6 +49,7 @@ def train(
         ),
     ] = None,
     force: Force = False,
+    keep_versions: KeepVersions = None,
     items: Items = None,
     users: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="user_id and attributes.")] = None,
     name: Name = None,
@@ -124,11 +126,14 @@ def train(
         "seed": seed,
     }
     choices = read_choices(config, **flags)
-    _report(**pipeline.train(sources, model, out, name, device, start=start, force=force, **choices))
+    made = pipeline.train(sources, model, out, name, device, start=start, force=force, **choices)
+    _report(keep_versions, **made)
 
 
 @app.command()
-def export(checkpoint: Path, out: Out, name: Name = None, force: Force = False) -> None:
+def export(
+    checkpoint: Path, out: Out, name: Name = None, force: Force = False, keep_versions: KeepVersions = None
+) -> None:
     """Publish a checkpoint that `train` saved."""
     from penchant.bundles.repository.storage import storage_of
     from penchant_train.export.publishing import export
@@ -136,7 +141,7 @@ def export(checkpoint: Path, out: Out, name: Name = None, force: Force = False) 
 
     with tempfile.TemporaryDirectory() as scratch:
         file = storage_of(checkpoint).fetch_file(checkpoint, Path(scratch))
-        _report(export(Scorer.load(file), out, name, force=force, checkpoint=file))
+        _report(keep_versions, export(Scorer.load(file), out, name, force=force, checkpoint=file))
 
 
 @app.command("import")
@@ -150,15 +155,17 @@ def import_checkpoint(
     user_vocabulary: Ids = None,
     ids_are_rows: Annotated[bool, typer.Option("--ids-are-rows", help="An id is its row number.")] = False,
     force: Force = False,
+    keep_versions: KeepVersions = None,
 ) -> None:
     """Publish a DIEN that was trained elsewhere."""
     from penchant_train.importers.plain import import_plain
 
     vocabularies = item_vocabulary, user_vocabulary
-    _report(import_plain(checkpoint, out, name, history_length, *vocabularies, ids_are_rows, force))
+    bundle = import_plain(checkpoint, out, name, history_length, *vocabularies, ids_are_rows, force)
+    _report(keep_versions, bundle)
 
 
-def _report(bundle: Path | str, **more: Any) -> None:
+def _report(keep_versions: int | None, bundle: Path | str, **more: Any) -> None:
     """Print what was made, and exit 3 if it is held back."""
     from penchant.bundles.repository.layout import address
     from penchant_train.export.gate import raise_if_held, verdict_in
@@ -167,4 +174,5 @@ def _report(bundle: Path | str, **more: Any) -> None:
     if (verdict := verdict_in(bundle)) and verdict.against:
         more["verdict"] = verdict.model_dump()
     print(json.dumps({"bundle": address(bundle), **more}, indent=2), flush=True)
+    remove_old_versions(bundle, keep_versions)
     raise_if_held(bundle)

@@ -7,9 +7,11 @@ import subprocess
 import pytest
 import yaml
 
+from penchant import demo
 from support.chart import CHART, EVERYTHING, ROOT, render
 from support.programs import find_program
-from support.servers import Server
+from support.redis_servers import RedisServer
+from support.servers import Server, eventually
 
 ALERTS = CHART / "files" / "alerts.yaml"
 RULES = {rule["alert"]: rule for rule in yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]}
@@ -61,6 +63,11 @@ def cold_users(before, after, of):
     return [scored, counter("penchant_cold_users_total", before, after)]
 
 
+def faded_signals(requests):
+    scored = counter("penchant_stage_seconds_count", requests, requests, stage="score", model="dien")
+    return [scored, gauge("penchant_signals_readable", 1, 0.2, model="dien")]
+
+
 def clicks(real, predicted):
     predictions = counter("penchant_predicted_clicks_total", predicted, predicted, model="dien")
     return [predictions, counter("penchant_clicks_total", predicted or real, real, model="dien")]
@@ -82,6 +89,14 @@ CASES = {
     "an emptied store": ("PenchantStoreEmptied", [gauge("penchant_store_emptied", 0, 1)]),
     "a lost shard": ("PenchantStoreLost", [counter("penchant_refusals_total", 0, 1, reason="store_down")]),
     "degraded replies": ("PenchantStoreLost", [counter("penchant_degraded_total", 0, 1)]),
+    "one failed write": (None, [series("penchant_store_write_failures_total", "0x130 1x50")]),
+    "a full store": ("PenchantWritesFail", [counter("penchant_store_write_failures_total", 0, 1)]),
+    "a store with room": (None, [gauge("penchant_store_memory_used_ratio", 0.5, 0.7)]),
+    "a filling store": ("PenchantStoreFilling", [gauge("penchant_store_memory_used_ratio", 0.7, 0.85)]),
+    "a burst of writes": (None, [series("penchant_counting_backlog_seconds", "1x130 90x4 1x50")]),
+    "stalled counting": ("PenchantCountingBehind", [counter("penchant_counting_backlog_seconds", 0, 30)]),
+    "a quiet night": (None, faded_signals(requests=1)),
+    "scoring without signals": ("PenchantSignalsFaded", faded_signals(requests=100)),
     "many cold users, as ever": (None, cold_users(60, 65, of=100)),
     "a handful of cold users": (None, cold_users(0, 1, of=1)),
     "a jump in cold users": ("PenchantColdUsersJumped", cold_users(10, 50, of=100)),
@@ -123,6 +138,7 @@ def test_each_alert_fires_for_its_trouble_alone(tmp_path):
 def test_the_chart_narrows_the_rules_and_ships_the_dashboard(tmp_path):
     thresholds = {"PenchantErrors": 0.5, "PenchantSlow": 0.05, "PenchantColdUsersJumped": 0.75}
     thresholds["PenchantCalibrationDrifted"] = 0.4
+    thresholds |= {"PenchantStoreFilling": 0.9, "PenchantCountingBehind": 600, "PenchantSignalsFaded": 0.9}
     monitoring = EVERYTHING["monitoring"] | {"alerts": {"enabled": True, "thresholds": thresholds}}
     resources = render({"monitoring": monitoring}, release="eu")
     spec = resources["PrometheusRule", "eu-penchant-monitoring"]["spec"]
@@ -148,8 +164,13 @@ def test_the_compose_configuration_parses():
 
 
 @pytest.fixture(scope="module")
-def samples(models, tmp_path_factory):
-    with Server(models, tmp_path_factory.mktemp("server")) as server:
+def samples(tmp_path_factory):
+    with (
+        RedisServer(tmp_path_factory.mktemp("redis")) as redis,
+        Server(demo.MODELS, tmp_path_factory.mktemp("server"), store=redis.url) as server,
+    ):
+        redis.client.config_set("maxmemory", "100mb")
+        eventually(lambda: server.metric("penchant_store_memory_used_ratio"))
         server.post("/v1/score", user_id="u", candidates=["a"])
         server.post("/v1/rank", user_id="u", k=1)
         server.http.post("/v1/score", json={})

@@ -113,7 +113,7 @@ def test_startup_and_shutdown_hooks_run_while_the_store_is_open(app):
     seen, store = [], app.state.service.store
 
     async def look():
-        seen.append(await store.events("nobody"))
+        seen.append(await store.sample_users(1))
 
     app.router.on_startup.append(look)
     app.router.on_shutdown.append(look)

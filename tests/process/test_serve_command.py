@@ -102,3 +102,8 @@ def test_the_docs_list_every_setting_and_metric():
     assert settings - set(re.findall(r"--[a-z-]+", text)) == set()
     source = "".join(file.read_text() for file in Path(metrics.__file__).parent.glob("*.py"))
     assert set(re.findall(r'"(penchant_\w+)"', source)) == set(re.findall(r"`(penchant_\w+)", text))
+
+
+def test_a_port_that_kubernetes_set_gets_a_warning(models, tmp_path):
+    with Server(models, tmp_path, env={"PENCHANT_PORT": "tcp://10.0.0.1:80"}, engine="onnx") as server:
+        assert "ignoring PENCHANT_PORT=tcp://10.0.0.1:80" in server.log

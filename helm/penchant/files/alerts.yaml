@@ -57,6 +57,44 @@ groups:
           summary: Redis has lost its data.
           description: It was flushed, or restarted empty. Load a dump or a log with `penchant ingest`.
 
+      - alert: PenchantWritesFail
+        expr: sum by (namespace, job) (rate(penchant_store_write_failures_total{job="penchant"}[2m])) > 0
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: Events and impressions are not being stored.
+          description: The store may be full. The server's log has the cause.
+
+      - alert: PenchantStoreFilling
+        expr: max by (namespace, job) (penchant_store_memory_used_ratio{job="penchant"}) > 0.8
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Redis has used {{ $value | humanizePercentage }} of its maxmemory."
+          description: When it is full it refuses writes. Give it more, or set --keep-impressions-days.
+
+      - alert: PenchantCountingBehind
+        expr: max by (namespace, job) (penchant_counting_backlog_seconds{job="penchant"}) > 60
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The items' counters are {{ $value | humanizeDuration }} behind."
+          description: Nothing is lost, but scores use old signals. Add workers, unless the log shows that the store fails.
+
+      # Signals also fade on a quiet night, when it harms nobody.
+      - alert: PenchantSignalsFaded
+        expr: |
+          (
+            1 - min by (namespace, job, model) (penchant_signals_readable{job="penchant"})
+            and sum by (namespace, job, model) (increase(penchant_stage_seconds_count{job="penchant", stage="score"}[10m])) >= 100
+          )
+          > 0.5
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} is scoring without {{ $value | humanizePercentage }} of the items' signals."
+          description: Far fewer events or impressions arrive than in its training log. Check that they are still sent.
+
       # Against the hours before, because the usual share differs from shop to shop. A few requests prove nothing.
       - alert: PenchantColdUsersJumped
         expr: |

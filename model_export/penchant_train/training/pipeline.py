@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from penchant.bundles.repository.layout import CHECKPOINTS, address, checkpoint_of
-from penchant.bundles.repository.publishing import model_folder
+from penchant.bundles.repository.publishing import model_folder, rescue
 from penchant.bundles.repository.storage import storage_of
 from penchant.errors import Unavailable, UserError
 from penchant.system.cpus import available_cpus
@@ -89,7 +89,7 @@ def train(
         bundle = export(scorer, models, folder.name, force=force, checkpoint=checkpoint)
     except (OSError, UserError, Unavailable) as error:
         fault = Unavailable if isinstance(error, Unavailable) else UserError
-        raise fault(f"cannot publish: {error}. `penchant export {checkpoint}` tries again") from error
+        raise fault(f"cannot publish: {error}. {rescue(checkpoint, folder)}") from error
     checkpoint.unlink()
     return {
         "bundle": address(bundle),

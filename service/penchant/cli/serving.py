@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from penchant.cli.options import reads_files
+from penchant.cli.pruning import KeepVersions, remove_old_versions
 from penchant.serving.settings import Settings, is_service_link
 from penchant.system.cpus import available_cpus
 
@@ -76,7 +77,10 @@ def serve(**settings: Any) -> None:
 
 
 @app.command()
-def promote(version: Annotated[Path, typer.Argument(metavar="MODELS/NAME/VERSION")]) -> None:
+def promote(
+    version: Annotated[Path, typer.Argument(metavar="MODELS/NAME/VERSION")],
+    keep_versions: KeepVersions = None,
+) -> None:
     """Publish a version that the gate held back."""
     from penchant.bundles.repository import pinned_version, publishing
     from penchant.bundles.repository.layout import PIN_FILE, address
@@ -85,6 +89,7 @@ def promote(version: Annotated[Path, typer.Argument(metavar="MODELS/NAME/VERSION
     print(json.dumps({"bundle": address(bundle)}, indent=2))
     if pinned_version(bundle.parent) not in (None, int(bundle.name)):
         typer.echo(f"It serves once you remove {address(bundle.parent / PIN_FILE)}.", err=True)
+    remove_old_versions(bundle, keep_versions)
 
 
 @app.command()

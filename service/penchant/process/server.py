@@ -1,6 +1,7 @@
 """Start a server from its settings."""
 
 import logging
+import os
 import socket
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,7 +12,7 @@ from penchant.http.auth import Guard
 from penchant.process.log_format import configure_logging
 from penchant.process.supervisor import supervise
 from penchant.process.worker import run_worker
-from penchant.serving.settings import Settings
+from penchant.serving.settings import Settings, is_service_link
 from penchant.serving.traffic_split import with_default_model
 
 log = logging.getLogger(__name__)
@@ -23,6 +24,12 @@ def serve(settings: Settings, on_ready: Callable[[str], None] | None = None) -> 
     """Serve until SIGTERM or Ctrl-C. `on_ready` gets the server's URL."""
     configure_logging(settings.log_format, settings.log_level)
     Guard(settings)  # refuses unsafe settings before any port is open
+    if is_service_link(link := os.environ.get("PENCHANT_PORT")):
+        log.warning(
+            "ignoring PENCHANT_PORT=%s, which Kubernetes sets for a Service named penchant. "
+            "Set enableServiceLinks: false in the pod, or set PENCHANT_PORT yourself",
+            link,
+        )
     _allow_open_files()
     with _bind(settings) as listener:
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
