@@ -1,5 +1,6 @@
 """The GPU benchmark and the check of a new card, as far as a CPU can take them."""
 
+import re
 import subprocess
 import sys
 
@@ -7,7 +8,7 @@ import psutil
 import pytest
 
 from penchant.engines.cuda.driver import why_no_gpu
-from penchant_bench.gpu import tables
+from penchant_bench.gpu import serving, tables, training
 from penchant_bench.gpu.check import Step, run_steps
 from support.conformance import wait_until
 
@@ -26,6 +27,18 @@ def test_every_table_is_filled(device):
         (model, count) for model in tables.SERIAL_AND_PARALLEL for count in (2, 7)
     ]
     assert {row["model"] for row in sweep if "fused" in row} == {"DIEN", "DIEN, scan", "DIN"}
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_a_model_that_was_trained_on_impressions_is_served(device, tmp_path, capsys, monkeypatch):
+    if device == "cuda" and (cause := why_no_gpu()):
+        pytest.skip(f"needs a GPU, and {cause}")
+    monkeypatch.setattr(training, "SIMULATED_PAGES", 2000)
+    training.main(out=tmp_path, device=device)
+    serving.main(tmp_path / "on-device", tmp_path / "simulated.csv", 2, 0.05, device)
+    assert re.findall(r"workers? +(\w+)", capsys.readouterr().out) == [device] * 2
 
 
 def test_a_speedup_is_the_peers_time_over_ones_own():

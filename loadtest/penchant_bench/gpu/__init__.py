@@ -1,1 +1,1 @@
-"""Checking and timing Penchant on a GPU. None of it needs a web package."""
+"""Checking and timing Penchant on a GPU. Only `serving` needs web packages."""

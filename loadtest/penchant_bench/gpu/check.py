@@ -29,19 +29,23 @@ class Step(NamedTuple):
 
 
 def main(out: Path = Path("gpu-report.txt"), device: Literal["cuda", "cpu"] = "cuda") -> None:
-    """Run conformance, a short training and the benchmark in under 8 minutes. --device cpu rehearses."""
+    """Run conformance, a training, servers and the benchmark in under 10 minutes. --device cpu rehearses."""
     require(device)
     if not SUITE.exists():
         raise UserError(f"there is no {SUITE} here. Run this in a clone of Penchant")
     tests = ["-m", "gpu"] if device == "cuda" else ["-m", "not slow", "-k", "simulator or cpu_provider"]
     tests += ["-q", "--tb=short", f"--numprocesses={min(available_cpus(), 16)}"]
     tests += ["--noconftest"]  # the other tests' fixtures need packages that this machine may lack
-    steps = [
-        Step("conformance", ["-m", "pytest", str(SUITE), *tests], 180),
-        Step("training", ["-m", "penchant_bench.gpu.training", f"--device={device}"], 80),
-        Step("benchmark", ["-m", "penchant_bench.gpu", f"--device={device}"], 200),
-    ]
-    sys.exit(0 if run_steps(steps, out) else 1)
+    with tempfile.TemporaryDirectory(prefix="penchant-gpu-") as folder:
+        module, on = "penchant_bench.gpu", f"--device={device}"
+        trained = [f"{folder}/on-device", f"{folder}/simulated.csv"]
+        steps = [
+            Step("conformance", ["-m", "pytest", str(SUITE), *tests], 160),
+            Step("training", ["-m", f"{module}.training", f"--out={folder}", on], 100),
+            Step("serving", ["-m", f"{module}.serving", *trained, "--seconds=3", on], 140),
+            Step("benchmark", ["-m", module, on], 180),
+        ]
+        sys.exit(0 if run_steps(steps, out) else 1)
 
 
 def run_steps(steps: Sequence[Step], out: Path) -> bool:
@@ -77,6 +81,9 @@ def _run_step(step: Step) -> tuple[str, str]:
             result = f"failed with exit code {code}" if code else "passed"
         except subprocess.TimeoutExpired:
             result = "ran out of time"
+            process.send_signal(signal.SIGINT)  # so that it ends its servers, which are in other sessions
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(5)
         finally:
             with suppress(ProcessLookupError):  # its workers too, which would keep the card busy
                 os.killpg(process.pid, signal.SIGKILL)

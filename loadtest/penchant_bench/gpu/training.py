@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 from time import perf_counter
-from typing import Literal
+from typing import Any, Literal
 
 from penchant.reports.report import Row, Table
 from penchant.simulation import Shop, write
@@ -12,7 +12,7 @@ from penchant_bench.command import require, run
 from penchant_train.data.dataset import Sources
 from penchant_train.training.pipeline import train
 
-SIMULATED_EVENTS = 30_000
+SIMULATED_PAGES = 15_000
 AUC_TOLERANCE = 0.02  # the devices draw different dropout masks, so they differ as two seeds do
 
 
@@ -20,20 +20,26 @@ def main(
     events: Path | None = None,
     items: Path | None = None,
     model: str = "dien",
-    epochs: int = 2,
+    epochs: int | None = None,
+    out: Path | None = None,
     device: Literal["cuda", "cpu"] = "cuda",
 ) -> None:
-    """Train on your log, or on a small simulated one. Exits 1 if the GPU's model validates worse."""
+    """Train on your log, or on simulated impressions. Exits 1 if the GPU's model validates worse.
+
+    --out keeps the models, as `on-device` and `on-cpu`, and a simulated log as `simulated.csv`.
+    """
     require(device)
     rows: list[Row] = []
     with tempfile.TemporaryDirectory(prefix="penchant-gpu-") as folder:
-        log = events or write(Path(folder, "simulated.csv"), Shop().events(SIMULATED_EVENTS))
-        for turn, on in enumerate((device, "cpu")):
+        out, choices = out or Path(folder), {"epochs": epochs} if epochs else dict[str, Any]()
+        out.mkdir(parents=True, exist_ok=True)
+        log = events or write(out / "simulated.csv", Shop(items=1000).pages(SIMULATED_PAGES))
+        for name, on in {"on-device": device, "on-cpu": "cpu"}.items():
             started = perf_counter()
-            made = train(Sources(log, items), model, Path(folder), f"run{turn}", on, epochs=epochs)
+            made = train(Sources(log, items), model, out, name, on, force=True, **choices)
             seconds = perf_counter() - started
             rows.append({"device": on, "seconds": seconds, "validation AUC": made["validation"]["auc"]})
-    title = f"Training {model} on {log.name} for {epochs} epochs, from file to bundle"
+    title = f"Training {model} on {log.name}, from file to bundle"
     print(Table(title, rows, digits=4).text())
     if not rows[0]["validation AUC"] >= rows[1]["validation AUC"] - AUC_TOLERANCE:
         sys.exit(f"error: the GPU's model falls more than {AUC_TOLERANCE} short of the CPU's")

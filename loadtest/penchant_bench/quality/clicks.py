@@ -62,12 +62,11 @@ def run(contest: Contest) -> Section:
             if bundle is None:
                 bundle, seconds[OURS] = _train(parts.past, goal=contest.goals, **contest.training)
             _say("Replaying in this process.")
-            scores[OURS] = _in_process(parts, model := load(bundle), contest.goals)
+            scores[OURS] = _in_process(parts, load(bundle), contest.goals)
             if contest.http:
                 _say("Replaying over HTTP.")
-                version = bundle if (bundle / "manifest.json").exists() else bundle / str(model.version)
                 scores = {
-                    SERVED: over_http(parts, version, contest.goals, contest.wait, Path(scratch))
+                    SERVED: over_http(parts, bundle, contest.goals, contest.wait, Path(scratch))
                 } | scores
                 gap = max(np.abs(scores[SERVED][name] - found).max() for name, found in scores[OURS].items())
                 note += f" A score over HTTP is at most {gap:.1e} from that in the process."

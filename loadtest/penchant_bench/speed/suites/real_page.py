@@ -1,7 +1,5 @@
 """The page that a site really serves, beside LightGBM's `predict` alone."""
 
-import random
-from collections.abc import Sequence
 from itertools import cycle
 from time import perf_counter
 
@@ -16,53 +14,21 @@ from penchant_bench.processes import Server, penchant, redis_bytes, redis_server
 from penchant_bench.quality.split import Split
 from penchant_bench.speed.fixtures import Fixtures
 from penchant_bench.speed.generator import Generator, Target, post
+from penchant_bench.speed.pages import Pages
 from penchant_bench.speed.rates import Turn
 from penchant_bench.speed.runners import as_commands, over_http
 from penchant_train.data.dataset import Dataset, Sources, load_dataset
 
 BASELINE = "LightGBM"
 TREES, MANY, FEW, K = 200, 500, 20, 10
-REGULARS, MOST_USERS, MESSAGES, PAGES_A_USER = 200, 20_000, 2000, 20
-
-
-class Pages:
-    """Requests from a log's users, for its items, at its last time."""
-
-    def __init__(self, log: Dataset, server: Server) -> None:
-        self._server, self._items, self.now = server, log.items.vocabulary.ids, int(log.timestamp.max())
-        shown = np.bincount(log.user[log.shown])
-        most_shown = np.argsort(-shown, kind="stable")[: min(np.count_nonzero(shown), MOST_USERS)]
-        self.users = [log.users.vocabulary.id_at(row) for row in most_shown.tolist()]
-        self._random = random.Random(0)
-        event = {"user_id": "benchmark", "item_id": self._items[0], "timestamp": self.now}
-        self.last = post("/v1/events?wait=true", {"events": [event]})
-
-    def body(self, user_id: str, count: int) -> Row:
-        candidates = self._random.sample(self._items, min(count, len(self._items)))
-        return {"user_id": user_id, "candidates": candidates, "timestamp": self.now}
-
-    def asking(self, path: str, users: Sequence[str], count: int, **fields: object) -> Target:
-        messages = [post(path, self.body(user_id, count) | fields) for user_id in _in_turn(users)]
-        return Target(self._server.port, messages, self.last if "record" in fields else None)
-
-    def clicking(self, users: Sequence[str]) -> Target:
-        events = (
-            {"user_id": user_id, "item_id": self._random.choice(self._items)} for user_id in _in_turn(users)
-        )
-        return Target(
-            self._server.port, [post("/v1/events", {"events": [event]}) for event in events], self.last
-        )
-
-
-def _in_turn(users: Sequence[str]) -> Sequence[str]:
-    return [*users] * -(-MESSAGES // len(users))
+REGULARS, PAGES_A_USER = 200, 20
 
 
 def page(fixtures: Fixtures) -> Section:
     folder, files = fixtures.new_folder(), fixtures.given.events
     source = " and ".join(file.name for file in files) or "a simulated log (no --events were given)"
     shop = fixtures.size(Shop(users=2000, items=3000), quick=Shop(users=30, items=40))
-    files = files or [write(folder / "pages.parquet", _pages_of(shop))]
+    files = files or [write(folder / "pages.parquet", shop.pages(30 * shop.users))]
     log, bundle, commands = load_dataset(Sources(files)), fixtures.given.model, {}
     if not log.shown.any():
         raise UserError("the real page needs impressions: give --events a file with labels of 1 and 0")
@@ -120,10 +86,6 @@ def page(fixtures: Fixtures) -> Section:
         f"alone, and /v1/rank with record {ranking} times. An item shown takes {size:.0f} bytes of Redis, "
         "with its model, its score and what counting keeps.",
     )
-
-
-def _pages_of(shop: Shop) -> dict[str, np.ndarray]:
-    return {name: column for name, column in shop.pages(30 * shop.users).items() if name != "click_rate"}
 
 
 def _predicting(fixtures: Fixtures, log: Dataset) -> Turn:

@@ -51,7 +51,7 @@ def corners(fixtures: Fixtures) -> Section:
         METHOD,
         f"With {fixtures.reference}, the serial loop for each candidate takes {loops[0]['AUGRU %']:.0f}% of "
         f"the default DIEN's {shown(loops[0]['ms'])} ms, and {loops[1]['AUGRU %']:.0f}% of the reference "
-        f"DIEN's {shown(loops[1]['ms'])} ms. R-TCN, which has no serial loop and reads the history only once, "
+        f"DIEN's {shown(loops[1]['ms'])} ms. R-TCN, with no serial loop and one reading of the history, "
         f"takes {shown(at['R-TCN']['ms'])} ms.",
     )
 
