@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.optim.adamw import adamw
 
 from penchant_train.models.embedding import EntityEmbedding, FeatureEmbedding
 from penchant_train.models.recipe import Recipe
@@ -60,6 +62,34 @@ class RowOptimiser:
             state.index_copy_(0, rows, torch.cat([square, torch.full_like(last, number)], 1))
 
 
+class DenseOptimiser:
+    """AdamW by its function. Its class would import torch's compiler, which takes over a second."""
+
+    def __init__(self, weights: list[nn.Parameter], weight_decay: float) -> None:
+        self._weights, self._weight_decay = weights, weight_decay
+        # For each weight: its mean gradient, its mean squared gradient, and its steps.
+        self.state = [
+            (torch.zeros_like(each), torch.zeros_like(each), each.new_zeros(())) for each in weights
+        ]
+
+    @torch.no_grad()
+    def step(self, rate: float) -> None:
+        pairs = zip(self._weights, self.state, strict=True)
+        used = [(weight, weight.grad, *state) for weight, state in pairs if weight.grad is not None]
+        weights, gradients, means, squares, steps = map(list, zip(*used, strict=True))
+        settings: dict[str, Any] = {
+            "beta1": 0.9,
+            "beta2": SQUARE_DECAY,
+            "eps": 1e-8,
+            "amsgrad": False,
+            "maximize": False,
+        }
+        settings |= {"lr": rate, "weight_decay": self._weight_decay, "fused": True}
+        adamw(weights, gradients, means, squares, [], steps, **settings)
+        for weight in weights:
+            weight.grad = None
+
+
 class Optimiser:
     """Both, under one schedule: a short warm-up, and then a cosine down to zero."""
 
@@ -68,7 +98,7 @@ class Optimiser:
         self._features = RowOptimiser(_tables(model, FeatureEmbedding), rates.decay)
         layers = (module for module in model.modules() if not isinstance(module, nn.Embedding))
         weights = [weight for layer in layers for weight in layer.parameters(recurse=False)]
-        self._dense = torch.optim.AdamW(weights, weight_decay=rates.decay, fused=True)
+        self._dense = DenseOptimiser(weights, rates.decay)
         self._rates, self._steps = rates, 0
 
     def step(self, progress: float) -> None:
@@ -78,21 +108,17 @@ class Optimiser:
         self._steps += 1
         self._ids.step(self._steps, share * self._rates.ids)
         self._features.step(self._steps, share * self._rates.features)
-        self._dense.param_groups[0]["lr"] = share * self._rates.network
-        self._dense.step()
-        self._dense.zero_grad()
+        self._dense.step(share * self._rates.network)
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "rows": self._ids.state + self._features.state,
-            "dense": self._dense.state_dict(),
+            "tensors": [*self._ids.state, *self._features.state, *chain(*self._dense.state)],
             "steps": self._steps,
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        for state, earlier in zip(self._ids.state + self._features.state, saved["rows"], strict=True):
+        for state, earlier in zip(self.state_dict()["tensors"], saved["tensors"], strict=True):
             state.copy_(earlier)
-        self._dense.load_state_dict(saved["dense"])
         self._steps = saved["steps"]
 
 
