@@ -24,6 +24,7 @@ from penchant_train.models.kinds import KINDS, WITHOUT_AUXILIARY, ModelKind, kin
 FEW_NEIGHBOURS = 90  # of an item: for each of its events, the 20 or fewer before it in the history
 LARGE_CATALOGUE = 2_000, 100_000  # items: fewer need no wider vectors, and more would fill the memory
 LONGEST_FITTED_HISTORY = 200
+LARGE_LOG = 100_000  # impressions
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 Weight = Annotated[float, Field(ge=0)]
@@ -148,6 +149,10 @@ def recipe_for_log(kind: str, dataset: Dataset, **choices: Any) -> Recipe:
         fitted["learning_rate"] = traits.defaults.get("learning_rate", 1e-2)
         # An id's vector would soon fit its few labels' noise, and take up what its features should learn.
         fitted |= {"embedding_rate": 3e-3, "feature_pace": 5}
+        if choices.get("signals", True) and not choices.get("auxiliary_weight") and events > LARGE_LOG:
+            # The signals earn most of the AUC there, and fewer, larger steps get the rest.
+            fitted |= {"width": min(usual.width, 64), "batch_size": 2048, "epochs": min(fitted["epochs"], 3)}
+            fitted |= {"learning_rate": 2e-2, "embedding_rate": 8e-3, "patience": 1}
     fitted |= traits.never_fitted
     recipe = recipe_for(kind, **fitted | choices)
     if sparse and recipe.auxiliary_weight and recipe.auxiliary_loss == "softmax":

@@ -1,5 +1,6 @@
 """Fitting the network over the signals, and blending it with the sequence model."""
 
+import copy
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,14 +13,16 @@ from penchant.signals.units import NAMES, is_repeat
 from penchant_train.data.signals import NEGATIVES, PLAIN_IDS, SignalLog
 from penchant_train.data.splitting import some_pages
 from penchant_train.models.embedding import bags_of
+from penchant_train.models.recipe import LARGE_LOG
 from penchant_train.models.signals import SignalModel
 from penchant_train.training.blending import fit_blend, fit_line, shift_for
 from penchant_train.training.losses import Objective
 from penchant_train.training.optimiser import Optimiser, Rates
 from penchant_train.training.validation import Validation
 
-# Epochs and rates. Validation picks one: a log of news gains from the longer, and others overfit in it.
-SCHEDULES = (3, Rates(4e-3, 2e-3, 4e-3, decay=0.1)), (6, Rates(8e-3, 1e-3, 8e-3, decay=0.15))
+# Epochs and rates. A log of news gains from the longer, and one whose items last overfits in it.
+SHORT, LONG = (3, Rates(4e-3, 2e-3, 4e-3, decay=0.1)), (6, Rates(8e-3, 1e-3, 8e-3, decay=0.15))
+SECOND_PACE = 0.5  # of the rates, for the further epochs that include the held rows
 LEAST_STEPS, MOST_STEPS = 300, 6000
 LASTING_ITEMS = 0.8  # ids are learned only if this share of the later rows is of items that training saw
 BATCH_ROWS = 512
@@ -29,8 +32,6 @@ PARTIAL_SHARE = 0.2  # of the targets, which are seen with signals stale or miss
 
 class SignalFit:
     """The sequence model overfits its own training rows, so the two learn apart and are then blended."""
-
-    schedules: tuple[tuple[int, Rates], ...] = SCHEDULES
 
     def __init__(self, objective: Objective, log: SignalLog, training: np.ndarray, held: np.ndarray) -> None:
         self._scorer, self._dataset, self._shift = objective.scorer, objective.dataset, objective.labels.shift
@@ -46,16 +47,13 @@ class SignalFit:
         self._training, self._held = targets.searchsorted(training), targets.searchsorted(held)
         lasting = np.isin(dataset.item[held], dataset.item[training]).mean() >= LASTING_ITEMS
         self._learns_ids = lasting and self._labels.are_rates  # otherwise an id repeats the popularity prior
-        self._schedule = self.schedules[0]
+        self._schedule = LONG if self._labels.are_rates and not lasting else SHORT
         self._contexts = bags_of(scorer.card.context_features, dataset.contexts)
 
     def validate(self, validation: Validation) -> dict[str, float]:
         """Learn from the training rows, set the blends on the held ones, and return the figures there."""
         sample, held, are_rates = self._sample, self._held, self._labels.are_rates
-        schedules = self.schedules if are_rates else self.schedules[:1]
-        models = {schedule: self._trained(self._training, *schedule) for schedule in schedules}
-        self._schedule = min(schedules, key=lambda schedule: self._held_loss(models[schedule]))
-        model = self._scorer.signals = models[self._schedule]
+        model = self._scorer.signals = self._first_model()
         targets, candidates, labels = sample.targets[held], sample.candidates[held], sample.labels[held]
         (sequence, prior), offsets = validation.parts(targets, candidates), sample.offsets[held]
         blend = self._scorer.card.blend = Blend()
@@ -97,7 +95,7 @@ class SignalFit:
         """Learn again from all the rows. Both networks have then moved, so the click rate is set again."""
         sample, held, blend = self._sample, self._held, self._scorer.card.blend
         everything = np.arange(len(sample.targets))
-        model = self._scorer.signals = self._trained(everything, *self._schedule)
+        model = self._scorer.signals = self._final_model(everything)
         if not self._labels.are_rates:
             return
         parts = validation.parts(sample.targets[held], sample.candidates[held])
@@ -135,11 +133,19 @@ class SignalFit:
         yield "plain_ids", *partial, ~stale & plain
         yield "stale", *partial, stale
 
-    def _held_loss(self, model: SignalModel) -> float:
-        labels = self._sample.labels[self._held]
-        logits = self._predict(model, self._held, self._sample.complete)
-        logits = logits + shift_for(labels.mean(), logits)
-        return float(np.logaddexp(0, np.where(labels, -logits, logits)).mean())
+    def _first_model(self) -> SignalModel:
+        return self._trained(self._training, *self._schedule)
+
+    def _final_model(self, everything: np.ndarray) -> SignalModel:
+        (epochs, rates), first = self._schedule, self._scorer.signals
+        if first and self._labels.are_rates and len(everything) > LARGE_LOG:
+            return self._continued(first, everything, epochs // 3, rates.times(SECOND_PACE))
+        return self._trained(everything, epochs, rates)
+
+    def _continued(self, start: SignalModel, chosen: np.ndarray, epochs: int, rates: Rates) -> SignalModel:
+        model = copy.deepcopy(start)
+        model.item.trained[self._sample.candidates[chosen, 0]] |= bool(model.item.trained.any())
+        return self._learned(model, chosen, epochs, rates, 0)
 
     def _trained(self, chosen: np.ndarray, epochs: int, rates: Rates) -> SignalModel:
         """chosen: places in the sample"""

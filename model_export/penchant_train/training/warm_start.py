@@ -1,7 +1,5 @@
 """Going on from a trained model, mainly with the rows that are later than its log."""
 
-import copy
-
 import numpy as np
 import torch
 
@@ -13,6 +11,7 @@ from penchant_train.data.splitting import capped, some_pages
 from penchant_train.models.recipe import Recipe
 from penchant_train.models.scorer import Scorer
 from penchant_train.models.signals import SignalModel
+from penchant_train.training.blending import shift_for
 from penchant_train.training.comparison import can_judge
 from penchant_train.training.growing import grown, with_earlier_entities, with_earlier_neighbours
 from penchant_train.training.losses import Objective
@@ -117,7 +116,17 @@ class WarmSignalFit(SignalFit):
         self._held = self._new  # for the click rate, because half of a day is unlike the whole
         super().take_in_newest(validation)
 
-    def _trained(self, chosen: np.ndarray, epochs: int, rates: Rates) -> SignalModel:
-        model = copy.deepcopy(self._start)
-        model.item.trained[self._sample.candidates[chosen, 0]] |= bool(model.item.trained.any())
-        return self._learned(model, chosen, epochs, rates, 0)
+    def _first_model(self) -> SignalModel:
+        schedules = self.schedules if self._labels.are_rates else self.schedules[:1]
+        models = {each: self._continued(self._start, self._training, *each) for each in schedules}
+        self._schedule = min(schedules, key=lambda schedule: self._held_loss(models[schedule]))
+        return models[self._schedule]
+
+    def _final_model(self, everything: np.ndarray) -> SignalModel:
+        return self._continued(self._start, everything, *self._schedule)
+
+    def _held_loss(self, model: SignalModel) -> float:
+        labels = self._sample.labels[self._held]
+        logits = self._predict(model, self._held, self._sample.complete)
+        logits = logits + shift_for(labels.mean(), logits)
+        return float(np.logaddexp(0, np.where(labels, -logits, logits)).mean())
