@@ -1,16 +1,16 @@
 """The console, in headless Chromium."""
 
 import re
-import shutil
 from contextlib import contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from penchant import Model
+from support.browsers import chromium
 from support.servers import PENCHANT, Server, eventually
 
 PATIENCE_MS = 60_000
@@ -24,11 +24,7 @@ expect.set_options(timeout=PATIENCE_MS)
 
 @pytest.fixture(scope="module")
 def browser():
-    names = ("chromium", "chromium-browser", "google-chrome")
-    executable = next(filter(None, map(shutil.which, names)), None)
-    if executable is None:
-        pytest.skip("install Chromium, for example with `apt-get install chromium`")
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=executable) as browser:
+    with chromium() as browser:
         yield browser
 
 

@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from io import StringIO
 from itertools import pairwise
 from typing import Any, Literal
@@ -20,6 +21,7 @@ class Plot:
     """`series` maps a label to its (x, y) points. `name` names the saved file.
 
     For bars, x is a category, and `intervals` may give each category's range. Paths get arrows.
+    For dates, x is a time in ISO 8601, and a y of NaN leaves a gap.
     """
 
     name: str
@@ -27,11 +29,12 @@ class Plot:
     x_label: str
     y_label: str
     series: Mapping[str, Sequence[tuple[float | str, float]]]
-    kind: Literal["lines", "bars", "paths"] = "lines"
+    kind: Literal["lines", "bars", "paths", "dates"] = "lines"
     log_x: bool = False
     log_y: bool = False
     note: str = ""
     intervals: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    reference: float | None = None  # a level line is drawn at this y
 
     def svg(self, narrow: bool = False) -> str:
         import matplotlib
@@ -70,7 +73,8 @@ class Plot:
         drawn = []
         for at, points in enumerate(self.series.values()):
             style = line_style(at) | ({"marker": ""} if self.kind == "paths" else {})
-            drawn += axes.plot([x for x, _ in points], [y for _, y in points], markersize=4, **style)
+            places = [datetime.fromisoformat(str(x)) if self.kind == "dates" else x for x, _ in points]
+            drawn += axes.plot(places, [y for _, y in points], markersize=4, **style)
             if self.kind == "paths":
                 arrow = {"arrowstyle": "-|>", "color": style["color"], "mutation_scale": 16, "shrinkB": 0}
                 for start, end in pairwise(points):
@@ -78,6 +82,10 @@ class Plot:
                 if not at:
                     axes.plot(*points[0], "o", color="black")
                     axes.annotate("start", points[0], (6, 6), textcoords="offset points")
+        if self.reference is not None:
+            axes.axhline(self.reference, color=GREY, linewidth=1, linestyle="--", zorder=1)
+        if self.kind == "dates":
+            _show_dates(axes)
         return drawn
 
     def _draw_bars(self, axes: Any, narrow: bool) -> list[Any]:
@@ -114,6 +122,14 @@ def line_style(at: int) -> dict[str, str]:
         "linestyle": "-" if coloured else DASHES[at % len(DASHES)],
         "marker": MARKERS[at % len(MARKERS)],
     }
+
+
+def _show_dates(axes: Any) -> None:
+    from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+
+    ticks = AutoDateLocator(UTC, minticks=3, maxticks=7)
+    axes.xaxis.set(major_locator=ticks, major_formatter=ConciseDateFormatter(ticks, UTC))
+    axes.axhline(0, color="black", linewidth=0.5)  # so that the scale starts there
 
 
 def _label_minor_ticks(axis: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Click rates, and the difference between two, with the user as the unit: one user's pages are alike."""
+"""Rates, and the difference between two, with the user as the unit: one user's pages are alike."""
 
 import math
 from statistics import NormalDist
@@ -7,58 +7,77 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 ERROR_RATE = 0.05
-LEAST_USERS, LEAST_CLICKS = (
-    20,
-    20,
-)  # in each arm, and in both. With fewer, an interval is too rough for a verdict
 MISFIT_ERROR_RATE = 0.001
+LEAST_USERS = 20  # in each arm. With fewer, an interval is too rough for a verdict
+USUAL_LIFT = 0.15  # a sequential interval is tightest for lifts of about this size, and holds for all
 
+Interval = tuple[float, float]
 Verdict = Literal["better", "worse", "not known yet"]
 
 
-class Arm(NamedTuple):
-    """Each is [U], by user. A user whom the arm never served has zeros."""
+class Sample(NamedTuple):
+    """Each is [U], by user. The rate is the sum of the amounts over the sum of the sizes."""
 
-    shown: np.ndarray
-    clicks: np.ndarray
+    sizes: np.ndarray  # the items shown, or ones for a rate by user
+    amounts: np.ndarray  # such as clicks, or revenue
 
     @property
     def users(self) -> int:
-        return int(np.count_nonzero(self.shown))
+        return len(self.sizes)
 
     @property
     def rate(self) -> float:
-        return float(self.clicks.sum() / self.shown.sum())
+        return float(self.amounts.sum() / self.sizes.sum())
 
-    def pulls(self) -> np.ndarray:
-        """How far each user moves the rate. Their squares sum to its variance, by the delta method."""
-        correction = math.sqrt(self.users / max(self.users - 1, 1))
-        return (self.clicks - self.rate * self.shown) / self.shown.sum() * correction
+    @property
+    def variance(self) -> float:
+        """Of the rate, by the delta method."""
+        squares = ((self.amounts - self.rate * self.sizes) ** 2).sum()
+        return float(squares / self.sizes.sum() ** 2 * self.users / max(self.users - 1, 1))
 
 
-def rate_interval(arm: Arm) -> tuple[float, float]:
+def rate_interval(sample: Sample) -> Interval:
     """Wilson's, for as many independent items as would give the same variance."""
-    rate, count = arm.rate, float(arm.users)
-    if arm.users > 1 and 0 < rate < 1:
-        count = rate * (1 - rate) / max((arm.pulls() ** 2).sum(), rate * (1 - rate) / arm.shown.sum())
-    square = _quantile(ERROR_RATE, arm.users) ** 2
+    rate, count = sample.rate, float(sample.users)
+    if sample.users > 1 and 0 < rate < 1:
+        count = rate * (1 - rate) / max(sample.variance, rate * (1 - rate) / sample.sizes.sum())
+    square = _quantile(ERROR_RATE, sample.users) ** 2
     middle = (rate * count + square / 2) / (count + square)
     reach = math.sqrt(square * (rate * (1 - rate) * count + square / 4)) / (count + square)
     return float(max(min(middle - reach, rate), 0)), float(min(max(middle + reach, rate), 1))
 
 
-def difference(arm: Arm, baseline: Arm, comparisons: int = 1) -> tuple[float, tuple[float, float], Verdict]:
-    """With its interval, widened so that all the comparisons together err no more often than one."""
-    users, gap = min(arm.users, baseline.users), arm.rate - baseline.rate
-    spread = float(np.linalg.norm(arm.pulls() - baseline.pulls()))
-    reach = _quantile(ERROR_RATE / comparisons, users) * spread
-    verdict: Verdict = "not known yet"
-    if users >= LEAST_USERS and arm.clicks.sum() + baseline.clicks.sum() >= LEAST_CLICKS and abs(gap) > reach:
-        verdict = "better" if gap > 0 else "worse"
-    return gap, (gap - reach, gap + reach), verdict
+def mean_interval(sample: Sample) -> Interval:
+    reach = _quantile(ERROR_RATE, sample.users) * math.sqrt(sample.variance)
+    return sample.rate - reach, sample.rate + reach
 
 
-def fits_share(users: int, others: int, share: float) -> bool:
+def sequential_interval(arm: Sample, baseline: Sample, comparisons: int = 1) -> Interval:
+    """For the arm's rate less the baseline's. It holds at every look at once, and for all the comparisons.
+
+    This is Robbins's normal mixture: the differences that the data do not make 1 / ERROR_RATE times less
+    likely than a bell curve of lifts around them.
+    """
+    both = Sample(*map(np.concatenate, zip(arm, baseline, strict=True)))
+    # A small arm seldom holds one of the few heavy users, and then its own variance is far too low.
+    pooled = both.variance * both.users * (1 / arm.users + 1 / baseline.users)
+    variance = max(arm.variance + baseline.variance, pooled)
+    prior = (USUAL_LIFT * np.abs(both.amounts).sum() / both.sizes.sum()) ** 2
+    if not prior:  # nothing has happened in either arm
+        return -1.0, 1.0
+    evidence = 2 * math.log(comparisons / ERROR_RATE) + (math.log1p(prior / variance) if variance else 0)
+    gap, reach = arm.rate - baseline.rate, math.sqrt(variance * (1 + variance / prior) * evidence)
+    return gap - reach, gap + reach
+
+
+def verdict_of(interval: Interval, fewest_users: int) -> Verdict:
+    low, high = interval
+    if fewest_users < LEAST_USERS or low <= 0 <= high:
+        return "not known yet"
+    return "better" if low > 0 else "worse"
+
+
+def fits_share(users: float, others: float, share: float) -> bool:
     """Whether chance could have put these many users in an arm that has this share of the two."""
     expected = share * (users + others)
     return abs(users - expected) - 0.5 <= _quantile(MISFIT_ERROR_RATE) * math.sqrt(expected * (1 - share))
