@@ -80,8 +80,18 @@ def test_a_filter_follows_changes_and_reads_values_as_features_do(bundle):
     assert found(sale=True) == found(size=42) == found(size="42") == found(price=5.5) == {"i1"}
     assert found(size=7) == set()
     model.update_items([Item.deletion("i1")])
-    with pytest.raises(UserError, match=r"filter\.sale: no item has"):
-        found(sale=True)
+    assert found(sale=True) == found(price={"max": 9}) == set()
+    restarted = Model.load(bundle)
+    restarted.update_items([Item("i1", {"sale": None})])
+    assert restarted.rank("u1", filter={"sale": True})[0] == []
+
+
+def test_a_filter_reads_any_case_and_unicode_form_but_of_an_identifier(bundle):
+    model = Model.load(bundle)
+    model.update_items([Item("i1", dict.fromkeys(["shop", "shop_id", "postcode"], "Caf\u00e9"))])
+    for name, expected in (("shop", ["i1"]), ("shop_id", []), ("postcode", [])):
+        assert model.rank("u1", filter={name: ["caf\u00e9", "CAFE\u0301"]})[0] == expected
+        assert model.rank("u1", filter={name: "Caf\u00e9"})[0] == ["i1"]
 
 
 @pytest.mark.parametrize(
@@ -172,15 +182,17 @@ def test_a_deleted_item_that_no_model_knows_keeps_only_its_id(models):
     deletions = (Item.deletion(f"gone-{at}") for at in range(100_000))
     assert memory_of(lambda: model.update_items(deletions)) < 30 * 100_000
     candidates = ["gone-7", "gone-77", "gone"]
+    model.update_items([Item("gone-77", {"price": 3})])
     assert model.rank("u1", candidates=candidates)[0] == ["gone"]
     model.update_items([Item("gone-7", {}, available=True), Item("gone", {}), Item.deletion("gone")])
     assert model.rank("u1", candidates=candidates)[0] == ["gone-7"]
 
 
-def test_a_deleted_item_is_unknown_until_it_is_posted_again(bundle):
+def test_a_deleted_item_is_unknown_until_it_is_made_available(bundle):
     model = Model.load(bundle)
     before = model.score("u1", ["i8"], history=HISTORY)
     model.update_items([Item("i8", {"category": "c0", "brand": "b"}), Item.deletion("i8")])
+    model.update_items([Item("i8", {"price": 3})])
     answer = model.answer(Query("u1", ["i8", "never"], HISTORY))
     assert answer.unknown_items == ["i8", "never"] and answer.scores[0] == answer.scores[1]
     assert model.catalogue.attributes("i8") == {}

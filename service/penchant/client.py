@@ -14,7 +14,7 @@ import httpx
 import orjson
 
 from penchant.errors import Unavailable, UserError
-from penchant.records.fields import Id, ListFields, RankFields, ScoreFields
+from penchant.records.fields import Id, PageFields, RankFields, ScoreFields
 from penchant.records.history import Attributes
 from penchant.records.ids import as_id
 from penchant.records.timestamps import Time, Timestamps
@@ -28,6 +28,8 @@ class NewEvent(TypedDict):
     item_id: Id
     timestamp: NotRequired[Time | None]
     behavior: NotRequired[str | None]
+    request_id: NotRequired[str | None]  # of the page that it came from
+    value: NotRequired[float | None]
 
 
 class NewImpression(TypedDict):
@@ -36,12 +38,36 @@ class NewImpression(TypedDict):
     positions: NotRequired[Iterable[int] | None]
     timestamp: NotRequired[Time | None]
     context: NotRequired[Attributes | None]
+    features: NotRequired[Mapping[str, Iterable[Any]] | None]
     request_id: NotRequired[str | None]  # this and the rest, from the reply that chose the items
     model: NotRequired[str | None]
     version: NotRequired[int | None]
     scores: NotRequired[Iterable[float] | None]
+    goals: NotRequired[Mapping[str, Iterable[float]] | None]
     test: NotRequired[str | None]
     arm: NotRequired[str | None]
+
+
+class ServedFields(TypedDict, total=False):
+    model: str | None
+    split_key: Id | None
+
+
+class RecordedFields(ServedFields, total=False):
+    record: bool  # stores the reply as an impression
+    first_position: int | None
+    test: str | None  # with `arm`, for a caller who divides users
+    arm: str | None
+
+
+class ScoreOptions(ScoreFields, ServedFields): ...
+
+
+class RankOptions(RankFields, RecordedFields): ...
+
+
+class SimilarOptions(PageFields, RecordedFields, total=False):
+    user_id: Id | None
 
 
 Timed = TypeVar("Timed", NewEvent, NewImpression, dict[str, Any])
@@ -55,6 +81,7 @@ class Scores:
     request_id: str
     history_length: int
     unknown_items: list[str]
+    goals: dict[str, list[float]] | None = None  # if the model has any
     test: str | None = None  # with `arm`, if the request is in an A/B test
     arm: str | None = None
     degraded: bool = False  # the store was down or had lost its data, so history is missing
@@ -66,18 +93,15 @@ class Scores:
 @dataclass(frozen=True, kw_only=True)
 class Ranking(Scores):
     items: list[str]  # best first
+    values: list[float] | None = None  # with a rule, by which the items were ordered
+    explored: list[str] | None = None  # with `explore`, the items that were drawn
     shortlist: int | None = None  # how many of a large catalogue's items were scored in full
     unknown_context: list[str] | None = None  # with `record`, names that were stored but that no model reads
 
 
 @dataclass(frozen=True, kw_only=True)
-class Similar:
-    items: list[str]  # best first
-    scores: list[float]
-    model: str
-    version: int
-    request_id: str
-    unknown_items: list[str]
+class Similar(Ranking):
+    """Without a user, the scores only order the items."""
 
 
 @dataclass(frozen=True)
@@ -137,59 +161,48 @@ class Client:
         self._stamps = Timestamps()
         self._stamping = threading.Lock()
 
-    def score(
-        self,
-        user_id: Id,
-        candidates: Iterable[Id],
-        *,
-        model: str | None = None,
-        split_key: Id | None = None,
-        **more: Unpack[ScoreFields],
-    ) -> Scores:
+    def score(self, user_id: Id, candidates: Iterable[Id], **more: Unpack[ScoreOptions]) -> Scores:
         """A probability for each candidate, in their order. `history` (oldest first) replaces the store's."""
-        question = {"user_id": user_id, "candidates": candidates, "model": model, "split_key": split_key}
-        return self._ask(Scores, "v1/score", {**question, **more})
+        return self._ask(Scores, "v1/score", {"user_id": user_id, "candidates": candidates, **more})
 
-    def rank(
+    def rank(self, user_id: Id, k: int = 10, **more: Unpack[RankOptions]) -> Ranking:
+        """The best `k` of the `candidates`. Without them: of the catalogue, less what the user has seen."""
+        return self._ask(Ranking, "v1/rank", {"user_id": user_id, "k": k, **more})
+
+    def similar(self, item_ids: Iterable[Id], k: int = 10, **more: Unpack[SimilarOptions]) -> Similar:
+        """The `k` items that go best with one item, or with a basket."""
+        return self._ask(Similar, "v1/similar", {"item_ids": item_ids, "k": k, **more})
+
+    def add_event(
         self,
         user_id: Id,
-        k: int = 10,
+        item_id: Id,
         *,
-        model: str | None = None,
-        split_key: Id | None = None,
-        record: bool = False,
-        test: str | None = None,
-        arm: str | None = None,
-        **more: Unpack[RankFields],
-    ) -> Ranking:
-        """The best `k` of the `candidates`. Without them: of the catalogue, less what the user has seen.
-
-        `record` stores the reply as an impression. `test` and `arm` are for a caller who divides users.
-        """
-        question = {"user_id": user_id, "k": k, "model": model, "split_key": split_key, "record": record}
-        return self._ask(Ranking, "v1/rank", {**question, "test": test, "arm": arm, **more})
-
-    def similar(
-        self, item_ids: Iterable[Id], k: int = 10, *, model: str | None = None, **more: Unpack[ListFields]
-    ) -> Similar:
-        """The `k` items that go best with one item, or with a basket."""
-        return self._ask(Similar, "v1/similar", {"item_ids": item_ids, "k": k, "model": model, **more})
-
-    def add_event(self, user_id: Id, item_id: Id, *, behavior: str | None = None) -> None:
+        behavior: str | None = None,
+        request_id: str | None = None,
+        value: float | None = None,
+        wait: bool = False,
+    ) -> None:
         """Record something that a user has just done."""
-        self.add_events([{"user_id": user_id, "item_id": item_id, "behavior": behavior}])
+        event: Any = _given({"behavior": behavior, "request_id": request_id, "value": value})
+        self.add_events([{"user_id": user_id, "item_id": item_id} | event], wait=wait)
 
-    def add_events(self, events: Iterable[NewEvent]) -> int:
-        """Store the events, and count them. If one is refused, none is stored."""
-        return self._call("POST", "v1/events", {"events": self.stamp(events)})["accepted"]
+    def add_events(self, events: Iterable[NewEvent], *, wait: bool = False) -> int:
+        """Store the events, and count them. If one is refused, none is stored.
 
-    def add_impression(self, user_id: Id, items: Iterable[Id], *, context: Attributes | None = None) -> None:
+        With `wait` it returns only when the server's signals include them, which suits replays and tests.
+        """
+        return self._store("events", self.stamp(events), wait)
+
+    def add_impression(
+        self, user_id: Id, items: Iterable[Id], *, context: Attributes | None = None, wait: bool = False
+    ) -> None:
         """Record what a user has just been shown, in order."""
-        self.add_impressions([{"user_id": user_id, "items": items, "context": context}])
+        self.add_impressions([{"user_id": user_id, "items": items, "context": context}], wait=wait)
 
-    def add_impressions(self, impressions: Iterable[NewImpression]) -> int:
-        """Store what users were shown, and count the pages. If one is refused, none is stored."""
-        return self._call("POST", "v1/impressions", {"impressions": self.stamp(impressions)})["accepted"]
+    def add_impressions(self, impressions: Iterable[NewImpression], *, wait: bool = False) -> int:
+        """Store what users were shown, and count the pages. Otherwise as `add_events`."""
+        return self._store("impressions", self.stamp(impressions), wait)
 
     def stamp(self, events: Iterable[Timed]) -> list[Timed]:
         """Copies in which each missing timestamp is now, in order. Sent twice, they are stored once."""
@@ -201,7 +214,10 @@ class Client:
         return copies
 
     def put_items(self, items: Iterable[Attributes]) -> int:
-        """Add or change items, each as {"item_id": ..., attributes..., "available": ...}."""
+        """Add or change items, each as {"item_id": ..., attributes..., "available": ...}.
+
+        Returns how many were stored. A change to a deleted item is dropped, unless it makes that available.
+        """
         return self._call("POST", "v1/items", {"items": items})["accepted"]
 
     def item(self, item_id: Id) -> dict[str, Any]:
@@ -241,9 +257,10 @@ class Client:
     def _ask(self, kind: type[Reply], path: str, question: dict[str, Any]) -> Reply:
         if question.get("record"):
             [question] = self.stamp([question])
-        # An older server would refuse a newer field by its name, even if it is null.
-        given = {name: value for name, value in question.items() if value is not None}
-        return _reply(kind, self._call("POST", path, given))
+        return _reply(kind, self._call("POST", path, _given(question)))
+
+    def _store(self, kind: str, rows: list[Timed], wait: bool) -> int:
+        return self._call("POST", f"v1/{kind}?wait=true" if wait else f"v1/{kind}", {kind: rows})["accepted"]
 
     def _call(self, method: str, path: str, body: Mapping[str, Any] | None = None) -> Any:
         response = self.send(method, path, body)
@@ -277,6 +294,11 @@ class Client:
 def _reply(kind: type[Reply], content: dict[str, Any]) -> Reply:
     """Fields that a newer server adds are left out."""
     return kind(**{field.name: content[field.name] for field in fields(kind) if field.name in content})
+
+
+def _given(fields: dict[str, Any]) -> dict[str, Any]:
+    """Without those that are None, which an older server would refuse by their names."""
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _in_path(id_: Id, field: str = "user_id") -> str:

@@ -44,7 +44,10 @@ def test_an_item_is_read_deleted_and_posted_again(shop):
         shop.delete_item(item)
         assert refusal(shop.item, item)[0] == 404
     eventually(lambda: "i1" not in listed() and odd not in listed())
-    shop.put_items([{"item_id": "i1", "size": 2}])
+    changes = [{"item_id": item, "price": 3} for item in ("i1", "i2", odd)]
+    reply = shop.send("POST", "v1/items", {"items": changes}).json()
+    assert reply == {"accepted": 1, "still_deleted": ["i1", odd]} and refusal(shop.item, "i1")[0] == 404
+    shop.put_items([{"item_id": "i1", "size": 2, "available": True}])
     assert shop.item("i1") == {"item_id": "i1", "available": True, "category": "c1", "size": 2}
     eventually(lambda: "i1" in listed())
     assert shop.rank("u1", filter={"size": 2}).items == ["i1"]

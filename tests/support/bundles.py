@@ -10,6 +10,13 @@ def publish_random(models, kind="dien", *, name=None, **choices):
     return export(random_scorer(kind, **choices), models, name, force=True)
 
 
+def publish_click_rates(models, kind="dien", **choices):
+    """As if trained on impressions, so that its scores can be weighed."""
+    scorer = random_scorer(kind, **choices)
+    scorer.card.labels = "impressions"
+    return export(scorer, models, None, force=True)
+
+
 def publish_reference(models, name=None):
     return publish_random(models, name=name, items=REFERENCE_ITEMS, **REFERENCE)
 

@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Iterable, Sequence
-from itertools import islice
+from functools import reduce
+from itertools import islice, repeat
 from typing import Any
 
 import numpy as np
@@ -94,21 +95,39 @@ class Catalogue:
     def on_sale_with(self, conditions: Sequence[Condition]) -> np.ndarray:
         """The rows, ascending, that are not withdrawn and meet every condition."""
         rows = self.on_sale
-        return rows[self._matching(rows, conditions)] if conditions else rows
+        return rows[self.matching(rows, conditions)] if conditions else rows
 
     def eligible(self, rows: np.ndarray, conditions: Sequence[Condition]) -> np.ndarray:
         """rows: [C] -> the places among them, ascending, of those on sale that meet every condition"""
         places = np.flatnonzero(~self.withdrawn[rows])
-        return places[self._matching(rows[places], conditions)] if conditions else places
+        return places[self.matching(rows[places], conditions)] if conditions else places
 
-    def _matching(self, rows: np.ndarray, conditions: Sequence[Condition]) -> np.ndarray:
+    def matching(self, rows: np.ndarray, conditions: Sequence[Condition]) -> np.ndarray:
+        """rows: [C] -> [C] bool"""
         with self._lock:
-            return np.logical_and.reduce([self._index(each.name).matches(each, rows) for each in conditions])
+            indexes = [self._index(each.name, each.field, each.bounds is not None) for each in conditions]
+            return reduce(np.logical_and, map(AttributeIndex.matches, indexes, conditions, repeat(rows)))
 
-    def unindexed(self, conditions: Sequence[Condition]) -> int:
-        """How many items a filter would first have to read."""
-        names = {condition.name for condition in conditions} & self._names
-        return len(names - self._indexes.keys()) * self.vocabulary.size
+    def amounts(self, rows: np.ndarray, name: str, field: str) -> np.ndarray:
+        with self._lock:
+            return self._index(name, field, needs_numbers=True).amounts(rows)
+
+    def value_keys(self, rows: np.ndarray, name: str, field: str) -> np.ndarray:
+        with self._lock:
+            return self._index(name, field).keys(rows)
+
+    def known_vectors(self, rows: np.ndarray) -> np.ndarray:
+        """rows: [C] -> [C, D]. Unknown items share one vector without being alike, so they get zeros."""
+        vectors = self.history.take(rows)
+        vectors[rows == UNKNOWN] = 0
+        return vectors
+
+    def is_trained(self, rows: np.ndarray) -> np.ndarray:
+        return (rows != UNKNOWN) & (rows < self._trained_rows)
+
+    def unindexed(self, names: Iterable[str]) -> int:
+        """How many items a request would first have to read, to use these attributes."""
+        return len(self._names.intersection(names) - self._indexes.keys()) * self.vocabulary.size
 
     def update(self, items: Iterable[Item]) -> None:
         remaining = iter(items)
@@ -124,7 +143,7 @@ class Catalogue:
             id_ = item.item_id
             if item.is_deletion and id_ not in posted and self.vocabulary.row(id_) == UNKNOWN:
                 self._deleted_ids.add(id_)
-            else:
+            elif id_ not in self._deleted_ids or _ends_deletion(item):
                 self._deleted_ids.discard(id_)
                 posted.add(id_)
                 kept.append(item)
@@ -154,8 +173,9 @@ class Catalogue:
 
     def _apply(self, row: int, item: Item) -> bool:
         """True if the row's vectors must be worked out again."""
-        # A store's item that was once deleted says so, in case this process never saw it gone.
-        afresh = row in self.deleted or DELETED in item.attributes
+        if row in self.deleted and not _ends_deletion(item):
+            return False
+        afresh = row in self.deleted or DELETED in item.attributes  # this process may never have seen it gone
         if afresh:
             self._changes.pop(row, None)
             self.withdrawn[row] = item.is_deletion
@@ -175,18 +195,19 @@ class Catalogue:
         before, trained = self._changes.get(row, {}), self._trained(row)
         after, stale = before.copy(), False
         for spelled, value in attributes.items():
-            name = column_name(spelled)
+            name, is_name = column_name(spelled), True
             if feature := self._features.get(name):
                 value = feature.as_in_files(value)
             elif spelled == DELETED:
                 continue
             elif name != "title" and is_too_long(value):
-                value = None
+                value, is_name = None, False
+            if is_name:  # even if it is cleared: a filter by it then finds nothing, and is no misspelling
+                self._names.add(name)
             if (spelling(value) == spelling(trained[name])) if name in trained else value in (None, ""):
                 after.pop(name, None)
             else:
                 after[name] = value
-                self._names.add(name)
             stale |= feature is not None and before.get(name, ...) != after.get(name, ...)
         if after or before:
             self._changes[row] = after
@@ -223,20 +244,22 @@ class Catalogue:
         if self._has_signals:
             self.categories.put(rows, categories)
 
-    def _index(self, name: str) -> AttributeIndex:
-        if name in self._names and name not in self._indexes:
+    def _index(self, name: str, field: str, needs_numbers: bool = False) -> AttributeIndex:
+        if name not in self._names:
+            raise UserError(
+                f"{field}: no item has this attribute. Check its spelling, "
+                "or load it with /v1/items or `penchant ingest --items`"
+            )
+        if name not in self._indexes:
             if name in self._features and self._features[name].kind == "vector":
-                raise UserError(f"filter.{name}: a vector cannot be filtered by")
-            index, rows = AttributeIndex(), range(self.vocabulary.size)
+                raise UserError(f"{field}: a vector cannot be used here")
+            index, rows = AttributeIndex(name), range(self.vocabulary.size)
             in_bundle = name == "title" or name in self._features
             known = map(self._attributes, rows) if in_bundle else (self._changes.get(row, {}) for row in rows)
             index.put(np.array(rows), (attributes.get(name) for attributes in known))
             self._indexes[name] = index
-        if name not in self._indexes or self._indexes[name].is_blank:
-            raise UserError(
-                f"filter.{name[:64]}: no item has this attribute. Check its spelling, "
-                "or load it with /v1/items or `penchant ingest --items`"
-            )
+        if needs_numbers and self._indexes[name].is_text:
+            raise UserError(f"{field}: this needs numbers, and no item has one there")
         return self._indexes[name]
 
     def _attributes(self, row: int) -> dict[str, Any]:
@@ -244,3 +267,8 @@ class Catalogue:
 
     def _trained(self, row: int) -> dict[str, Any]:
         return self._bundle.item_attributes(row) if row < self._trained_rows else {}
+
+
+def _ends_deletion(item: Item) -> bool:
+    """A store's item that was once deleted says so, even if it has been withdrawn since."""
+    return bool(item.available) or item.attributes.get(DELETED) is False

@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 
 from penchant.errors import DeviceFault, StoreUnavailable, TooMuchWork, Unavailable, UserError
 from penchant.http.responses import OrjsonResponse
-from penchant.http.schemas import describe_faults
+from penchant.records.faults import describe_faults
 from penchant.serving import metrics
 from penchant.serving.refusals import Refusal
 

@@ -2,19 +2,16 @@
 
 from typing import Any
 
-from fastapi import Response
 from pydantic import ConfigDict, Field
 
 from penchant.bundles.features import Feature
 from penchant.errors import UserError
 from penchant.http import schemas
-from penchant.http.responses import OrjsonResponse
-from penchant.http.routes import FULL_KEY, SCORING_KEY, CurrentExchange, CurrentService, PathId, new_router
-from penchant.http.values import Conditions, Ids, by_column_name
+from penchant.http.routes import FULL_KEY, CurrentService, PathId, new_router
+from penchant.http.values import by_column_name
 from penchant.records.history import DELETED, Item
 from penchant.records.names import column_name
 from penchant.serving.refusals import Refusal
-from penchant.serving.request import ScoringRequest
 
 router = new_router("v1")
 
@@ -30,41 +27,13 @@ class ItemReply(schemas.Reply):
     available: bool
 
 
-class SimilarRequest(schemas.Body):
-    model_config = ConfigDict(json_schema_extra={"examples": [{"item_ids": ["classic-tent"], "k": 10}]})
-
-    item_ids: Ids
-    """One item, or a basket."""
-    k: int = Field(10, ge=1)
-    filter: Conditions | None = None
-    exclude: Ids | None = None
-    model: str | None = None
+class ItemsReply(schemas.Accepted):
+    still_deleted: list[str] = Field(default=[])
+    """Items whose changes were dropped. Only `"available": true` brings back a deleted item."""
 
 
-class SimilarReply(schemas.Reply):
-    request_id: str
-    model: str
-    version: int
-    items: list[str]
-    """Best first. Empty if the model knows none of `item_ids`."""
-    scores: list[float]
-    """Above 0 where users took the items together, and from -1 to 0 where their vectors are near."""
-    unknown_items: list[str]
-
-
-@router.post("/v1/similar", dependencies=[SCORING_KEY], response_model=SimilarReply)
-async def similar(body: SimilarRequest, exchange: CurrentExchange) -> Response:
-    """The `k` items that go best with one item, or with a basket."""
-    if not body.item_ids:
-        raise Refusal("invalid", "item_ids: name at least one item")
-    fields = dict(body)
-    request = ScoringRequest.of({"similar_to": fields.pop("item_ids"), "past": ((), None), **fields})
-    reply = (await exchange.service.scorer.answer(request, exchange)).reply(exchange.request_id)
-    return OrjsonResponse({name: reply[name] for name in SimilarReply.model_fields})
-
-
-@router.post("/v1/items", dependencies=[FULL_KEY])
-async def put_items(body: schemas.ItemsRequest, service: CurrentService) -> schemas.Accepted:
+@router.post("/v1/items", dependencies=[FULL_KEY], response_model_exclude_defaults=True)
+async def put_items(body: schemas.ItemsRequest, service: CurrentService) -> ItemsReply:
     """Add items, or change their attributes or availability. Every worker follows within seconds."""
     features = [
         feature
@@ -72,9 +41,8 @@ async def put_items(body: schemas.ItemsRequest, service: CurrentService) -> sche
         for feature in loaded.model.manifest.item_features
     ]
     items = [_checked(change, position, features) for position, change in enumerate(body.items)]
-    if items:
-        await service.store.put_items(items)
-    return schemas.Accepted(accepted=len(items))
+    dropped = await service.store.put_items(items) if items else []
+    return ItemsReply(accepted=len(items) - len(dropped), still_deleted=list(dict.fromkeys(dropped)))
 
 
 @router.get(ITEM, dependencies=[FULL_KEY], response_model=ItemReply)

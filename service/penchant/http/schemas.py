@@ -1,6 +1,5 @@
 """The bodies of requests and replies."""
 
-from collections.abc import Sequence
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -15,8 +14,20 @@ from pydantic import (
 )
 
 from penchant.bundles.bundle import Labels
-from penchant.http.values import Attribute, Behavior, Conditions, Context, History, Id, Ids, Timestamp
+from penchant.http.values import (
+    Attribute,
+    Behavior,
+    Conditions,
+    Context,
+    FeatureValues,
+    History,
+    Id,
+    Ids,
+    Timestamp,
+)
+from penchant.records.faults import describe_faults
 from penchant.records.history import MOST_ATTRIBUTES
+from penchant.scoring.rules import MOST_OF_A_KIND, STRICT, Outcome, Rules, at_most
 from penchant.serving.refusals import Refusal, check_count
 from penchant.serving.request import ScoringRequest
 from penchant.serving.settings import Settings
@@ -26,10 +37,11 @@ MOST_FAULTS_READ = 1000
 Label = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00]*$")]
 
 
+Chances = Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(fail_fast=True)]
+
+
 class Body(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", strict=True, cache_strings="keys", use_attribute_docstrings=True
-    )
+    model_config = STRICT
 
 
 class InTest(Body):
@@ -68,6 +80,8 @@ class ScoringBody(Body):
     timestamp: Timestamp = None
     """The moment for which ages and counters are worked out. The default is now."""
     context: Context | None = None
+    features: FeatureValues | None = None
+    """By name, a value for each candidate, such as a search score or a bid. One that is left out is blank."""
     explain: bool = False
     """Add the history used, the attention over it, and the live signals."""
 
@@ -88,19 +102,46 @@ class ScoreRequest(ScoringBody):
     candidates: Ids
 
 
-class RankRequest(InTest, ScoringBody):
-    model_config = ConfigDict(json_schema_extra={"examples": [{"user_id": "shopper-01", "k": 10}]})
+class PageBody(InTest, Rules, ScoringBody):
+    """What a ranking and a list of similar items have in common."""
 
     k: int = Field(10, ge=1)
-    candidates: Ids | None = None
-    """Without them, the whole catalogue."""
     exclude: Ids | None = None
     exclude_seen: bool | None = None
-    """Leave out the items of all the user's events. The default is true without candidates."""
+    """Leave out the items of all the user's events. The default is true for a ranking of the catalogue."""
     filter: Conditions | None = None
-    """By attribute: a value, a list of which any may match, or a range. Every attribute must match."""
+    """By attribute: a value, a list of which any may match, a range, or {"not": ...}. All must match."""
     record: bool = False
     """Store the reply as an impression. It needs a full key."""
+    first_position: int = Field(0, ge=0, le=10**9)
+    """With `record`, the position of the first item, as on a later page."""
+
+
+class RankRequest(PageBody):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"user_id": "shopper-01", "k": 10}]})
+
+    candidates: Ids | None = None
+    """Without them, the whole catalogue."""
+
+
+class SimilarRequest(PageBody):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"item_ids": ["classic-tent"], "k": 10}]})
+
+    similar_to: Ids = Field(alias="item_ids")
+    """One item, or a basket."""
+    user_id: Id | None = None
+    """With it, the list leans to this user's taste, and the scores are theirs."""
+
+    def for_serving(self) -> ScoringRequest:
+        if not self.similar_to:
+            raise Refusal("invalid", "item_ids: name at least one item")
+        request = super().for_serving()
+        if self.user_id is None:
+            for name in ("record", "explain", "exclude_seen", "history", "test"):
+                if getattr(self, name):
+                    raise Refusal("invalid", f"{name}: this is about a user, so send `user_id` too")
+            request.past = (), None
+        return request
 
 
 class PostedEvent(Body):
@@ -137,8 +178,11 @@ class PostedImpression(InTest):
     request_id: Label | None = None
     model: Label | None = None
     version: int | None = Field(None, ge=0, lt=2**53)
-    scores: list[Annotated[float, Field(ge=0, le=1)]] | None = Field(None, fail_fast=True)
+    scores: Chances | None = None
     """One for each item."""
+    goals: Annotated[dict[Outcome, Chances], at_most(MOST_OF_A_KIND)] | None = None
+    features: FeatureValues | None = None
+    """By name, a value for each item. Any name is kept, for the next model to learn from."""
 
 
 def _counted_items(pages: Any, info: ValidationInfo) -> Any:
@@ -195,6 +239,8 @@ class ScoreReply(Reply):
     model: str
     version: int
     scores: list[float]
+    goals: dict[str, list[float]] = {}
+    """If the model has goals: for each, the chance that showing each item leads to it."""
     history_length: int
     """The number of events used."""
     unknown_items: list[str]
@@ -214,10 +260,19 @@ class ScoreReply(Reply):
 class RankReply(ScoreReply):
     items: list[str]
     """Best first."""
+    values: list[float] = []
+    """With a rule: each item's value, after weights and boosts. `scores` stay as they were."""
+    explored: list[str] = []
+    """With `explore`: the items that were drawn."""
     shortlist: int | None = None
     """Present when only this many of a large catalogue's items were scored in full."""
     unknown_context: list[str] = []
     """With `record`: the context's names that were stored, but that no model reads."""
+
+
+class SimilarReply(RankReply):
+    """Without a user, a score is above 0 where users took the items together, and from -1 to 0 where
+    their vectors are near. The list is empty if the model knows none of `item_ids`."""
 
 
 class Accepted(Reply):
@@ -262,6 +317,9 @@ class ModelInfo(Reply):
     history_length: int
     behaviors: list[str] | None
     context: list[str]
+    features: list[str]
+    outcomes: list[str]
+    """What `scores` are the chances of, and then the goals. These can be weighed."""
     items: int
     metrics: dict[str, float | None]
 
@@ -297,16 +355,3 @@ def _refusal_for(error: ValidationError) -> Refusal:
     if faults[0]["type"] == "json_invalid":
         return Refusal("malformed", f"the body cannot be read as JSON in UTF-8. {faults[0]['msg']}")
     return Refusal("invalid", describe_faults(faults))
-
-
-def describe_faults(faults: Sequence[Any]) -> str:
-    return "; ".join(map(_describe, faults[:5]))
-
-
-def _describe(fault: Any) -> str:
-    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:64]}" for part in fault["loc"])
-    message = {
-        "extra_forbidden": "there is no such field. Check its spelling",
-        "missing": "this field is required",
-    }.get(fault["type"], fault["msg"].removeprefix("Value error, "))
-    return f"{path.removeprefix('.') or 'the body'}: {message}"

@@ -1,16 +1,10 @@
 """The /v1 routes."""
 
-import hashlib
-import time
-from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-import numpy as np
 from fastapi import Response
 
-from penchant.bundles.features import spelling
-from penchant.errors import StoreUnavailable, UserError
 from penchant.http import schemas
 from penchant.http.auth import Access
 from penchant.http.responses import OrjsonResponse
@@ -24,15 +18,15 @@ from penchant.http.routes import (
 )
 from penchant.http.tracing import report_stages
 from penchant.records.feedback import CLICK
-from penchant.records.history import Attributes, Event, Impression
+from penchant.records.history import Event, Impression
+from penchant.records.item_values import read_features
 from penchant.records.timestamps import EPOCH, MILLISECONDS
 from penchant.scoring.model import Model
 from penchant.serving import metrics
+from penchant.serving.pages import answer_page, spelled_context, spelled_features, stored_time
 from penchant.serving.refusals import Refusal
 from penchant.serving.scoring import Result
 from penchant.serving.service import Service
-from penchant.serving.traffic_split import Assignment
-from penchant.stores import check_timestamp
 from penchant.stores.reading import events_of
 
 hot = new_router("v1")
@@ -50,13 +44,13 @@ async def score(body: schemas.ScoreRequest, exchange: CurrentExchange) -> Respon
 @hot.post("/v1/rank", dependencies=[SCORING_KEY], response_model=schemas.RankReply)
 async def rank(body: schemas.RankRequest, exchange: CurrentExchange) -> Response:
     """The best `k` of the candidates, or of the whole catalogue."""
-    if body.record:
-        exchange.require(Access.FULL)
-    timestamp = _stored_time(body.timestamp, "timestamp") if body.record else 0
-    result = await exchange.service.scorer.answer(body.for_serving(), exchange)
-    if body.record:
-        result = await _record(body, timestamp, result, exchange)
-    return _reply(result, exchange)
+    return await _page(body, exchange)
+
+
+@hot.post("/v1/similar", dependencies=[SCORING_KEY], response_model=schemas.SimilarReply)
+async def similar(body: schemas.SimilarRequest, exchange: CurrentExchange) -> Response:
+    """The `k` items that go best with one item, or with a basket."""
+    return await _page(body, exchange)
 
 
 @hot.post("/v1/events", dependencies=[FULL_KEY], response_model=schemas.Accepted)
@@ -71,7 +65,7 @@ async def add_events(body: schemas.EventsRequest, exchange: CurrentExchange, wai
         if event.timestamp is None:
             untimed.append(Event(event.user_id, 0, *what))
         else:
-            _stored_time(event.timestamp, f"events[{position}].timestamp")
+            stored_time(event.timestamp, f"events[{position}].timestamp")
             timed.append(Event(event.user_id, event.timestamp, *what))
     await exchange.service.recorder.add_events(timed, untimed)
     metrics.EVENTS.inc(len(body.events))
@@ -126,6 +120,14 @@ async def models(service: CurrentService) -> dict[str, Any]:
     return {"models": [_info(serving[name].model, service) for name in sorted(serving)]}
 
 
+async def _page(body: schemas.PageBody, exchange: CurrentExchange) -> Response:
+    if body.record:
+        exchange.require(Access.FULL)
+    return _reply(
+        await answer_page(exchange.service, body.for_serving(), exchange, exchange.request_id), exchange
+    )
+
+
 def _reply(result: Result, exchange: CurrentExchange) -> Response:
     return OrjsonResponse(
         result.reply(exchange.request_id), 200, report_stages(result, exchange.scope["app"])
@@ -133,68 +135,24 @@ def _reply(result: Result, exchange: CurrentExchange) -> Response:
 
 
 def _posted(page: schemas.PostedImpression, field: str, service: Service) -> Impression:
-    for name, values in (("positions", page.positions), ("scores", page.scores)):
+    goals = {f"goals.{goal[:64]}": chances for goal, chances in (page.goals or {}).items()}
+    for name, values in (("positions", page.positions), ("scores", page.scores), *goals.items()):
         if values is not None and len(values) != len(page.items):
             raise Refusal("invalid", f"{field}.{name}: there must be one for each item")
     split, loaded = service.scorer.split, service.registry.serving.get(page.model or "")
     given = page.model if page.model and page.model == split.model_for(page.user_id) else None
-    predicts = _predicts(loaded.model) if loaded else CLICK  # a caller's own scores are click rates
+    predicts = loaded.model.manifest.predicts if loaded else CLICK  # a caller's own scores are click rates
     return Impression(
-        *(page.user_id, _stored_time(page.timestamp, f"{field}.timestamp"), page.items, page.positions),
-        *(page.scores, _spelled(page.context), page.request_id, page.model, page.version),
+        page.user_id,
+        stored_time(page.timestamp, f"{field}.timestamp"),
+        page.items,
+        context=spelled_context(page.context),
+        **{name: getattr(page, name) for name in ("positions", "scores", "request_id", "model", "version")},
         predicts=predicts if page.scores else None,
+        goals=page.goals or None,
+        features=spelled_features(read_features(page.features or {}, len(page.items), f"{field}.features")),
         **split.assignment(given, page.test, page.arm)._asdict(),
     )
-
-
-def _predicts(model: Model) -> str | None:
-    return (model.manifest.target or CLICK) if model.manifest.labels == "impressions" else None
-
-
-async def _record(
-    body: schemas.RankRequest, timestamp: int, result: Result, exchange: CurrentExchange
-) -> Result:
-    service, model = exchange.service, result.model
-    scores = list(map(float, map(str, result.answer.scores)))  # with the digits that the reply has
-    shown = result.answer.items, None, scores, _spelled(body.context)
-    page = Impression(body.user_id, timestamp, *shown, exchange.request_id, model.name, model.version)
-    page = page._replace(predicts=_predicts(model), **result.assignment._asdict())
-    if result.unknown_context:
-        metrics.UNKNOWN_CONTEXT.inc()
-    if body.timestamp is not None:
-        asked = repr(body.for_serving()).encode()
-        page = page._replace(request_hash=hashlib.blake2b(asked, digest_size=6).hexdigest())
-    try:
-        first = await service.recorder.add_ranking(page)
-    except StoreUnavailable:
-        if service.settings.when_store_down == "fail":
-            raise
-        return result._replace(degraded=True)
-    if first is page:
-        return result
-    # The first attempt has moved the signals, so a new ranking would record items that nobody saw.
-    answer = replace(result.answer, items=first.items, scores=np.array(first.scores, np.float32))
-    if list(first.items) != list(result.answer.items):
-        answer.attention = answer.signals = None
-    assignment = Assignment(first.test, first.arm, first.traffic_share)
-    return result._replace(answer=answer, assignment=assignment, recorded_as=first.request_id)
-
-
-def _spelled(context: Attributes | None) -> dict[str, str] | None:
-    """As text, which is how a dump holds it and a model reads it."""
-    return {
-        name: text for name, value in (context or {}).items() if name and (text := spelling(value))
-    } or None
-
-
-def _stored_time(timestamp: int | None, field: str) -> int:
-    if timestamp is None:
-        return time.time_ns() // 1_000_000
-    try:
-        check_timestamp(timestamp)
-    except UserError as error:
-        raise Refusal("invalid", f"{field}: {error}") from None
-    return timestamp
 
 
 def _shown(event: Event) -> schemas.HistoryEvent:
@@ -222,6 +180,8 @@ def _info(model: Model, service: Service) -> dict[str, Any]:
         "history_length": model.rule.length,
         "behaviors": model.rule.behaviors,
         "context": sorted(model.context_names),
+        "features": sorted(model.feature_names),
+        "outcomes": model.outcomes,
         "items": len(model.catalogue),
         "metrics": manifest.metrics,
     }

@@ -32,7 +32,8 @@ def _history(values: Any, info: ValidationInfo) -> tuple[list[str], Activity | N
 
 
 def check_length(field: str, count: int, settings: Settings) -> None:
-    if field in ("candidates", "item_ids"):
+    if field in ("candidates", "item_ids", "similar_to"):
+        field = field.replace("similar_to", "item_ids")
         check_count(field, count, settings.max_candidates, "--max-candidates")
     else:
         check_count(field, count, settings.look_back, "--look-back")
@@ -111,5 +112,6 @@ _RANGE = {
 Conditions = dict[
     str, Annotated[Any, WithJsonSchema({"anyOf": [_VALUE, {"type": "array", "items": _VALUE}, _RANGE]})]
 ]
+FeatureValues = dict[str, Annotated[Any, WithJsonSchema({"type": "array", "items": {"type": _SCALAR}})]]
 Named = Annotated[dict[str, Attribute], BeforeValidator(_few_names)]
 Context = Annotated[Named, AfterValidator(by_column_name)]

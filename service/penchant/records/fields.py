@@ -17,11 +17,17 @@ class ScoreFields(TypedDict, total=False):
     explain: bool
 
 
-class ListFields(TypedDict, total=False):
+class PageFields(ScoreFields, total=False):
     exclude: Iterable[Id] | None
-    filter: Mapping[str, Any] | None
-
-
-class RankFields(ScoreFields, ListFields, total=False):
-    candidates: Iterable[Id] | None
     exclude_seen: bool | None
+    filter: Mapping[str, Any] | None
+    weights: Mapping[str, float | str] | None
+    boost: list[dict[str, Any]] | None
+    pin: Mapping[Any, int] | None
+    cap: Mapping[str, int] | None
+    diversity: float | None
+    explore: int | None
+
+
+class RankFields(PageFields, total=False):
+    candidates: Iterable[Id] | None

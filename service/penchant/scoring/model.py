@@ -3,10 +3,11 @@
 import math
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
 from time import perf_counter
-from typing import Any, NamedTuple, Unpack
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 import numpy as np
 
@@ -20,18 +21,26 @@ from penchant.engines import start_engine
 from penchant.engines.base import Engine, Scored
 from penchant.errors import BundleError, UserError
 from penchant.records.entries import read_entries
-from penchant.records.fields import Id, ListFields, RankFields, ScoreFields
+from penchant.records.fields import Id, PageFields, RankFields, ScoreFields
 from penchant.records.history import Item
 from penchant.records.ids import as_id, as_ids
+from penchant.records.item_values import features_of
 from penchant.records.names import column_name
 from penchant.records.timestamps import moment
+from penchant.scoring.candidates import Candidates
 from penchant.scoring.query import Answer, Query
+from penchant.scoring.rules import Rules
 from penchant.scoring.shortlist import Shortlister, best
 from penchant.scoring.similarity import SimilarItems
 from penchant.scoring.tiles import Tiles
 from penchant.system.cpus import available_cpus
 
+if TYPE_CHECKING:
+    from penchant.signals.counters import ItemCounters
+
 PROBE_TOLERANCE = {"exact": 2e-5, "fast": 2e-3}
+SIMILAR_POOL = 100  # the fewest similar items that a user's scores, or the rules, choose among
+HALVING_PLACES = 5  # a similar item's value to a user halves with each so many places down the list
 
 
 class EncodedUser(NamedTuple):
@@ -39,6 +48,12 @@ class EncodedUser(NamedTuple):
     engine: Engine
     state: Any  # the engine's
     signal_profile: np.ndarray
+
+
+class Finished(NamedTuple):
+    logits: np.ndarray  # [C]
+    goals: dict[str, np.ndarray]  # [C] probabilities for each
+    signals: np.ndarray | None = None  # if they are to be explained
 
 
 class Model:
@@ -62,6 +77,9 @@ class Model:
         self.catalogue = Catalogue(bundle)
         self._similar = SimilarItems(bundle, self.catalogue)
         self.context_names = frozenset(feature.name for feature in self.manifest.context_features)
+        self.feature_names = frozenset(feature.name for feature in self.manifest.candidate_features)
+        #: What the scores and then the goals are the chances of. Empty if the model only ranks
+        self.outcomes = [self.manifest.predicts, *self.manifest.goals] if self.manifest.predicts else []
         self._users = Vocabulary(bundle.ids("users"))
         self._user_table = bundle.table("user")
         self._feature_tables = bundle.tensors("features")
@@ -70,6 +88,7 @@ class Model:
             from penchant.scoring.signal_network import SignalNetwork  # Numba is slow to import
 
             self.signals = SignalNetwork(bundle, self.catalogue)
+        self.counters: ItemCounters | None = None  # a server's, by which `explore` knows what has been shown
         self._tiles = Tiles(threads or available_cpus())
         self.engine = start_engine(bundle, engine, device, self._reproduce_probes, self._rehearse, precision)
         has_taste = len(_taste(self._encode(Query("", ())))) == self.catalogue.candidate.base.shape[1]
@@ -90,25 +109,37 @@ class Model:
 
     def score(self, user_id: Id, candidates: Iterable[Id], **more: Unpack[ScoreFields]) -> np.ndarray:
         """A probability for each candidate, in their order. Further fields are as over HTTP."""
-        return self._ask(user_id=as_id(user_id), candidates=as_ids(candidates), **more).scores
+        return self._ask({"user_id": as_id(user_id), "candidates": as_ids(candidates), **more}).scores
 
     def rank(self, user_id: Id, k: int = 10, **more: Unpack[RankFields]) -> tuple[Sequence[str], np.ndarray]:
         """The best `k` items and their scores. Without `candidates`: of the catalogue, less the history."""
-        answer = self._ask(user_id=as_id(user_id), k=k, **more)
+        answer = self.ask(user_id, k, **more)
         return answer.items, answer.scores
 
     def similar(
-        self, item_ids: Iterable[Id], k: int = 10, **more: Unpack[ListFields]
+        self, item_ids: Iterable[Id], k: int = 10, *, user_id: Id = "", **more: Unpack[PageFields]
     ) -> tuple[Sequence[str], np.ndarray]:
-        """The `k` items that go best with one item or a basket, and scores that only order them."""
-        answer = self._ask(similar_to=as_ids(item_ids), k=k, **more)
+        """The `k` items that go best with one item or a basket. Without a user, scores only order them."""
+        answer = self.ask(user_id, k, similar_to=item_ids, **more)
         return answer.items, answer.scores
 
-    def _ask(self, history: Iterable[Any] | None = None, **fields: Any) -> Answer:
+    def ask(
+        self,
+        user_id: Id,
+        k: int | None = None,
+        *,
+        similar_to: Iterable[Id] | None = None,
+        **more: Unpack[RankFields],
+    ) -> Answer:
+        """The whole answer of `rank`, of `similar`, or without `k` of `score`: with goals and values."""
+        lists = {"similar_to": similar_to, "candidates": more.get("candidates")}
+        spelled = {name: as_ids(ids) for name, ids in lists.items() if ids is not None}
+        return self._ask({"user_id": as_id(user_id), "k": k, **more, **spelled})
+
+    def _ask(self, fields: dict[str, Any]) -> Answer:
+        history = fields.pop("history", None)
         query = Query.of(fields)
         query.exclude, query.timestamp = as_ids(query.exclude), moment(query.timestamp)
-        if query.k is not None and query.candidates is not None:
-            query.candidates = as_ids(query.candidates)
         query.take_past(read_entries(() if history is None else history, as_ids), self.rule)
         return self.answer(query)
 
@@ -132,17 +163,40 @@ class Model:
     def answer(self, query: Query) -> Answer:
         if query.k is not None and query.k < 1:
             raise UserError(f"k must be at least 1, not {query.k}")
+        if query.rules or query.features:
+            self._check_names(query)
         started = perf_counter()
         user = self._encode(query)
         encoded = perf_counter()
         if query.similar_to is not None:
-            answer = self._similar.answer(query)
+            answer = self._rank_similar(query, user)
         elif query.candidates is None:
             answer = self._rank_catalogue(query, user)
+        elif query.k is None:
+            answer = self._score_candidates(query, user, Candidates.of(self.catalogue, query.candidates))
         else:
-            answer = self._score_candidates(query, user, query.candidates)
+            answer = self._rank(query, user, Candidates.eligible(self.catalogue, query.candidates, query))
         answer.encode_seconds, answer.score_seconds = encoded - started, perf_counter() - encoded
         return answer
+
+    def _check_names(self, query: Query) -> None:
+        if unknown := query.features.keys() - self.feature_names - query.weight_names:
+            raise UserError(
+                f"features: no weight names {min(unknown)[:64]!r}, and the model {self.name} has no such "
+                f"feature. It was trained with: {', '.join(sorted(self.feature_names)) or 'none'}"
+            )
+        for outcome in (query.rules and query.rules.weights) or ():
+            if not query.is_scored:
+                raise UserError("weights: these need a user's chances, so send `user_id` too")
+            if not self.outcomes:
+                raise UserError(
+                    f"weights: {self.name} only ranks. Train on impressions to get chances to weigh"
+                )
+            if outcome not in self.outcomes:
+                raise UserError(
+                    f"weights.{outcome[:64]}: {self.name} predicts only {', '.join(self.outcomes)}. "
+                    "`penchant train --goal` adds an outcome"
+                )
 
     def _encode(self, query: Query) -> EncodedUser:
         history, codes = steps_of(query.history, query.activity, self.manifest)
@@ -177,27 +231,12 @@ class Model:
         profile[len(profile) - len(user[own:]) :] += user[own:]
         return profile
 
-    def _score_candidates(self, query: Query, user: EncodedUser, items: Sequence[str]) -> Answer:
-        catalogue = self.catalogue
-        if query.k is not None:
-            excluded = set(query.exclude)
-            items = [item for item in dict.fromkeys(items) if item not in excluded]
-        rows = catalogue.vocabulary.rows(items)
-        missing = catalogue.is_unknown(rows).nonzero()[0].tolist()
-        unknown = list(dict.fromkeys([items[at] for at in missing])) if missing else []
-        if query.k is None:
-            sequence, attention = self._score_rows(user, rows, query.explain)
-            logits, signals = self._finish(query, user, items, rows, sequence)
-            scores = _probabilities(logits)
-            return Answer(items, scores, user.history, unknown, attention, signals=signals)
-        kept = catalogue.eligible(rows, query.filter)
-        if deleted := set(catalogue.deleted_among(unknown)):
-            kept = kept[[items[at] not in deleted for at in kept.tolist()]]
-        if len(kept) < len(rows):
-            items, rows = [items[at] for at in kept.tolist()], rows[kept]
-        answer = self._rank_rows(query, user, rows, items)
-        answer.unknown_items = unknown
-        return answer
+    def _score_candidates(self, query: Query, user: EncodedUser, candidates: Candidates) -> Answer:
+        items, rows, unknown = candidates
+        sequence, attention = self._score_rows(user, rows, query.explain)
+        logits, goals, signals = self._finish(query, user, items, rows, sequence)
+        scores = _probabilities(logits)
+        return Answer(items, scores, user.history, unknown, attention, signals=signals, goals=goals)
 
     def _rank_catalogue(self, query: Query, user: EncodedUser) -> Answer:
         vocabulary, favoured = self.catalogue.vocabulary, np.zeros(0, np.intp)
@@ -206,26 +245,78 @@ class Model:
             favoured = np.r_[vocabulary.rows(query.history), trending]
         rows = self.catalogue.on_sale_with(query.filter)
         rows, shortened = self.shortlister.choose(query, rows, _taste(user), favoured)
-        answer = self._rank_rows(query, user, rows, None)
+        # Without signals or rules, only the chosen rows' ids need to be looked up.
+        candidates = Candidates(
+            self.catalogue.vocabulary.ids_at(rows) if self.signals or query.rules else (), rows, []
+        )
+        if query.pinned:
+            candidates = Candidates.eligible(self.catalogue, candidates.items, query)
+        answer = self._rank(query, user, candidates)
         answer.shortlist = len(rows) if shortened else None
         return answer
 
-    def _rank_rows(
-        self, query: Query, user: EncodedUser, rows: np.ndarray, items: Sequence[str] | None
+    def _rank_similar(self, query: Query, user: EncodedUser) -> Answer:
+        k = query.k or 1
+        if not (query.rules or query.is_scored):
+            return self._similar.answer(query, k)
+        near = self._similar.answer(query, max(SIMILAR_POOL, 4 * k))
+        candidates = Candidates.eligible(self.catalogue, near.items, query)
+        if query.is_scored:
+            closeness = np.exp2(np.arange(len(candidates.rows)) / -HALVING_PLACES)
+            answer = self._rank(query, user, candidates, closeness)
+        else:
+            score_of = dict(zip(near.items, near.scores.tolist(), strict=True))
+            scores = np.array([score_of.get(item, -1) for item in candidates.items])  # a pin may be far off
+            places, values, explored = self._arrange(query, candidates, {"": scores})
+            items = [candidates.items[at] for at in places.tolist()]
+            answer = Answer(items, scores[places].astype(np.float32), (), values=values, explored=explored)
+        answer.unknown_items = near.unknown_items
+        return answer
+
+    def _rank(
+        self, query: Query, user: EncodedUser, candidates: Candidates, closeness: np.ndarray | None = None
     ) -> Answer:
-        """items: the rows' ids, which may be left to be looked up if every row is the catalogue's."""
-        if items is None and self.signals:
-            items = self.catalogue.vocabulary.ids_at(rows)
-        logits, signals = self._finish(query, user, items or (), rows, self._score_rows(user, rows).logits)
-        order = best(logits, query.k or len(rows) + 1)
-        chosen = (
+        items, rows, unknown = candidates
+        if query.features:
+            query = replace(query, features=features_of(items, query.features, query.candidates or ()))
+        logits, goals, signals = self._finish(query, user, items, rows, self._score_rows(user, rows).logits)
+        answer = Answer((), logits, user.history, unknown)
+        if query.rules or closeness is not None:
+            # In double precision, so that no two logits come out as one chance.
+            chances = {self.manifest.predicts or "": _probabilities(logits.astype(float)), **goals}
+            order, answer.values, answer.explored = self._arrange(query, candidates, chances, closeness)
+        else:
+            order = best(logits, query.k or len(rows) + 1)
+        answer.items = (
             [items[at] for at in order.tolist()] if items else self.catalogue.vocabulary.ids_at(rows[order])
         )
-        answer = Answer(chosen, _probabilities(logits[order]), user.history)
+        answer.scores = _probabilities(logits[order])
+        answer.goals = {goal: chance[order] for goal, chance in goals.items()}
         if query.explain:
             answer.attention = self._score_rows(user, rows[order], explain=True).attention
             answer.signals = None if signals is None else signals[order]
         return answer
+
+    def _arrange(
+        self,
+        query: Query,
+        candidates: Candidates,
+        chances: dict[str, np.ndarray],
+        closeness: np.ndarray | None = None,
+    ) -> tuple[np.ndarray, np.ndarray, dict[str, float]]:
+        from penchant.scoring.arranging import arrange  # Numba is slow to import
+
+        return arrange(query, self.catalogue, candidates, chances, self.counters, closeness)
+
+    def values(self, query: Query, answer: Answer) -> np.ndarray:
+        """What the query's rules make of an earlier answer's scores and goals."""
+        from penchant.scoring.arranging import values_of
+
+        rows = self.catalogue.vocabulary.rows(answer.items)
+        features = features_of(answer.items, query.features, query.candidates or ())
+        lacking = dict.fromkeys(self.manifest.goals, 0 * answer.scores)  # if an earlier version gave it
+        chances = {self.manifest.predicts or "": answer.scores} | lacking | answer.goals
+        return values_of(query.rules or Rules(), self.catalogue, rows, chances, features)
 
     def _score_rows(self, user: EncodedUser, rows: np.ndarray, explain: bool = False) -> Scored:
         """The sequence model's part."""
@@ -246,15 +337,15 @@ class Model:
 
     def _finish(
         self, query: Query, user: EncodedUser, items: Sequence[str], rows: np.ndarray, sequence: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray | None]:
-        """The whole logits from the sequence model's, and the signals if they are to be explained."""
+    ) -> Finished:
+        """From the sequence model's logits. The query's features are those of these items."""
         blend, prior = self.manifest.blend, self.catalogue.prior.take(rows)
         if self.signals is None:
-            return blend(sequence, prior), None
+            return Finished(blend(sequence, prior), {})
         reading = self.signals.reader(query, items, rows)
         own = self.signals(reading, rows, user.signal_profile)
         logits = blend(sequence, prior, own, reading.is_repeat, reading.situations)
-        return logits, reading.signals if query.explain else None
+        return Finished(logits, {}, reading.signals if query.explain else None)
 
     def _rehearse(self, engine: Engine, steps: int, candidates: int) -> None:
         """Score a made-up request, for `engine` to be timed."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +11,7 @@ from penchant.catalogue.filters import Condition, conditions_of
 from penchant.errors import UserError
 from penchant.records.history import Activity, Attributes, HistoryRule
 from penchant.records.item_values import Features, read_features
+from penchant.scoring.rules import RULE_NAMES, Rules
 
 Past = tuple[Sequence[str], Activity | None]  # a user's events, oldest first, before a model has chosen
 
@@ -26,11 +28,12 @@ class Query:
     activity: Activity | None = None
     timestamp: int | None = None  # the moment for ages and counters, in milliseconds; by default, now
     filter: Sequence[Condition] = ()  # in a ranking, only the items that meet all of these
-    similar_to: Sequence[str] | None = None  # set to rank by what goes with these items, and not by the user
+    similar_to: Sequence[str] | None = None  # set to rank what goes with these items
     most_work: int | None = None  # multiply-adds, for ranking the catalogue
     exclude_seen: bool | None = None  # by default, only in a ranking of the catalogue
     signals: np.ndarray | None = None  # a probe's, in place of those that would be measured
     features: Features = field(default_factory=dict)  # of the candidates
+    rules: Rules | None = None  # for arranging a ranking
 
     @classmethod
     def of(cls, fields: Mapping[str, Any]) -> Self:
@@ -42,16 +45,32 @@ class Query:
             if "candidates" not in given:
                 raise UserError("features: these have a value for each candidate, so send `candidates` too")
             given["features"] = read_features(given["features"], len(given["candidates"]))
+        if rules := {name: given.pop(name) for name in RULE_NAMES.intersection(given)}:
+            given["rules"] = Rules.of(rules, given.get("k"))
         return cls(**given)
 
     @property
+    def pinned(self) -> Mapping[str, int]:
+        return (self.rules and self.rules.pin) or {}
+
+    @property
+    def weight_names(self) -> set[str]:
+        return set(self.rules.weight_names if self.rules else ())
+
+    @property
+    def is_scored(self) -> bool:
+        """False for similar items without a user, whose scores are no probabilities."""
+        return self.similar_to is None or bool(self.user_id)
+
+    @property
     def excludes_seen(self) -> bool:
-        return self.candidates is None if self.exclude_seen is None else self.exclude_seen
+        is_catalogue = self.candidates is None and self.similar_to is None
+        return is_catalogue if self.exclude_seen is None else self.exclude_seen
 
     def take_past(self, past: Past, rule: HistoryRule) -> None:
         self.history, self.activity = rule.select(*past)
         if self.excludes_seen:
-            self.exclude = [*self.exclude, *past[0]]
+            self.exclude = [*self.exclude, *filterfalse(self.pinned.__contains__, past[0])]
 
 
 @dataclass(slots=True)
@@ -66,3 +85,5 @@ class Answer:
     signals: np.ndarray | None = None  # [C, len(signals.units.NAMES)], if asked to explain
     shortlist: int | None = None  # how many of the catalogue's items were scored in full, if not all
     goals: dict[str, np.ndarray] = field(default_factory=dict)  # [C] each, the chances of leading to it
+    values: np.ndarray | None = None  # [C] by which the rules ordered the items, if there were any
+    explored: Mapping[str, float] = field(default_factory=dict)  # the items drawn, each with its chance

@@ -8,12 +8,14 @@ from penchant.bundles.bundle import Manifest
 from penchant.catalogue.items import Catalogue
 from penchant.errors import TooMuchWork
 from penchant.scoring.query import Query
+from penchant.scoring.rules import Rules
 from penchant.scoring.tiles import Tiles
 
 SHORTLIST = 1000
 SMALL = 5  # a catalogue of up to this many shortlists is scored in full
 SHORTEST = 100  # below this, a work limit refuses the request rather than shorten the list further
 PER_PLACE = 4  # the fewest items in a shortlist, for each that is asked for
+TO_EXPLORE = 200  # of the newest items, and as many of all
 
 
 class Shortlister:
@@ -30,14 +32,15 @@ class Shortlister:
         #: The product is all there is to the model, so a shortlist loses nothing.
         self.is_exact = not (cost.per_pair or manifest.signals or cost.per_candidate > self._width)
 
-    def plan(self, count: int, k: int, most_work: int | None = None) -> int:
+    def plan(self, count: int, k: int, most_work: int | None = None, has_rules: bool = False) -> int:
         """How many of `count` items to score in full. It is the same for every user."""
-        if not self._has_taste or not (self.size or self.is_exact):
+        is_exact = self.is_exact and not has_rules
+        if not self._has_taste or not (self.size or is_exact):
             return count
-        size = k if self.is_exact else max(self.size, PER_PLACE * k)
+        size = k if is_exact else max(self.size, PER_PLACE * k)
         planned = count if count <= SMALL * max(size, self.size) else size
         steps = self._manifest.history.length
-        if most_work is not None and not self.is_exact and self.work(steps, count, planned) > most_work:
+        if most_work is not None and not is_exact and self.work(steps, count, planned) > most_work:
             affordable = (most_work - self.work(steps, count, 0)) // self._manifest.cost.of_candidate(steps)
             planned = min(count, size, max(affordable, SHORTEST, PER_PLACE * k))
         return planned
@@ -53,7 +56,7 @@ class Shortlister:
 
         favoured: the rows of items that signals may lift, whatever their product.
         """
-        planned = self.plan(len(rows), query.k or len(rows) or 1, query.most_work)
+        planned = self.plan(len(rows), query.k or len(rows) or 1, query.most_work, query.rules is not None)
         most, steps = query.most_work, self._manifest.history.length
         if most is not None and self.work(steps, len(rows), planned) > most:
             raise TooMuchWork(
@@ -65,8 +68,37 @@ class Shortlister:
             return np.delete(rows, excluded), False
         products = self._products(rows, taste)
         products[excluded] = -np.inf
-        places = np.union1d(best(products, planned), places_among(rows, favoured))
-        return rows[places[products[places] != -np.inf]], not self.is_exact
+        lists = [best(products, planned), places_among(rows, self._catalogue.vocabulary.rows(favoured))]
+        if query.rules:
+            lists += self._for_rules(query, query.rules, rows, products, planned)
+        places = np.unique(np.concatenate(lists))
+        return rows[places[products[places] != -np.inf]], not self.is_exact or query.rules is not None
+
+    def _for_rules(
+        self, query: Query, rules: Rules, rows: np.ndarray, products: np.ndarray, size: int
+    ) -> list[np.ndarray]:
+        """Lists of the places of items that the rules may prefer to the likeliest: about `size` in all."""
+        from penchant.scoring.arranging import amounts_of, best_under_caps, draws  # Numba is slow to import
+
+        catalogue, k = self._catalogue, query.k or 1
+        # A product is roughly the logarithm of a chance, so whatever multiplies the chance adds to it.
+        lift = np.zeros_like(products)
+        for conditions, by in rules.boosts:
+            lift[catalogue.matching(rows, conditions)] += math.log(max(by, 1e-9))
+        merits = [products + lift] if rules.boosts else []
+        for outcome, weight in (rules.weights or {}).items():
+            if isinstance(weight, str):
+                worth = lift + np.log(amounts_of(outcome, weight, catalogue, rows, {}).clip(1e-30))
+                # But it is not the whole logit, and says less of a goal. So one list trusts it less.
+                merits += [worth + products / 4, worth + products]
+        lists = [best(merit, max(size // len(merits), k)) for merit in merits]
+        if rules.cap:
+            lists.append(best_under_caps(rules, catalogue, rows, merits[-1] if merits else products, k))
+        if rules.explore:
+            step = -(-len(rows) // TO_EXPLORE)
+            lists.append(np.arange(int(draws(query, 1)[0] * step), len(rows), step))
+            lists.append(np.arange(max(len(rows) - TO_EXPLORE, 0), len(rows)))
+        return lists
 
     def _products(self, rows: np.ndarray, taste: np.ndarray) -> np.ndarray:
         from penchant.catalogue.inner_products import add_products  # Numba is slow to import

@@ -24,9 +24,9 @@ class SimilarItems:
         if bundle.has("neighbour_rows.npy"):  # an imported model has seen no log
             self._neighbours = Neighbours(*(bundle.table(f"neighbour_{name}") for name in Neighbours._fields))
 
-    def answer(self, query: Query) -> Answer:
+    def answer(self, query: Query, k: int) -> Answer:
         """A neighbour scores its mean strength, above 0. Any other item scores (cosine - 1) / 2."""
-        catalogue, k = self._catalogue, query.k or 1
+        catalogue = self._catalogue
         basket = list(dict.fromkeys(query.similar_to or ()))
         given = catalogue.vocabulary.rows(basket)
         is_unknown = catalogue.is_unknown(given)

@@ -18,6 +18,7 @@ INLINE_WORK = 25_000_000  # about half a millisecond
 SHORT_WORK = 1_500_000_000
 WORK_PER_ID = 3_000  # what looking up an id costs, which a model's own count leaves out
 WORK_TO_INDEX = 50_000  # an item, by the first filter on an attribute
+WORK_TO_ARRANGE = 100  # a candidate, for each place on the page
 WORK_PER_CALL = 3_000_000
 FIRST_GUESS = 30e9  # multiply-adds a second, until a lane has timed some
 CUDA_CALLS = 16  # the engine merges those in flight into one launch
@@ -114,7 +115,10 @@ class Admission:
         count = None if query.candidates is None else len(query.candidates)
         work = work_of(model, steps, count, query.k)
         if query.filter:
-            work += WORK_TO_INDEX * model.catalogue.unindexed(query.filter)
+            work += WORK_TO_INDEX * model.catalogue.unindexed(each.name for each in query.filter)
+        if query.rules:
+            work += WORK_TO_INDEX * model.catalogue.unindexed(query.rules.attributes)
+            work += WORK_TO_ARRANGE * (query.k or 0) * (count or len(model.catalogue))
         lane = self._lane(model.engine_for(steps, count).device, work)
         return await lane.run(model, query, work, gone) if lane else model.answer(query)
 

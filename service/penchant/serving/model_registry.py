@@ -24,6 +24,7 @@ from penchant.errors import BucketRefusal, BucketUnavailable, BundleError, Devic
 from penchant.records.history import Item
 from penchant.scoring.model import Model
 from penchant.scoring.query import Query
+from penchant.scoring.rules import Rules
 from penchant.serving import metrics
 from penchant.serving.settings import Settings
 from penchant.stores import Cursor, Store
@@ -47,6 +48,7 @@ class ModelRegistry:
         self.pinned: set[str] = set()
         self.rejected: dict[str, dict[int, Fingerprint | None]] = {}  # of the versions wanted now
         self.context_names: set[str] = set()  # of every model ever served, so a rollback breaks no caller
+        self.feature_names: set[str] = set()  # likewise
         self.models_up = True
         self._polls = itertools.count(1)
         self._settings = settings
@@ -138,10 +140,12 @@ class ModelRegistry:
 
     def _install(self, name: str, loaded: Loaded) -> None:
         model = loaded.model
+        model.counters = self._follower.counters
         if model.signals:
             model.signals.reader.counters = self._follower.counters
         self.serving[name] = loaded
         self.context_names |= model.context_names
+        self.feature_names |= model.feature_names
         metrics.of_model(name)
         log.info(
             "serving %s version %d on the %s engine (%s)",
@@ -209,7 +213,9 @@ class ModelRegistry:
             )
             model.shortlister.size = settings.shortlist
             items = model.catalogue.vocabulary.ids
-            model.answer(Query("", items[:WARM_UP_CANDIDATES], items[: model.rule.length]))
+            model.answer(
+                Query("", items[:WARM_UP_CANDIDATES], items[: model.rule.length], k=1, rules=Rules())
+            )
             return Loaded(model, fingerprint)
         except (DeviceFull, BucketUnavailable, BucketRefusal):
             raise

@@ -18,6 +18,7 @@ class ScoringRequest(Query):
     arm: str | None = None
     past: Past | None = None  # None reads it from the store
     record: bool = False
+    first_position: int = 0  # of the page that is recorded
 
 
 class Caller:

@@ -6,8 +6,10 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from penchant.errors import DeviceFault, StoreUnavailable
-from penchant.records.history import Attributes, HistoryRule
+from penchant.records.history import HistoryRule
 from penchant.scoring.model import Model
 from penchant.scoring.query import Answer, Past, Query
 from penchant.serving import metrics
@@ -24,6 +26,7 @@ from penchant.stores.reading import ActivityReader
 
 MOST_ATTENTION_WEIGHTS = 1_000_000  # about 12 MB of JSON
 MOST_SIGNAL_SETS = 1000  # they are spelled out on the event loop
+NOBODY = "\0"  # no user's id
 
 
 class Result(NamedTuple):
@@ -48,6 +51,12 @@ class Result(NamedTuple):
         reply.update(
             scores=answer.scores, history_length=len(answer.history), unknown_items=answer.unknown_items
         )
+        if answer.goals:
+            reply["goals"] = answer.goals
+        if answer.values is not None:
+            reply["values"] = answer.values.astype(np.float32)
+        if self.query.rules and self.query.rules.explore:
+            reply["explored"] = list(answer.explored)
         if answer.shortlist is not None:
             reply["shortlist"] = answer.shortlist
         if self.assignment.test is not None:
@@ -116,13 +125,15 @@ class ScoringPipeline:
         computing = answer.encode_seconds + answer.score_seconds
         queued = admitted - caller.arrived + perf_counter() - read - computing
         seconds = queued, read - admitted, answer.encode_seconds, answer.score_seconds
-        assignment = self.split.assignment(None if request.model else name, request.test, request.arm)
+        assignment = self.split.assignment(
+            name if query.is_scored and not request.model else None, request.test, request.arm
+        )
         result = Result(model, query, answer, degraded, seconds, assignment, unknown_context)
-        if query.similar_to is not None:  # its scores are no probabilities, to count or to compare
+        if not query.is_scored:
             return result
         _count(result)
         if shadow.name != name and len(answer.scores) and not degraded:
-            caller.afterwards = lambda: self._offer_to_shadow(shadow, result, past, request.context)
+            caller.afterwards = lambda: self._offer_to_shadow(shadow, result, past, request)
         return result
 
     def _names(self) -> str:
@@ -139,11 +150,11 @@ class ScoringPipeline:
     def _query(self, request: ScoringRequest, model: Model) -> Query:
         settings = self._settings
         query = replace(request, most_work=settings.max_rank_work)
-        if self._recorder.deletions.time_of(request.user_id) is not None:
-            query.user_id = ""  # nobody's, so that the vector that was trained for them goes unused
+        if request.user_id and self._recorder.deletions.time_of(request.user_id) is not None:
+            query.user_id = NOBODY  # so that the vector that was trained for them goes unused
         replies = len(request.candidates or ())
-        if request.context:
-            query.context = _own_context(model, request.context)
+        if request.context or request.features:
+            self._keep_own(query, request, model)
         if request.k is not None:
             replies = min(request.k, len(model.catalogue) if request.candidates is None else replies)
             check_count("k", replies, settings.max_candidates, "--max-candidates")
@@ -171,8 +182,16 @@ class ScoringPipeline:
                 raise
             return ((), None), True
 
-    def _offer_to_shadow(self, shadow: Model, live: Result, past: Past, context: Attributes | None) -> None:
-        query = replace(live.query, context=_own_context(shadow, context or {}))
+    def _keep_own(self, query: Query, request: ScoringRequest, model: Model) -> None:
+        """Leave out the names that only other models take. A feature that none takes stays, to be refused."""
+        context, others = request.context or {}, self._registry.feature_names - model.feature_names
+        query.context = {name: context[name] for name in model.context_names if name in context}
+        others -= request.weight_names
+        query.features = {name: values for name, values in request.features.items() if name not in others}
+
+    def _offer_to_shadow(self, shadow: Model, live: Result, past: Past, request: ScoringRequest) -> None:
+        query = replace(live.query)
+        self._keep_own(query, request, shadow)
         query.history, query.activity = shadow.rule.select(*past)
         self._shadow.offer(shadow, live.model.name, query, live.answer)
 
@@ -182,11 +201,6 @@ def _most_explained(model: Model) -> int:
         MOST_ATTENTION_WEIGHTS // model.rule.length,
         MOST_SIGNAL_SETS if model.signals else MOST_ATTENTION_WEIGHTS,
     )
-
-
-def _own_context(model: Model, context: Attributes) -> Attributes:
-    """Without the names that only other models take."""
-    return {name: context[name] for name in model.context_names if name in context}
 
 
 def _count(result: Result) -> None:

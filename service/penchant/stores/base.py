@@ -192,10 +192,11 @@ class Store(ABC):
             await self.set_note(FEEDBACK, orjson.dumps(asdict(rule)).decode())
 
     @abstractmethod
-    async def put_items(self, items: Sequence[Item]) -> None:
+    async def put_items(self, items: Sequence[Item]) -> list[str]:
         """Merge changes into what is stored. A cleared attribute is kept, as None.
 
-        An `Item.deletion` replaces all that is stored. The next change starts afresh, with `DELETED` false.
+        An `Item.deletion` replaces all that is stored. A change that makes the item available starts afresh,
+        with `DELETED` false. Any other is dropped, and the ids of those are returned.
         If a merge would take an item past `MOST_ATTRIBUTES`, nothing is stored.
         """
 

@@ -14,15 +14,16 @@ from penchant.stores.redis.client import EVEN_IF_FULL, RedisClient
 
 ITEMS_PER_SCRIPT = 200  # Redis serves nobody else while a script runs
 
-# ARGV is "check" or "write", then each item's id and change. Returns the id of an item that would have
-# too many attributes. Values stay JSON text inside the record: Lua would round numbers and turn [] into {}.
+# ARGV is "check" or "write", then each item's id and change. Returns the id of an item that would have too
+# many attributes, or else a list of those that stay deleted.
+# Values stay JSON text inside the record: Lua would round numbers and turn [] into {}.
 MERGE = f"""
 local function count(attributes)
     local names = 0
     for _ in pairs(attributes) do names = names + 1 end
     return names
 end
-local items, changed_ids = {{}}, {{}}
+local items, changed_ids, still_deleted = {{}}, {{}}, {{}}
 for i = 2, #ARGV, 2 do
     local id, change = ARGV[i], cjson.decode(ARGV[i + 1])
     local item, changed = items[id], false
@@ -31,7 +32,11 @@ for i = 2, #ARGV, 2 do
         item = stored and cjson.decode(stored) or {{attributes = {{}}, available = cjson.null}}
         items[id], changed = item, not stored
     end
-    if (change.attributes.{DELETED} == 'true') ~= (item.attributes.{DELETED} == 'true') then
+    local deletes, is_deleted = change.attributes.{DELETED} == 'true', item.attributes.{DELETED} == 'true'
+    if is_deleted and not deletes and change.available ~= true then
+        table.insert(still_deleted, id)
+        change = item
+    elseif deletes ~= is_deleted then
         item.attributes, item.available, changed = {{{DELETED} = 'false'}}, true, true
     end
     local most = math.max({MOST_ATTRIBUTES}, count(item.attributes), count(change.attributes))
@@ -45,7 +50,7 @@ for i = 2, #ARGV, 2 do
     end
     if changed then table.insert(changed_ids, id) end
 end
-if ARGV[1] == 'check' then return end
+if ARGV[1] == 'check' then return {{}} end
 local now = redis.call('TIME')
 local newest = redis.call('ZRANGE', KEYS[2], -1, -1, 'WITHSCORES')[2] or 0
 local revision = math.max(tonumber(newest), now[1] * 1000000 + now[2])
@@ -53,23 +58,7 @@ for offset, id in ipairs(changed_ids) do
     redis.call('HSET', KEYS[1], id, cjson.encode(items[id]))
     redis.call('ZADD', KEYS[2], string.format('%.0f', revision + offset), id)
 end
-"""
-
-# ARGV is a cursor. Returns the page's last revision, then each item's id and record.
-# Without its first line, Redis would hold the script back while writes are paused, as in a failover.
-CHANGES = f"""#!lua flags=no-writes
-local revision, size, page = ARGV[1], 0, {{0}}
-if tonumber(redis.call('ZSCORE', KEYS[2], ARGV[2]) or 0) < tonumber(revision) then revision = '0' end
-local ids = redis.call('ZRANGEBYSCORE', KEYS[2], '(' .. revision, '+inf', 'LIMIT', 0, {ITEMS_PER_PAGE})
-for _, id in ipairs(ids) do
-    local record = redis.call('HGET', KEYS[1], id)
-    if record then
-        page[#page + 1], page[#page + 2], size = id, record, size + #record
-    end
-    if size >= {BYTES_PER_PAGE} then break end
-end
-page[1] = #page > 1 and redis.call('ZSCORE', KEYS[2], page[#page - 1]) or revision
-return page
+return still_deleted
 """
 
 
@@ -77,10 +66,10 @@ class RedisCatalogue:
     def __init__(self, client: RedisClient, prefix: str) -> None:
         self._client = client
         self._items = prefix + "{catalogue}:items"
-        self._keys = self._items, prefix + "{catalogue}:revisions"
+        self._revisions = prefix + "{catalogue}:revisions"
 
-    async def put(self, items: Sequence[Item]) -> None:
-        scripts = list(_script_arguments(items))
+    async def put(self, items: Sequence[Item]) -> list[str]:
+        scripts, still_deleted = list(_script_arguments(items)), []
         # One script stores all of its items or none. Several must all be checked before any writes.
         only_withdraws = all(
             item.is_deletion or (item.available is False and not item.attributes) for item in items
@@ -88,20 +77,43 @@ class RedisCatalogue:
         script = EVEN_IF_FULL + MERGE if only_withdraws else MERGE
         for mode in ("check", "write") if len(scripts) > 1 else ("write",):
             for arguments in scripts:
-                if item_id := await self._client.call("EVAL", script, 2, *self._keys, mode, *arguments):
-                    raise too_many_attributes(item_id)
+                reply = await self._client.call(
+                    "EVAL", script, 2, self._items, self._revisions, mode, *arguments
+                )
+                if isinstance(reply, str):
+                    raise too_many_attributes(reply)
+                still_deleted += reply
+        return still_deleted
 
     async def get(self, item_id: str) -> Item | None:
         record = await self._client.call("HGET", self._items, item_id)
         return Item(item_id, *_fields(record)) if record else None
 
     async def changes(self, cursor: Cursor) -> tuple[list[Item], Cursor]:
-        revision, *page = await self._client.call("EVAL", CHANGES, 2, *self._keys, *cursor)
-        revision, ids, records = int(float(revision)), page[::2], page[1::2]
-        if not ids:
-            return [], cursor if revision else Cursor()
-        items = [Item(item_id, *_fields(record)) for item_id, record in zip(ids, records, strict=True)]
-        return items, Cursor(revision, ids[-1])
+        """Plain reads, because Redis holds back a script while writes are paused, as in a failover.
+
+        An item that changes between two of the reads gets a later revision, and so is read again.
+        """
+        after = ("ZRANGEBYSCORE", self._revisions, f"({cursor.revision}", "+inf", "WITHSCORES")
+        revision, changed = await self._client.pipeline(
+            [("ZSCORE", self._revisions, cursor.item_id), (*after, "LIMIT", 0, ITEMS_PER_PAGE)]
+        )
+        if (revision or 0) < cursor.revision:
+            return await self.changes(Cursor())
+        if not changed:
+            return [], cursor
+        ids = await self._first_page(changed[::2])
+        records = zip(ids, await self._client.call("HMGET", self._items, *ids), strict=True)
+        items = [Item(item_id, *_fields(record)) for item_id, record in records if record]
+        return items, Cursor(int(float(changed[2 * len(ids) - 1])), ids[-1])
+
+    async def _first_page(self, ids: list[str]) -> list[str]:
+        total = 0
+        for count, size in enumerate(await self._client.pipeline([("HSTRLEN", self._items, i) for i in ids])):
+            if total >= BYTES_PER_PAGE:
+                return ids[:count]
+            total += size
+        return ids
 
 
 def _script_arguments(items: Sequence[Item]) -> Iterator[list[str | bytes]]:

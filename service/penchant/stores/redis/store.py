@@ -202,8 +202,8 @@ class RedisStore(Store):
         change = ("SET", key, value, "GET", *lapse, *([] if replace else ["NX"]))
         return await self._client.call(*even_if_full(change))
 
-    async def put_items(self, items: Sequence[Item]) -> None:
-        await self._catalogue.put(items)
+    async def put_items(self, items: Sequence[Item]) -> list[str]:
+        return await self._catalogue.put(items)
 
     async def item(self, item_id: str) -> Item | None:
         return await self._catalogue.get(item_id)

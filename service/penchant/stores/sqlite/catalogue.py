@@ -20,11 +20,11 @@ class SqliteCatalogue:
     def __init__(self, file: SqliteFile, namespace: str) -> None:
         self._file, self._namespace = file, namespace
 
-    async def put(self, items: Sequence[Item]) -> None:
-        await self._file.write(partial(self._merge, items))
+    async def put(self, items: Sequence[Item]) -> list[str]:
+        return await self._file.write(partial(self._merge, items))
 
-    def _merge(self, items: Sequence[Item], db: sqlite3.Connection) -> None:
-        namespace = self._namespace
+    def _merge(self, items: Sequence[Item], db: sqlite3.Connection) -> list[str]:
+        namespace, still_deleted = self._namespace, []
         [newest] = db.execute("SELECT max(revision) FROM items WHERE namespace = ?", (namespace,)).fetchone()
         first_revision = max(newest or 0, time.time_ns() // 1000) + 1
         for revision, item in enumerate(items, first_revision):
@@ -34,6 +34,9 @@ class SqliteCatalogue:
             ).fetchone()
             text, available = stored or ("{}", None)
             before = orjson.loads(text)
+            if before.get(DELETED) and not (item.is_deletion or item.available):
+                still_deleted.append(item.item_id)
+                continue
             if item.is_deletion or before.get(DELETED):
                 before, available = {DELETED: False}, True
             after = {**before, **item.attributes}
@@ -42,6 +45,7 @@ class SqliteCatalogue:
             merged = (orjson.dumps(after).decode(), available if item.available is None else item.available)
             if merged != stored:
                 db.execute("REPLACE INTO items VALUES (?, ?, ?, ?, ?)", (*key, *merged, revision))
+        return still_deleted
 
     async def get(self, item_id: str) -> Item | None:
         query = "SELECT attributes, available FROM items WHERE namespace = ? AND item_id = ?"

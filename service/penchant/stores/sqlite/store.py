@@ -196,8 +196,8 @@ class SqliteStore(Store):
 
         return await self._file.write(change)
 
-    async def put_items(self, items: Sequence[Item]) -> None:
-        await self._catalogue.put(items)
+    async def put_items(self, items: Sequence[Item]) -> list[str]:
+        return await self._catalogue.put(items)
 
     async def item(self, item_id: str) -> Item | None:
         return await self._catalogue.get(item_id)
