@@ -2,12 +2,15 @@
 
 import json
 import re
+import shutil
 import subprocess
 
 import pytest
 import yaml
 
 from penchant import demo
+from penchant_train.export.publishing import export
+from penchant_train.models.random_weights import random_scorer
 from support.chart import CHART, EVERYTHING, ROOT, render
 from support.programs import find_program
 from support.redis_servers import RedisServer
@@ -73,6 +76,16 @@ def clicks(real, predicted):
     return [predictions, counter("penchant_clicks_total", predicted or real, real, model="dien")]
 
 
+def purchases(real, predicted):
+    labels = {"model": "dien", "outcome": "buy"}
+    predictions = counter("penchant_predicted_outcomes_total", predicted, predicted, **labels)
+    return [
+        predictions,
+        counter("penchant_outcomes_total", predicted, real, **labels),
+        *clicks(900, predicted=0),
+    ]
+
+
 UP = series("up", "1x180", pod="a")
 CASES = {
     "a few failures": (None, [requests(200, 1000, 1000), requests(503, 0, 5)]),
@@ -104,6 +117,8 @@ CASES = {
     "a handful of clicks": (None, clicks(9, predicted=1)),
     "a model that only ranks": (None, clicks(100, predicted=0)),
     "far more clicks than predicted": ("PenchantCalibrationDrifted", clicks(400, predicted=100)),
+    "a purchase model, among many more clicks": (None, purchases(90, predicted=100)),
+    "far more purchases than predicted": ("PenchantOutcomeDrifted", purchases(400, predicted=100)),
     "a version being copied": (None, [series("penchant_model_rejected", "0x130 1x4 0x50", model="dien")]),
     "a rejected version": ("PenchantModelRejected", [gauge("penchant_model_rejected", 0, 1, model="dien")]),
     "a lost bucket": ("PenchantModelsUnreachable", [gauge("penchant_models_up", 1, 0)]),
@@ -165,14 +180,20 @@ def test_the_compose_configuration_parses():
 
 @pytest.fixture(scope="module")
 def samples(tmp_path_factory):
+    models = shutil.copytree(demo.MODELS, tmp_path_factory.mktemp("live") / "models")
+    sales = random_scorer()
+    sales.card.labels, sales.card.target = "impressions", "buy"
+    export(sales, models, "sales")
     with (
         RedisServer(tmp_path_factory.mktemp("redis")) as redis,
-        Server(demo.MODELS, tmp_path_factory.mktemp("server"), store=redis.url) as server,
+        Server(models, tmp_path_factory.mktemp("server"), store=redis.url) as server,
     ):
         redis.client.config_set("maxmemory", "100mb")
         eventually(lambda: server.metric("penchant_store_memory_used_ratio"))
         server.post("/v1/score", user_id="u", candidates=["a"])
         server.post("/v1/rank", user_id="u", k=1)
+        server.post("/v1/rank", user_id="u", k=1, model="sales", record=True)
+        eventually(lambda: server.metric("penchant_predicted_outcomes_total"))
         server.http.post("/v1/score", json={})
         return server.samples()
 

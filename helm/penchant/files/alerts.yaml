@@ -124,6 +124,21 @@ groups:
           summary: "The real clicks of {{ $labels.model }} are {{ $value | humanizePercentage }} away from those it predicts."
           description: Clicks or scores may no longer be sent, or the model is stale. `penchant results` shows since when.
 
+      # Both sides count only what comes within the attribution window. Purchases are rare, so this takes a day.
+      - alert: PenchantOutcomeDrifted
+        expr: |
+          abs(
+            sum by (namespace, job, model, outcome) (increase(penchant_outcomes_total{job="penchant"}[1d]))
+            / (sum by (namespace, job, model, outcome) (increase(penchant_predicted_outcomes_total{job="penchant"}[1d])) >= 500)
+            - 1
+          )
+          > 0.25
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} gets {{ $labels.outcome }} {{ $value | humanizePercentage }} more or less often than it predicts."
+          description: Those events may no longer be sent, or the model is stale. `penchant results` shows each prediction.
+
       - alert: PenchantModelsUnreachable
         expr: count by (namespace, job) (penchant_models_up{job="penchant"} == 0)
         for: 15m
