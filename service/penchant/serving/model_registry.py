@@ -21,6 +21,7 @@ from penchant.bundles.repository.storage import Fingerprint, storage_of
 from penchant.catalogue.id_set import IdSet
 from penchant.counting.follower import Follower
 from penchant.errors import BucketRefusal, BucketUnavailable, BundleError, DeviceFull, UserError
+from penchant.records.feedback import FeedbackRule
 from penchant.records.history import Item
 from penchant.scoring.model import Model
 from penchant.scoring.query import Query
@@ -40,6 +41,7 @@ class Loaded:
     model: Model
     fingerprint: Fingerprint | None
     cursor: Cursor | None = None  # how far it has followed the catalogue; None until the store first answers
+    rule: FeedbackRule | None = None  # the store's, when it was last compared with the bundle's
 
 
 class ModelRegistry:
@@ -104,9 +106,14 @@ class ModelRegistry:
 
     async def follow_counters(self) -> None:
         await self._follower.follow()
-        for loaded in self.serving.values():
-            if loaded.model.signals:
-                loaded.model.signals.reader.attribution = float(self._follower.rule.attribution)
+        for name, loaded in self.serving.items():
+            if loaded.rule != (rule := self._follower.rule):
+                loaded.rule, own = rule, loaded.model.manifest.feedback
+                if loaded.model.signals:
+                    loaded.model.signals.reader.attribution = float(rule.attribution)
+                if own and own != rule:
+                    remedy = "Give serve the same flags, or train again on a new dump"
+                    log.warning("%s was trained with %s, but the store has %s. %s", name, own, rule, remedy)
 
     async def follow_catalogue(self) -> None:
         """Models that have come equally far share one reading."""
