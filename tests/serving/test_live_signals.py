@@ -12,6 +12,7 @@ from penchant.cli.dumping import dump_files
 from penchant.cli.ingesting import ingest_files
 from penchant.errors import StoreUnavailable
 from penchant.files import Layout
+from penchant.records.feedback import FeedbackRule
 from penchant.records.history import Event, Impression, Item
 from penchant.serving.refusals import Refusal
 from penchant.serving.request import Caller, ScoringRequest
@@ -19,7 +20,7 @@ from penchant.serving.service import Service
 from penchant.serving.settings import Settings
 from penchant.signals import DAY, HOUR, IMPRESSION_WINDOW, MINUTE
 from penchant.signals.counters import CLICKED, EVENTS, FIRST, OVERALL, SHOWN, SPANS
-from penchant.signals.units import NAMES
+from penchant.signals.units import AT, NAMES
 from penchant.stores import StoreOptions, open_store
 from penchant.stores.ledger import Commit, share_of
 from penchant.system.hashing import keys_of
@@ -41,7 +42,7 @@ SLOW = SPANS - 1  # the longest half-life
 def scorer():
     scorer = random_scorer(items=len(ITEMS), signals=True)
     scorer.card.history = replace(scorer.card.history, impressions=IMPRESSION_WINDOW)
-    scorer.card.signals.base_rate = 0.2
+    scorer.card.signals.base_rate, scorer.card.feedback = 0.2, FeedbackRule()
     return scorer
 
 
@@ -137,7 +138,7 @@ def replay_equals_training(url, start, scorer, tmp_path):
     rows = scorer.items.vocabulary.rows(
         [""] * (dataset.items.vocabulary.size - len(ITEMS)) + dataset.items.vocabulary.ids
     )
-    training = SignalLog(dataset, scorer.categories[rows])
+    training = SignalLog(dataset, scorer.card, scorer.categories[rows])
     training.settings = scorer.card.signals
     targets = np.flatnonzero(dataset.is_target)
     expected = training.signals(targets, dataset.item[targets, None].astype(np.int64))[:, 0]
@@ -149,8 +150,9 @@ def replay_equals_training(url, start, scorer, tmp_path):
         )
         for at in targets
     ]
-    assert len(keys) == len(served) and np.isfinite(expected).any(0).all()
-    np.testing.assert_allclose([served[key] for key in keys], expected, atol=2e-5)
+    counts = slice(AT.audience_lift)  # the audience depends on the order of arrival
+    assert set(keys) == set(served) and np.isfinite(expected[:, counts]).any(0).all()
+    np.testing.assert_allclose([served[key][counts] for key in keys], expected[:, counts], atol=2e-5)
 
     for worker in (*workers, workers[0]):
         worker.exchange()

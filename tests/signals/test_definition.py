@@ -10,7 +10,7 @@ from penchant.scoring.query import Query
 from penchant.scoring.signal_reader import SignalReader
 from penchant.signals import DAY, HOUR, MINUTE
 from penchant.signals.counters import EMPTY, OVERALL, SPANS, ItemCounters, sums_of
-from penchant.signals.units import AT, COUNT, NAMES, UNITS, in_plain_units, put
+from penchant.signals.units import COUNT, NAMES, UNITS, in_plain_units, put
 from penchant.system.hashing import keys_of
 from support.counting import credits_for
 
@@ -64,8 +64,9 @@ def test_a_click_counts_in_a_rate_only_within_the_window_of_its_impression():
 def test_each_signal_is_explained_as_the_value_that_was_measured():
     signals, values = np.empty((1, COUNT), np.float32), np.linspace(0.1, 0.9, COUNT)
     signals[0] = values
-    for place in range(AT.audience_lift):
-        put(signals[0], place, values[place])
+    for place, unit in enumerate(UNITS.values()):
+        if unit.as_logarithm:
+            put(signals[0], place, values[place])
     [plain] = in_plain_units(signals)
     assert list(plain) == [name + unit.suffix for name, unit in UNITS.items()]
     np.testing.assert_allclose(list(plain.values()), values, rtol=1e-3)
@@ -82,7 +83,7 @@ def test_records_add_up_in_any_order(seed):
     random = np.random.default_rng(seed)
     pairs, times, is_event = (
         random.integers(40, size=300),
-        random.integers(900, size=300) * MINUTE,
+        random.integers(1, 900, size=300) * MINUTE,
         random.random(300) < 0.4,
     )
     credits, whole, total = (

@@ -4,22 +4,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from penchant.bundles.bundle import SignalSettings
+from penchant.bundles.bundle import Card, SignalSettings
 from penchant.catalogue.vocabulary import RESERVED
 from penchant.records.feedback import FeedbackRule
-from penchant.signals import ATTRIBUTION_MINUTES, DAY, EVENT_WINDOW, MINUTE
-from penchant.signals.counters import EMPTY, SPANS, add_credits
+from penchant.signals import DAY, EVENT_WINDOW
+from penchant.signals.counters import SPANS, add_credits, empty_records
 from penchant.signals.credits import NO_BEHAVIOR, Credits, LogRows, credits_of
 from penchant.signals.measure import faded
-from penchant.signals.replay import Pages, Stream, replay
+from penchant.signals.outcomes import Outcomes
+from penchant.signals.replay import Pages, Stream, replay, replay_audience
+from penchant.signals.units import AT, COLUMNS
 from penchant.system.hashing import keys_of
 from penchant_train.data.dataset import Dataset
 from penchant_train.data.labels import labels_of
 
 NEGATIVES, OWN_NEGATIVES = 8, 3  # for each click without impressions: from all items, and from the user's own
 QUIET = 0.25  # of the log's quietest traffic: below this, counters are unlike any that training saw
-ATTRIBUTION = ATTRIBUTION_MINUTES * MINUTE
 LEAST_ROWS = 10.0
+AUDIENCE = COLUMNS["audience"]
 
 # How callers fall short. Each row says what is withheld, in the order of `Pages.withheld`.
 CLICKS_ONLY, OLD_EXPORT, PLAIN_IDS, PLAIN_IDS_AND_NO_STORE, EVENTS_FROM_ELSEWHERE = range(5)
@@ -39,43 +41,46 @@ class SignalSample:
     shortfalls: np.ndarray  # [M] what `partial` lacks, as a row of WITHHELD
 
 
-def log_credits(dataset: Dataset, events: np.ndarray) -> tuple[Credits, np.ndarray]:
+def log_credits(dataset: Dataset, events: np.ndarray, rule: FeedbackRule) -> tuple[Credits, np.ndarray]:
     """What a log's impressions and these of its rows add to the counters, and each one's place in the log."""
-    shown = np.flatnonzero(dataset.stored_impressions)
+    shown = np.flatnonzero(dataset.shown)
     rows = np.r_[shown, events]
     keys = keys_of([""] * RESERVED + dataset.items.vocabulary.ids)[dataset.item[rows]]
     behaviors = keys_of(dataset.behavior.values)[dataset.behavior.codes[rows]]
     behaviors[: len(shown)] = NO_BEHAVIOR
     log = LogRows(dataset.user[rows].astype(np.int64), keys, dataset.timestamp[rows], behaviors, 0 * keys)
-    credits, places, _ = credits_of(log, FeedbackRule())
+    credits, places, _ = credits_of(log, rule)
     return credits, rows[places]
 
 
 class SignalLog:
-    def __init__(self, dataset: Dataset, categories: np.ndarray) -> None:
+    def __init__(self, dataset: Dataset, card: Card, categories: np.ndarray) -> None:
         """categories: [item rows, CATEGORIES_OF_ITEM]"""
         self._dataset, self._categories = dataset, categories
         self._keys = keys_of([""] * RESERVED + dataset.items.vocabulary.ids)
-        times, is_shown = dataset.timestamp.astype(float), dataset.stored_impressions
+        times, is_shown = dataset.timestamp.astype(float), dataset.shown
         self._shown_ranges = dataset.earlier(np.cumsum(is_shown) - is_shown)
         shown, events = np.flatnonzero(is_shown), np.flatnonzero(dataset.in_history)
-        predicted = np.array([dataset.target in (None, name) for name in dataset.behavior.values])
+        outcomes = Outcomes(card)
+        marks, self._attribution = outcomes.marks(dataset.behavior.values), outcomes.rule.attribution
         self._shown, self._events = (
-            Stream(dataset.item[rows].astype(np.int64), times[rows], predicted[dataset.behavior.codes[rows]])
+            Stream(dataset.item[rows].astype(np.int64), times[rows], marks[dataset.behavior.codes[rows]])
             for rows in (shown, events)
         )
-        credits, places = log_credits(dataset, events)
-        additions = credits.additions()
-        self._credits = additions._replace(rows=dataset.item[places[additions.rows]].astype(np.int64))
+        self._credits, places = log_credits(dataset, events, outcomes.rule)
+        additions = outcomes.additions(self._credits)
+        self._additions = additions._replace(rows=dataset.item[places[additions.rows]].astype(np.int64))
+        self._target_times = times[dataset.is_target]  # earlier events may reach back far before these
         self.settings = SignalSettings(base_rate=labels_of(dataset).base_rate, floors=self._floors().tolist())
 
     def _floors(self) -> np.ndarray:
-        """[3, SPANS], from the overall sums just before each of 200 evenly spread rows."""
-        _, times, amounts = self._credits
-        overall, sums, done = np.tile(EMPTY, (2, 1)), [], 0
-        for until in times.searchsorted(np.quantile(times, np.linspace(0.02, 1, 200))):
+        """[3, SPANS], from the overall sums just before each of 200 evenly spread targets."""
+        _, times, amounts = self._additions
+        overall, sums, done = empty_records(2, self._additions), [], 0
+        for time in np.quantile(self._target_times, np.linspace(0.02, 1, 200), method="lower"):
+            until = times.searchsorted(time)
             add_credits(overall, np.zeros(until - done, np.int64), times[done:until], amounts[done:until])
-            sums.append(faded(overall[-1], times[until]))
+            sums.append(faded(overall[-1], time)[:3])
             done = until
         floors = QUIET * np.quantile(sums, 0.01, axis=0)
         floors[floors < 1] = 0  # such a log has lulls, which are then no fault
@@ -94,13 +99,21 @@ class SignalLog:
             labels = np.broadcast_to(np.arange(candidates.shape[1]) == 0, candidates.shape).copy()
         pages = dataset.pages(targets)
         shortfalls = random.integers(len(WITHHELD), size=pages[-1] + 1)[pages]
-        complete, partial = self.signals(targets, candidates), self.signals(targets, candidates, shortfalls)
+        complete = self.signals(targets, candidates)
+        partial = self._replayed(
+            self._pages(targets, candidates, shortfalls), candidates, complete[..., AUDIENCE]
+        )
         return SignalSample(targets, candidates, labels, offsets, complete, partial, shortfalls)
 
-    def signals(
+    def signals(self, targets: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+        """targets: [M] ascending; candidates: [M, K] -> [M, K, signals]"""
+        pages = self._pages(targets, candidates)
+        matches = replay_audience(pages, candidates.ravel(), self._events, self._credits, self._keys)
+        return self._replayed(pages, candidates, matches.reshape(*candidates.shape, -1))
+
+    def _pages(
         self, targets: np.ndarray, candidates: np.ndarray, shortfalls: np.ndarray | None = None
-    ) -> np.ndarray:
-        """targets: [M] ascending; candidates: [M, K]; shortfalls: [M] -> [M, K, signals]"""
+    ) -> Pages:
         dataset = self._dataset
         times = dataset.timestamp[targets].astype(float)
         starts = np.flatnonzero(np.diff(dataset.pages(targets), prepend=-1))
@@ -114,24 +127,30 @@ class SignalLog:
         pages = Pages(times, times.copy(), spans[order], shown, events, np.zeros((len(first), 4), bool))
         if shortfalls is not None:
             self._fall_short(pages, shortfalls[starts[order]])
+        return pages
+
+    def _replayed(self, pages: Pages, candidates: np.ndarray, matches: np.ndarray) -> np.ndarray:
+        """matches: [M, K, MATCHES], which are missing wherever the counters that they go with are"""
         signals = replay(
             pages,
             candidates.ravel(),
             self._shown,
             self._events,
-            self._credits,
+            self._additions,
             self._keys,
             self._categories,
             np.array(self.settings.floors),
-            ATTRIBUTION,
+            self._attribution,
             self.settings.base_rate,
-        )
-        return signals.reshape(*candidates.shape, -1)
+        ).reshape(*candidates.shape, -1)
+        counters = signals[..., [AT.item_shown_14d] * 2 + [AT.item_share_14d] * 2]
+        signals[..., AUDIENCE] = np.where(np.isnan(counters), np.nan, matches)
+        return signals
 
     def _fall_short(self, pages: Pages, way: np.ndarray) -> None:
         random = np.random.default_rng(0)
         pages.withheld[:] = WITHHELD[way]
-        began = self._credits.times[0]
+        began = self._target_times.min()
         stopped = pages.times - (pages.times - began) * random.random(len(way)) ** 2
         never_sent = (way == CLICKS_ONLY) & (random.random(len(way)) < 0.3)
         for ranges, stream, cut in (

@@ -7,9 +7,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from penchant.records.feedback import FeedbackRule
 from penchant.records.history import Activity, Attributes
 from penchant.scoring.model import Model
 from penchant.scoring.query import Query
+from penchant.signals.audience import Walk
 from penchant.signals.counters import ItemCounters, sums_of
 from penchant.signals.credits import Credits
 from penchant_train.data.dataset import Dataset
@@ -80,12 +82,14 @@ class UserRows:
 class Timeline:
     """What a store would hold of a log, at any moment."""
 
-    def __init__(self, log: Dataset, events: np.ndarray) -> None:
+    def __init__(self, log: Dataset, events: np.ndarray, rule: FeedbackRule | None = None) -> None:
         """events: [N] bool, the rows that enter histories."""
         self.events = UserRows(log, events)
-        self.shown = UserRows(log, log.stored_impressions)
+        self.shown = UserRows(log, log.shown)
         self._log, self._ids = log, item_ids(log)
+        self._rule = rule or FeedbackRule()
         self._counters, self._counted = ItemCounters(), 0
+        self._walk: Walk | None = None
 
     def items(self, rows: np.ndarray) -> list[str]:
         return self._ids[self._log.item[rows]].tolist()
@@ -93,16 +97,18 @@ class Timeline:
     def counters(self, timestamp: int) -> ItemCounters:
         """Of strictly earlier rows. Going back in time starts the count again."""
         until = bisect_left(self._credits.times, timestamp)
-        if until < self._counted:
+        if until < self._counted or not self._walk:
             self._counters, self._counted = ItemCounters(), 0
+            self._walk = Walk(self._counters.audiences, self._credits)
         if until > self._counted:
             self._counters.add(*sums_of(self._credits.at(slice(self._counted, until))))
+            self._walk.until(timestamp)
             self._counted = until
         return self._counters
 
     @cached_property
     def _credits(self) -> Credits:
-        credits, _ = log_credits(self._log, self.events.rows)
+        credits, _ = log_credits(self._log, self.events.rows, self._rule)
         return credits.at(credits.times.argsort(kind="stable"))
 
 
@@ -114,7 +120,7 @@ class ServedModel:
     def __init__(self, model: Model, log: Dataset) -> None:
         self._model, self._log, self._behaviors = model, log, np.array(log.behavior.values, object)
         kept = np.array([model.rule.keeps(behavior) for behavior in log.behavior.values])
-        self._timeline = Timeline(log, log.in_history & kept[log.behavior.codes])
+        self._timeline = Timeline(log, log.in_history & kept[log.behavior.codes], model.manifest.feedback)
 
     def score(self, visit: Visit, candidates: Sequence[str]) -> np.ndarray:
         return self._model.answer(self.query(visit, candidates)).scores

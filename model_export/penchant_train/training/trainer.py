@@ -85,7 +85,7 @@ class Training:
         card.metrics = self._learn(validation)
         if scorer.recipe.signals:
             self.observer.say("Fitting the live signals.")
-            signals = self._signal_fit(validation.objective, SignalLog(self.dataset, scorer.categories))
+            signals = self._signal_fit(validation.objective, SignalLog(self.dataset, card, scorer.categories))
             card.signals = signals.log.settings
         card.metrics |= signals.validate(validation) if signals else validation.calibrate()
         if review:

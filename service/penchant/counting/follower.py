@@ -5,7 +5,7 @@ import time
 from dataclasses import replace
 
 from penchant.counting.snapshots import SNAPSHOT, Snapshot, snapshot_lock
-from penchant.counting.sums import ROW, add_to, parts_of
+from penchant.counting.sums import add_to, parts_of, size_of
 from penchant.records.feedback import FeedbackRule
 from penchant.signals.counters import ItemCounters
 from penchant.stores.base import FEEDBACK, Store, rule_in
@@ -93,9 +93,7 @@ class Follower:
         if not self._is_trimmed:
             self._is_trimmed = True
             await self._store.ledger.trim(dict(zip(QUEUES, self.snapshot.cursors, strict=True)))
-        if age > SNAPSHOT_SECONDS and self._unsaved > max(
-            len(self.counters) * ROW.itemsize, LEAST_BYTES_SAVED
-        ):
+        if age > SNAPSHOT_SECONDS and self._unsaved > max(size_of(self.counters), LEAST_BYTES_SAVED):
             async with snapshot_lock(self._store) as is_held:
                 await self.follow()
                 if is_held and self.is_sound:

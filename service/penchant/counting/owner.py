@@ -16,6 +16,7 @@ from penchant.counting.users import Users
 from penchant.errors import StoreUnavailable
 from penchant.records.feedback import CLICK, FeedbackRule
 from penchant.records.history import Impression
+from penchant.signals.audience import Audiences
 from penchant.signals.credits import IS_CLICK, NO_BEHAVIOR, PROMPT_OUTCOME
 from penchant.stores.base import Store
 from penchant.stores.encoding import StoredRows, page_of
@@ -64,9 +65,10 @@ class Seat:
 
 
 class Owner:
-    def __init__(self, store: Store, users: Users) -> None:
+    def __init__(self, store: Store, users: Users, audiences: Audiences) -> None:
         self.listener: Listener | None = None
         self._store, self._users = store, users
+        self._audiences = audiences
         self._turns = [asyncio.Lock() for _ in range(SHARES)]
 
     async def count(self, share: int) -> bool:
@@ -81,9 +83,9 @@ class Owner:
                 rule = await self._store.feedback(with_flags=False)
                 rows, earlier = await self._users.settled(users), await ledger.states(share, users)
                 if sum(len(own.events) + sum(map(len, own.pages)) for own in rows) < BYTES_WORTH_A_THREAD:
-                    found, delta = _changes(rows, earlier, rule)
+                    found, delta = _changes(rows, earlier, rule, self._audiences)
                 else:
-                    found, delta = await asyncio.to_thread(_changes, rows, earlier, rule)
+                    found, delta = await asyncio.to_thread(_changes, rows, earlier, rule, self._audiences)
                 counted = list(map(CountedUser, users, found.states, map(StoredRows.outline, rows)))
                 last_mark = pending.marks[-1].place if start + USERS_PER_COMMIT >= len(marked) else 0
                 if not (head := await ledger.commit(Commit(share, head, delta, counted, last_mark)) or 0):
@@ -93,9 +95,12 @@ class Owner:
         return bool(marked)
 
 
-def _changes(rows: list[StoredRows], earlier: list[bytes], rule: FeedbackRule) -> tuple[Tally, bytes]:
+def _changes(
+    rows: list[StoredRows], earlier: list[bytes], rule: FeedbackRule, audiences: Audiences
+) -> tuple[Tally, bytes]:
     found = tally(rows, earlier, rule)
-    return found, delta_of(found.credited.credits.at(found.came), found.gone)
+    credits = found.credited.credits
+    return found, delta_of(credits.at(found.came), found.gone, audiences.learn(credits, found.new))
 
 
 def _tell(listener: Listener, found: Tally, rows: list[StoredRows], is_live: np.ndarray) -> None:

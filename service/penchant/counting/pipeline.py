@@ -21,8 +21,8 @@ SMALL_LOAD = 0.1  # of the store's rows. Such a load is not worth a replay of th
 class Counting:
     def __init__(self, store: Store) -> None:
         self.users = Users(store)
-        self.owner = Owner(store, self.users)
         self.follower = Follower(store)
+        self.owner = Owner(store, self.users, self.follower.counters.audiences)
         self._store = store
         self._seat = Seat(store)
         self._oldest_mark: int | None = None

@@ -14,6 +14,7 @@ from penchant.counting.sums import parts_of
 from penchant.counting.tally import credits_in
 from penchant.errors import StoreUnavailable
 from penchant.records.feedback import FeedbackRule
+from penchant.signals.audience import Walk
 from penchant.signals.counters import ItemCounters, sums_of
 from penchant.signals.credits import Credits
 from penchant.stores.base import Store
@@ -21,7 +22,7 @@ from penchant.stores.ledger import SHARES, SNAPSHOTS, Commit
 
 SNAPSHOT, LOCK = "snapshot", "saving-snapshot"  # notes
 LOCK_SECONDS = HOLD_SECONDS = 6.0  # then those of a process that has died lapse
-MOST_REPLAYED = 10_000_000  # credits, about 1 GB while they are sorted. Older ones are added in any order
+MOST_REPLAYED = 10_000_000  # credits, about 1 GB while they are sorted. Older ones miss the audiences
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ async def replay(store: Store, rule: FeedbackRule) -> int:
         cursors, users, rows = [*cursors, cursor], users + len(states), rows + len(credits.keys)
         kept = await asyncio.to_thread(_newest, Credits.joined([kept, credits]), counters)
     await asyncio.to_thread(lambda: counters.add(*sums_of(kept)))
+    await asyncio.to_thread(lambda: Walk(counters.audiences, kept).until(np.inf))
     counters.forget_idle()
     await Snapshot(secrets.token_hex(8), rule, rows, cursors).save(store, parts_of(counters))
     return counters.items()

@@ -8,6 +8,7 @@ from penchant.engines.cpu_kernel import DenseKernel
 from penchant.engines.weights import Layer
 from penchant.scoring.signal_reader import Reading, SignalReader
 from penchant.signals.curves import first_layer
+from penchant.signals.units import COLUMNS
 
 
 class SignalNetwork:
@@ -19,6 +20,7 @@ class SignalNetwork:
         self._curves = tensors["grid"], tensors["curves"]
         self._hidden = DenseKernel(Layer(tensors["hidden"].T, tensors["hidden_bias"], slope=0))
         self._output = DenseKernel(Layer.without_bias(tensors["output"][None]))
+        self.reader.reads_audience = bool(tensors["grid"][COLUMNS["audience"]].any())
         self.width = len(self._bias)
 
     def __call__(self, reading: Reading, rows: np.ndarray, profile: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The signals of one request, from its user's rows and the items' counters."""
 
+import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -11,17 +12,27 @@ from penchant.bundles.bundle import Card
 from penchant.catalogue.vocabulary import Vocabulary
 from penchant.records.history import Activity
 from penchant.scoring.query import Query
-from penchant.signals import ATTRIBUTION_MINUTES, EVENT_WINDOW, IMPRESSION_WINDOW, MINUTE
-from penchant.signals.counters import OVERALL, ItemCounters
+from penchant.signals import CATEGORIES_OF_ITEM, EVENT_WINDOW, IMPRESSION_WINDOW
+from penchant.signals.counters import OVERALL_KEY, ItemCounters
 from penchant.signals.measure import Moment, flows, measure
-from penchant.signals.units import COUNT, NAMES, is_repeat
+from penchant.signals.outcomes import Outcomes
+from penchant.signals.tastes import LASTING, MATCHES, Clicks, liked_among, match, parts_of, tastes_of
+from penchant.signals.units import AT, COLUMNS, COUNT, NAMES, is_repeat
 from penchant.signals.window import Rows
 from penchant.system.hashing import keys_of
 
-_NEEDS_IMPRESSIONS = np.array([name.startswith(("item_shown", "item_rate")) for name in NAMES])
-_NEEDS_EVENTS = np.array([name.startswith("item_share") for name in NAMES])
+FAVOURITES, NEWEST_ITEMS = 100, 10_000  # an audience brings so many to a shortlist, from so many
+
+_AUDIENCE, _OF_SHOWINGS = COLUMNS["audience"], slice(AT.audience_lift, AT.audience_clickers)
+_NEEDS_IMPRESSIONS = np.array(
+    [bool(re.search("item_shown|item_rate|audience_(lift|shown)", name)) for name in NAMES]
+)
+_NEEDS_EVENTS = np.array([name.startswith(("item_share", "audience")) for name in NAMES])
 _NEEDS_EITHER = np.array([name == "item_age" for name in NAMES])
 _TRUSTED = np.ones(COUNT, np.float32)
+_NO_ROWS = Rows(
+    np.zeros(0, np.int64), np.zeros(0), np.zeros((0, CATEGORIES_OF_ITEM), np.int32), np.zeros(0, np.uint8)
+)
 
 
 class Reading(NamedTuple):
@@ -40,36 +51,29 @@ class SignalReader:
         assert card.signals
         #: A server replaces these with counters that follow the store. Empty ones count as missing.
         self.counters = ItemCounters()
-        self.attribution = ATTRIBUTION_MINUTES * MINUTE
         self._base_rate, self._floors = card.signals.base_rate, np.array(card.signals.floors)
         self._uses_shown = card.history.impressions > 0
-        self._target, self._items, self._categories = card.target, items, categories
+        self._outcomes, self._items, self._categories = Outcomes(card), items, categories
+        self.attribution = float(self._outcomes.rule.attribution)
+        self.reads_audience = True  # False spares an older model the work
 
     def readable(self) -> float:
         """From 0 to 1, how much of the items' counters a request could read now."""
-        impressions, events = flows(self.counters.take(keys_of([OVERALL]))[0], _clock(), self._floors)
+        [overall] = self._outcomes.records(self.counters, np.array([OVERALL_KEY]))
+        impressions, events = flows(overall, _clock(), self._floors)
         return (impressions + events) / 2 if self._uses_shown else events
 
     def __call__(self, query: Query, items: Sequence[str], rows: np.ndarray) -> Reading:
         """rows: [C] of `items`"""
         if query.signals is not None:
             return Reading(query.signals)
-        events = query.history[-EVENT_WINDOW:]
-        activity = query.activity or Activity([""] * len(events), [np.nan] * len(events))
-        uses_shown = self._uses_shown
-        knows_shown = uses_shown and activity.shown is not None
-        shown = (activity.shown or ())[-IMPRESSION_WINDOW:] if uses_shown else ()
-        recent = [*events, *shown]
-        keys = keys_of([*recent, *items, OVERALL])
-        records = self.counters.take(keys[len(recent) :])
-
-        times, is_target = np.empty(len(recent)), np.ones(len(recent), bool)
-        times[: len(events)] = activity.times[-EVENT_WINDOW:]
-        if shown:
-            times[len(events) :] = activity.shown_times[-IMPRESSION_WINDOW:]
-        if self._target is not None:
-            is_target[: len(events)] = [each == self._target for each in activity.behaviors[-EVENT_WINDOW:]]
-        columns = keys[: len(recent)], times, self._categories(self._items.rows(recent)), is_target
+        uses_shown, activity, events = self._uses_shown, query.activity, self._events(query)
+        knows_shown = uses_shown and activity is not None and activity.shown is not None
+        shown = _NO_ROWS
+        if uses_shown and activity and activity.shown:
+            shown = self._rows(activity.shown[-IMPRESSION_WINDOW:], activity.shown_times[-IMPRESSION_WINDOW:])
+        keys = np.append(keys_of(items), OVERALL_KEY)
+        records = self._outcomes.records(self.counters, keys)
 
         now = _clock() if query.timestamp is None else float(query.timestamp)
         impressions_flow, events_flow = flows(records[-1], now, self._floors)
@@ -77,12 +81,12 @@ class SignalReader:
         signals = np.empty((len(items), COUNT), np.float32)
         measure(
             signals,
-            keys[len(recent) : -1],
+            keys[:-1],
             self._categories(rows),
             records[:-1],
             records[-1],
-            Rows(*(column[len(events) :] for column in columns)),
-            Rows(*(column[: len(events)] for column in columns)),
+            shown,
+            events,
             Moment(
                 now,
                 self.attribution,
@@ -92,8 +96,49 @@ class SignalReader:
                 events_flow > 0,
             ),
         )
-        knows_user = knows_shown if uses_shown else query.activity is not None
+        if events_flow and self.reads_audience and (found := self._clicks(events, keys[:-1])):
+            sums, clicks, places = found
+            match(signals[:, _AUDIENCE], sums, tastes_of(sums, clicks), places)
+            if not (uses_shown and impressions_flow):
+                signals[:, _OF_SHOWINGS] = np.nan
+        knows_user = knows_shown if uses_shown else activity is not None
         return Reading(signals, *_fading(impressions_flow, events_flow, knows_user, uses_shown))
+
+    def history_parts(self, query: Query, items: Sequence[str]) -> np.ndarray:
+        """[history, C, MATCHES] each event's part in the audience's signals, which add up to them."""
+        events, parts = self._events(query), np.zeros((len(query.history), len(items), MATCHES), np.float32)
+        if found := self._clicks(events, keys_of(items)):
+            sums, clicks, places = found
+            liked = liked_among(events.times, events.marks) - len(events.keys)
+            for at, part in zip(liked, parts_of(sums, clicks), strict=True):
+                match(parts[at], sums, part, places)
+        return parts
+
+    def favoured(self, query: Query) -> np.ndarray:
+        """The rows of items that the signals may lift: the user's own, the trending, and some new ones."""
+        keys = [keys_of(query.history), self.counters.trending()]
+        if self.reads_audience and (found := self._clicks(self._events(query), keys[0][:0])):
+            taste = tastes_of(*found[:2])[LASTING]
+            keys.append(self.counters.audiences.closest(taste, FAVOURITES, NEWEST_ITEMS)[0])
+        return self._items.rows_of_keys(np.concatenate(keys))
+
+    def _events(self, query: Query) -> Rows:
+        items = query.history[-EVENT_WINDOW:]
+        behaviors, times = (query.activity or Activity([""] * len(items), [np.nan] * len(items)))[:2]
+        return self._rows(items, times[-EVENT_WINDOW:], self._outcomes.marks(behaviors[-EVENT_WINDOW:]))
+
+    def _rows(self, items: Sequence[str], times: Sequence[float], marks: np.ndarray = _NO_ROWS.marks) -> Rows:
+        keys = keys_of(items)
+        return Rows(keys, np.array(times, float), self._categories(self._items.rows_of_keys(keys)), marks)
+
+    def _clicks(self, events: Rows, keys: np.ndarray) -> tuple[np.ndarray, Clicks, np.ndarray] | None:
+        """The audiences' table, the user's clicks, and the places of `keys`. None if they have no click."""
+        liked = liked_among(events.times, events.marks)
+        if not len(liked):
+            return None
+        own = events.keys[liked]
+        sums, places = self.counters.audiences.find(np.concatenate([own, keys]))
+        return sums, Clicks(own, places[: len(own)], events.times[liked]), places[len(own) :]
 
 
 def _fading(

@@ -4,14 +4,16 @@ An item has a record of all its events, and a series for each behaviour, which l
 """
 
 import threading
+from typing import NamedTuple
 
 import numpy as np
 from numba import types
 
 from penchant.signals import DAY, HOUR, MINUTE
+from penchant.signals.audience import Audiences
 from penchant.signals.credits import NO_BEHAVIOR, Additions, Credits
 from penchant.system.compiling import compile_kernel, inline
-from penchant.system.hashing import KeyIndex, keys_of
+from penchant.system.hashing import ABSENT, KeyIndex, keys_of
 
 HALF_LIVES = {"15m": 15 * MINUTE, "2h": 2 * HOUR, "1d": DAY, "14d": 14 * DAY}
 SPANS = len(HALF_LIVES)
@@ -26,6 +28,14 @@ FIELDS = 2 + 3 * SPANS
 EMPTY = np.array([-np.inf, np.inf] + [0.0] * 3 * SPANS)
 _SERIES_FACTOR = np.int64(0x2545F4914F6CDD1D)
 _HALF_LIVES = tuple(map(float, HALF_LIVES.values()))
+
+
+class Series(NamedTuple):
+    """Sums from behaviours' series, to be read in place of an item's own clicks and events."""
+
+    behaviors: np.ndarray  # keys
+    moves: np.ndarray  # [M, 3] a place among those, the first field of its sums, and the one that they go to
+    fields: int  # of the records that result
 
 
 def series_keys(item_keys: np.ndarray, behavior: int | np.ndarray) -> np.ndarray:
@@ -48,9 +58,16 @@ def sums_of(credits: Credits, sign: int = 1) -> tuple[np.ndarray, np.ndarray]:
     return keys, records
 
 
+def empty_records(count: int, additions: Additions) -> np.ndarray:
+    """With room for every kind of amount."""
+    records = np.zeros((count, SHOWN + SPANS * additions.amounts.shape[1]))
+    records[:, :FIELDS] = EMPTY
+    return records
+
+
 def _summed(keys: np.ndarray, additions: Additions) -> tuple[np.ndarray, np.ndarray]:
     rows = (index := KeyIndex()).add(keys)
-    records = np.tile(EMPTY, (index.size + 1, 1))
+    records = empty_records(index.size + 1, additions)
     add_credits(records, rows, additions.times, additions.amounts)
     return np.append(index.keys(), OVERALL_KEY), records
 
@@ -59,6 +76,7 @@ class ItemCounters:
     """Records by the key of an item's raw id, so that they serve every model. Safe between threads."""
 
     def __init__(self) -> None:
+        self.audiences = Audiences()
         self._lock = threading.Lock()
         self._index = KeyIndex()
         self._records = EMPTY[None].copy()  # the last row stays empty, for the items that are absent
@@ -68,10 +86,14 @@ class ItemCounters:
     def __len__(self) -> int:
         return self._index.size
 
-    def take(self, keys: np.ndarray) -> np.ndarray:
-        """keys: [C] -> [C, FIELDS]"""
+    def take(self, keys: np.ndarray, series: Series | None = None) -> np.ndarray:
+        """keys: [C] -> [C, FIELDS], or as many fields as `series` asks for"""
         with self._lock:
-            return self._records.take(self._index.find(keys), axis=0)
+            rows = self._index.find(keys)
+            if series is None:
+                return self._records.take(rows, axis=0)
+            others = self._index.find(series_keys(keys, series.behaviors[:, None]).ravel())
+            return _with_series(self._records, rows, others, series.moves, series.fields)
 
     def items(self) -> int:
         """How many have a record."""
@@ -94,6 +116,7 @@ class ItemCounters:
         with self._lock:
             self._index, self._records = other._index, other._records
             self._heat, self._least_heat = other._heat, other._least_heat
+        self.audiences.replace(other.audiences)
 
     def _rows(self, keys: np.ndarray) -> np.ndarray:
         rows = self._index.add(keys)
@@ -111,6 +134,7 @@ class ItemCounters:
                 keys, self._index = self._index.keys()[live], KeyIndex()
                 self._index.add(keys)
                 self._records = np.concatenate([records[live], EMPTY[None]])
+                self.audiences.keep(keys)
 
     def trending(self) -> np.ndarray:
         """The keys of the items with the most events in the last day or so."""
@@ -150,7 +174,7 @@ def _fade_to(records: np.ndarray, row: int, time: float) -> None:
             records[row, FIRST] = np.inf
         for span in range(SPANS):
             kept = kept_share(age, span)
-            for field in range(SHOWN + span, FIELDS, SPANS):
+            for field in range(SHOWN + span, records.shape[1], SPANS):
                 records[row, field] *= kept
 
 
@@ -172,11 +196,37 @@ def _add_credits(records: np.ndarray, items: np.ndarray, times: np.ndarray, amou
         for row in (item, len(records) - 1):
             _fade_to(records, row, times[credit])
             records[row, FIRST] = min(records[row, FIRST], times[credit])
-            for field in range(SHOWN, FIELDS):
+            for field in range(SHOWN, records.shape[1]):
                 records[row, field] += amounts[credit, (field - SHOWN) // SPANS]
 
 
+def _take_with_series(
+    records: np.ndarray, rows: np.ndarray, others: np.ndarray, moves: np.ndarray, fields: int
+) -> np.ndarray:
+    """rows: [C]; others: [behaviours * C]"""
+    taken, kept = np.zeros((len(rows), fields)), np.ones(SPANS)
+    for at, row in enumerate(rows):
+        for field in range(CLICKED):
+            taken[at, field] = records[row, field]
+        faded = ABSENT
+        for move in range(len(moves)):
+            other = others[moves[move, 0] * len(rows) + at]
+            if other == ABSENT:
+                continue
+            if other != faded:
+                _fade_to(taken, at, records[other, NEWEST])
+                faded = other
+                for span in range(SPANS):
+                    kept[span] = kept_share(taken[at, NEWEST] - records[other, NEWEST], span)
+            for span in range(SPANS):
+                taken[at, moves[move, 2] + span] += kept[span] * records[other, moves[move, 1] + span]
+    return taken
+
+
 RECORDS = types.float64[:, ::1]
+_with_series = compile_kernel(
+    _take_with_series, RECORDS, types.int64[::1], types.int64[::1], types.int64[:, ::1], types.int64
+)
 _merge = compile_kernel(_merge_records, RECORDS, types.int64[::1], RECORDS)
 add_credits = compile_kernel(
     _add_credits, RECORDS, types.int64[::1], types.float64[::1], types.boolean[:, ::1]

@@ -5,13 +5,14 @@ from typing import NamedTuple
 import numpy as np
 from numba import types
 
-from penchant.signals import counters, window
+from penchant.signals import EVENT_WINDOW, counters, window
 from penchant.signals.counters import IDLE_LIMIT, RECORDS, SPANS, kept_share
 from penchant.signals.units import AT, COUNT, odds, put, subroutine
-from penchant.signals.window import NOTHING, ROWS, USER, Rows, tally, tally_of
+from penchant.signals.window import FIRST_GOAL, NOTHING, ROWS, USER, Rows, first_kept, tally, tally_of
 from penchant.system.compiling import compile_kernel
 
 PRIOR_IMPRESSIONS = 5  # a rate starts as this many impressions at the rate of the group above it
+OF_GOAL = AT.goal_2_item_rate - AT.goal_1_item_rate
 FADE = 3  # the items' counters fade out while traffic halves this many times below the floor
 
 
@@ -38,10 +39,10 @@ def _rate(clicked: float, shown: float, prior: float) -> float:
 
 
 def _faded(record: np.ndarray, now: float) -> np.ndarray:
-    """A record's sums as of `now`, [3, SPANS]: shown, clicked and events."""
-    sums = np.empty((3, SPANS))
+    """A record's sums as of `now`, [kinds, SPANS]: shown, clicked, events, and any goals."""
+    sums = np.empty(((len(record) - counters.SHOWN) // SPANS, SPANS))
     for span in range(SPANS):
-        for kind in range(3):
+        for kind in range(len(sums)):
             share = kept_share(now - record[counters.NEWEST], span)
             sums[kind, span] = max(record[counters.SHOWN + kind * SPANS + span], 0.0) * share
     return sums
@@ -78,6 +79,10 @@ def _measure(
     user_rate = _rate(user[window.CLICKED], user[window.SHOWN], base_rate)
     common = np.full(COUNT, np.nan, np.float32)
     _of_user(common, user, user_rate, moment)
+    marks = events.marks[first_kept(events.times, EVENT_WINDOW) :]
+    for goal in range(len(totals) - 3):
+        share = (np.count_nonzero(marks & FIRST_GOAL << goal) + 0.1) / (len(marks) + 1)
+        put(common, AT.goal_1_user_share + goal * OF_GOAL, share)
     for at, key in enumerate(keys):
         own = signals[at]
         for signal in range(COUNT):
@@ -157,6 +162,7 @@ def _of_item(
     idle = moment.now - record[counters.NEWEST]
     if idle <= IDLE_LIMIT:
         put(signals, AT.item_age, _age(moment.now, record[counters.FIRST]))
+    kept = shown = 0.0
     for span in range(SPANS):
         kept, later = kept_share(idle, span), span * (AT.item_shown_2h - AT.item_shown_15m)
         if moment.impressions_flow:
@@ -166,6 +172,10 @@ def _of_item(
         if moment.events_flow:
             events = max(record[counters.EVENTS + span], 0.0) * kept
             put(signals, AT.item_share_15m + later, (events + 0.1) / (totals[2, span] + 10))
+    for goal in range(len(totals) - 3 if moment.impressions_flow else 0):  # over the longest half-life
+        usual = (totals[3 + goal, -1] + 1) / (totals[0, -1] + 10)
+        reached = record[counters.FIELDS + (goal + 1) * SPANS - 1] * kept
+        put(signals, AT.goal_1_item_rate + goal * OF_GOAL, _rate(reached, shown, usual))
 
 
 MOMENT = types.NamedTuple((types.float64,) * 3 + (types.boolean,) * 3, Moment)

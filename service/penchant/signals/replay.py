@@ -6,9 +6,11 @@ import numpy as np
 from numba import typeof
 
 from penchant.signals import EVENT_WINDOW, IMPRESSION_WINDOW
-from penchant.signals.counters import EMPTY, add_credits
-from penchant.signals.credits import Additions
+from penchant.signals.audience import Audiences, Steps, Walk, take_steps
+from penchant.signals.counters import add_credits, empty_records
+from penchant.signals.credits import Additions, Credits
 from penchant.signals.measure import Moment, flows, measure
+from penchant.signals.tastes import MATCHES, Clicks, liked_among, match, tastes_of
 from penchant.signals.units import COUNT
 from penchant.signals.window import Rows
 from penchant.system.compiling import compile_kernel
@@ -19,7 +21,7 @@ class Stream(NamedTuple):
 
     items: np.ndarray  # [N] int64 rows
     times: np.ndarray  # [N] float64
-    is_target: np.ndarray  # [N] bool
+    marks: np.ndarray  # [N] uint8
 
 
 class Pages(NamedTuple):
@@ -47,11 +49,45 @@ def replay(
 ) -> np.ndarray:
     """candidates, [C], and `credits.rows` are item rows, which index keys and categories -> [C, COUNT]"""
     signals = np.empty((len(candidates), COUNT), np.float32)
-    records = np.tile(EMPTY, (len(keys) + 1, 1))
+    records = empty_records(len(keys) + 1, credits)
     arguments = signals, records, pages, candidates, shown, events, credits, keys, categories, floors
     settings = float(attribution), float(base_rate)
     compile_kernel(_replay, *map(typeof, (*arguments, *settings)))(*arguments, *settings)
     return signals
+
+
+def replay_audience(
+    pages: Pages, candidates: np.ndarray, events: Stream, credits: Credits, keys: np.ndarray
+) -> np.ndarray:
+    """As `replay`, with nothing withheld -> [C, MATCHES]"""
+    audiences, matches = Audiences(), np.full((len(candidates), MATCHES), np.nan, np.float32)
+    walk = Walk(audiences, credits)
+    sums, places = audiences.find(keys)
+    arguments = matches, sums, walk.steps, walk.clicks, pages, places[candidates], events, keys, places
+    compile_kernel(_replay_audience, *map(typeof, arguments))(*arguments)
+    return matches
+
+
+def _replay_audience(
+    matches: np.ndarray,
+    sums: np.ndarray,
+    steps: Steps,
+    clicks: Clicks,
+    pages: Pages,
+    candidates: np.ndarray,
+    events: Stream,
+    keys: np.ndarray,
+    places: np.ndarray,
+) -> None:
+    done, tables = 0, sums.reshape(1, *sums.shape)
+    for page, time in enumerate(pages.times):
+        done = take_steps(tables, steps, clicks, done, time)
+        first, last = pages.events[page]
+        liked = first + liked_among(events.times[first:last], events.marks[first:last])
+        if len(liked):
+            items, (start, stop) = events.items[liked], pages.candidates[page]
+            tastes = tastes_of(sums, Clicks(keys[items], places[items], events.times[liked]))
+            match(matches[start:stop], sums, tastes, candidates[start:stop])
 
 
 def _replay(
@@ -71,9 +107,7 @@ def _replay(
     def newest(stream: Stream, span: np.ndarray, window: int) -> Rows:
         start, stop = max(span[0], span[1] - window), span[1]
         items = stream.items[start:stop]
-        return Rows(
-            keys[items], stream.times[start:stop].copy(), categories[items], stream.is_target[start:stop]
-        )
+        return Rows(keys[items], stream.times[start:stop].copy(), categories[items], stream.marks[start:stop])
 
     done = 0
     for page, time in enumerate(pages.times):

@@ -20,7 +20,9 @@ class Unit(NamedTuple):
 
 TALLY, POSITIVE, RATE, AGE = Unit(1), Unit(), Unit(as_odds=True), Unit(1, suffix="_seconds")
 LIKENESS = Unit(as_logarithm=False)  # from -1 to 1, and written without `put`
+MOST_GOALS = 3  # further ones have no signals of their own
 _OF_SPAN = {"shown": TALLY, "rate": RATE, "share": POSITIVE}
+_OF_GOAL = {"user_share": POSITIVE, "item_rate": RATE}
 
 # Bundles read the signals in this order, so a new group goes last. The user's suit every candidate.
 GROUPS = {
@@ -51,6 +53,7 @@ GROUPS = {
     "item": {"age": AGE} | {f"{name}_{span}": unit for span in HALF_LIVES for name, unit in _OF_SPAN.items()},
     "audience": dict.fromkeys(("lift", "shown", "clickers", "recent"), LIKENESS),
     "text": dict.fromkeys(("mean", "closest"), LIKENESS),
+    "goal": {f"{goal + 1}_{name}": unit for goal in range(MOST_GOALS) for name, unit in _OF_GOAL.items()},
 }
 UNITS = {f"{group}_{name}": unit for group, units in GROUPS.items() for name, unit in units.items()}
 NAMES, COUNT = tuple(UNITS), len(UNITS)

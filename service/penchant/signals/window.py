@@ -14,6 +14,7 @@ from penchant.system.hashing import ABSENT, slot_of
 SHOWN, SHOWN_HOUR, CLICKED, CLICKED_HOUR, EVENTS, EVENTS_HOUR, EVENTS_MONTH, TARGETS, VISITS = range(9)
 FIRST_SHOWN, LAST_SHOWN, LAST_EVENT = range(9, 12)
 FIELDS = 12
+TARGET, LIKED, FIRST_GOAL = 1, 2, 4  # marks: the model predicts it; it shapes the user's taste; it is a goal
 USER, NOTHING = 0, 1  # the first two tallies: of all rows, and of none
 
 
@@ -23,7 +24,7 @@ class Rows(NamedTuple):
     keys: np.ndarray  # [N] int64
     times: np.ndarray  # [N] float64, NaN where unknown
     categories: np.ndarray  # [N, CATEGORIES_OF_ITEM] int32, filled up with 0
-    is_target: np.ndarray  # [N] bool: an event of the behaviour that the model predicts
+    marks: np.ndarray  # [N] uint8 bits, for each event's behaviour. Impressions need none
 
 
 @inline
@@ -65,7 +66,7 @@ def _tally(shown: Rows, events: Rows, now: float, attribution: float) -> tuple[n
             key, times[row], is_target[row] = (
                 events.keys[next_event],
                 events.times[next_event],
-                events.is_target[next_event],
+                events.marks[next_event] & TARGET != 0,
             )
             for at in range(width - 2):
                 places[row, 2 + at] = events.categories[next_event, at]
@@ -127,7 +128,7 @@ def _tally(shown: Rows, events: Rows, now: float, attribution: float) -> tuple[n
 
 
 ROWS = types.NamedTuple(
-    (types.int64[::1], types.float64[::1], types.int32[:, ::1], types.boolean[::1]),
+    (types.int64[::1], types.float64[::1], types.int32[:, ::1], types.uint8[::1]),
     Rows,
 )
 first_kept = compile_kernel(_first_kept, types.float64[::1], types.int64)

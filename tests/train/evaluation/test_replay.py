@@ -26,7 +26,7 @@ def test_the_replay_gives_the_signals_that_training_measures(trained):
     model, log = trained
     rows = np.flatnonzero(log.timestamp > np.quantile(log.timestamp, 0.9))
     items = model.catalogue.vocabulary.rows(item_ids(log).tolist())
-    expected = SignalLog(log, model.catalogue.categories.take(items)).signals(
+    expected = SignalLog(log, model.manifest, model.catalogue.categories.take(items)).signals(
         rows, log.item[rows, None].astype(int)
     )
     served = ServedModel(model, log)
