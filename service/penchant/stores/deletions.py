@@ -64,9 +64,10 @@ class Deletions:
 
     async def follow(self) -> None:
         while True:
-            page = await self._store.deletions(start := max(self.read - 1, 0))
-            if self.read and page[:1] != [self._last]:  # the store was emptied or restored
-                self.read = 0
+            start, last = max(self.read - 1, 0), self._last  # another task may go further meanwhile
+            page = await self._store.deletions(start)
+            if last and page[:1] != [last]:  # the store was emptied or restored
+                self.read, self._last = 0, ""
                 continue
             self._note(page)
             self.read, self._last = start + len(page), page[-1] if page else ""

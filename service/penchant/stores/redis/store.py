@@ -44,7 +44,7 @@ FORMAT_VERSION = 1
 LONGEST_SHARED_READ = 512  # events. A longer one would hold up those that share its round trip
 ROWS_PER_COMMAND = 1000  # Redis serves nobody else while it runs a command
 COMMANDS_PER_EXCHANGE = 1000
-USUAL_ROWS = 2000  # of one user. Those who have more are read alone
+USUAL_ROWS = 2000  # of one user. More are read in several exchanges
 KEYS_PER_SCAN = 1000
 SCANS_PER_CALL = 50
 SECONDS_BETWEEN_SWEEPS = 5.0
@@ -86,12 +86,20 @@ class RedisStore(Store):
     async def whole(self, users: Sequence[str]) -> list[StoredRows]:
         reads = [read for user_id in users for read in self._reading(user_id, USUAL_ROWS, USUAL_ROWS)]
         replies = [_or_empty(reply) for reply in await self._client.replies(reads)]
-        return [
-            StoredRows(BETWEEN_EVENTS.join(members), pages)
-            if max(len(members), len(pages)) < USUAL_ROWS
-            else await self.newest(user_id, MOST_ROWS_COUNTED, MOST_ROWS_COUNTED)
-            for user_id, members, pages in zip(users, replies[::2], replies[1::2], strict=True)
-        ]
+        for at, (_, key, *_) in enumerate(reads):
+            if len(replies[at]) == USUAL_ROWS:
+                replies[at] = await self._in_parts(key)
+        return list(map(StoredRows, map(BETWEEN_EVENTS.join, replies[::2]), replies[1::2]))
+
+    async def _in_parts(self, key: str) -> list[bytes]:
+        """A change meanwhile may shift the ranks, but it also marks the user to be read again."""
+        members, count = [], await self._client.call("ZCARD", key)
+        for start in range(max(count - MOST_ROWS_COUNTED, 0), count, USUAL_ROWS):
+            [part] = await self._client.pipeline(
+                [BinaryCommand(("ZRANGE", key, start, start + USUAL_ROWS - 1))]
+            )
+            members += part
+        return members
 
     async def pages_at(self, user_id: str, timestamp: int) -> list[bytes]:
         read = BinaryCommand(("ZRANGE", self._keys.pages(user_id), timestamp, timestamp, "BYSCORE"))
