@@ -86,6 +86,7 @@ class Scores:
     arm: str | None = None
     degraded: bool = False  # the store was down or had lost its data, so history is missing
     history: list[str] | None = None  # with `explain`
+    contributions: list[dict[str, Any]] | None = None  # with `explain`, what moved each score
     attention: list[list[float]] | None = None  # [C, T], with `explain`, if the model has any
     signals: list[dict[str, float]] | None = None  # likewise, the live signals behind each score
 

@@ -111,6 +111,19 @@ class Comparison:
 
 
 @dataclass
+class Earnings:
+    title: str
+    users: int
+    parts: dict[str, dict[str, Estimate]]  # by part of the first model, and then by metric
+
+    def table(self) -> Table:
+        ordered = sorted(self.parts.items(), key=lambda part: -part[1]["AUC"].value)
+        rows: list[Row] = [{"": part} | {name: own[name].as_gap() for name in own} for part, own in ordered]
+        note = "The loss when the model is asked without that part. Parts that overlap may each earn little."
+        return Table(f"What each part earns, on {self.title}: {self.users:,} users", rows, note)
+
+
+@dataclass
 class Evaluation:
     model: str
     version: int
@@ -121,6 +134,7 @@ class Evaluation:
     click: dict[str, Comparison] = field(default_factory=dict)  # on impressions, or by kind of negative
     top_n: Comparison | None = None  # None if nobody went on to a new item
     top_n_with_repeats: Comparison | None = None  # None if nobody went back to an old one
+    earnings: Earnings | None = None
     validation: dict[str, dict[str, float]] = field(default_factory=dict)  # by model, if nothing is held out
     verdict: str = ""
 
@@ -135,6 +149,7 @@ class Evaluation:
             heading += f", on {self.held_out} ({self.users:,} users)"
         comparisons = filter(None, [*self.click.values(), self.top_n, self.top_n_with_repeats])
         tables = [table for comparison in comparisons for table in comparison.tables()]
+        tables += [self.earnings.table()] if self.earnings else []
         names = dict.fromkeys(name for found in self.validation.values() for name in found)
         if rows := [
             {"": name} | {model: found.get(name) for model, found in self.validation.items()}

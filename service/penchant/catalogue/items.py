@@ -1,7 +1,7 @@
 """The items that a model knows: those in its bundle, and the changes that have come since."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from itertools import islice, repeat
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 
 from penchant.bundles.bundle import Bundle
 from penchant.bundles.features import spelling
+from penchant.bundles.text import VECTOR_PREFIX, label_of
 from penchant.catalogue.filters import AttributeIndex, Condition, is_too_long
 from penchant.catalogue.id_set import IdSet
 from penchant.catalogue.live_table import AS_UNKNOWN, IN_BUNDLE, LiveTable, with_room
@@ -29,10 +30,11 @@ class Catalogue:
 
     def __init__(self, bundle: Bundle) -> None:
         self.vocabulary = Vocabulary(bundle.ids("items"))
-        names = (name for name in ("history", "candidate", "signal") if bundle.has(f"{name}.npy"))
+        names = (name for name in ("history", "candidate", "signal", "text") if bundle.has(f"{name}.npy"))
         self._embeddings = {name: LiveTable(bundle.table(name)) for name in names}
         self.history = self._embeddings["history"]
         self.candidate = self._embeddings.get("candidate", self.history)
+        self.text = self._embeddings.get("text")
         self.prior = LiveTable(bundle.table("prior"))
         self._tables = [*self._embeddings.values(), self.prior]
         self._has_signals = bundle.manifest.signals is not None
@@ -53,8 +55,12 @@ class Catalogue:
         self._bundle, self._trained_rows = bundle, self.vocabulary.size
         self._feature_tables = bundle.tensors("features")
         self._features = {feature.name: feature for feature in bundle.manifest.item_features}
+        self._text = bundle.manifest.text
+        #: by row, the texts that have changed and wait for their vectors
+        self.unembedded: dict[int, str] = {}
         self._changes: dict[int, dict[str, Any]] = {}  # only what differs from the bundle
-        self._names = {"title", *self._features}  # that an item may have
+        self._long_names = {"title", *(self._text.columns if self._text else ())}  # kept at any length
+        self._names = {*self._long_names, *self._features}  # that an item may have
         self._indexes: dict[str, AttributeIndex] = {}  # each is built by the first filter that needs it
         self._lock = threading.Lock()  # for updates and filters
 
@@ -122,6 +128,16 @@ class Catalogue:
         vectors[rows == UNKNOWN] = 0
         return vectors
 
+    def vectors(self, table: str, rows: np.ndarray, without: str = "") -> np.ndarray:
+        """rows: [C] -> [C, D], as if the feature `without` were blank, if the items have such a one."""
+        table = table if table in self._embeddings else "history"
+        vectors = self._embeddings[table].take(rows)
+        if feature := self._text.feature if without == "text" and self._text else self._features.get(without):
+            values = ["", *(self._attributes(row).get(feature.name) for row in rows.tolist())]
+            embedded = feature.embed_each(values, self._feature_tables[f"{table}.{feature.name}"])
+            vectors += embedded[0] - embedded[1:]
+        return vectors
+
     def is_trained(self, rows: np.ndarray) -> np.ndarray:
         return (rows != UNKNOWN) & (rows < self._trained_rows)
 
@@ -135,6 +151,20 @@ class Catalogue:
             with self._lock:
                 if batch := self._with_rows(batch):
                     self._update(batch)
+
+    def embed_texts(self, encode: Callable[[str], str], most: int | None) -> list[Item]:
+        """Give the texts that wait their vectors. Returns those as changes, for a store to keep."""
+        assert self._text
+        with self._lock:
+            texts = list(islice(self.unembedded.items(), most))
+        vectors = {row: {self._text.attribute: label_of(text) + encode(text)} for row, text in texts}
+        with self._lock:  # an item may have been deleted meanwhile
+            items = [
+                Item(self.vocabulary.id_at(row), vectors[row]) for row in vectors if row in self.unembedded
+            ]
+            if items:
+                self._update(items)
+        return items
 
     def _with_rows(self, items: list[Item]) -> list[Item]:
         """The changes to items that have a row or need one. Of a deleted stranger only the id is kept."""
@@ -178,6 +208,7 @@ class Catalogue:
         afresh = row in self.deleted or DELETED in item.attributes  # this process may never have seen it gone
         if afresh:
             self._changes.pop(row, None)
+            self.unembedded.pop(row, None)
             self.withdrawn[row] = item.is_deletion
             if row >= self._trained_rows:
                 self._spent_rows += item.is_deletion - (row in self.deleted)
@@ -198,9 +229,9 @@ class Catalogue:
             name, is_name = column_name(spelled), True
             if feature := self._features.get(name):
                 value = feature.as_in_files(value)
-            elif spelled == DELETED:
+            elif spelled == DELETED or spelled.startswith(VECTOR_PREFIX):
                 continue
-            elif name != "title" and is_too_long(value):
+            elif name not in self._long_names and is_too_long(value):
                 value, is_name = None, False
             if is_name:  # even if it is cleared: a filter by it then finds nothing, and is no misspelling
                 self._names.add(name)
@@ -209,9 +240,34 @@ class Catalogue:
             else:
                 after[name] = value
             stale |= feature is not None and before.get(name, ...) != after.get(name, ...)
+        if self._text:
+            self._record_text(row, attributes, trained, before, after)
+            stale |= before.get(self._text.attribute) != after.get(self._text.attribute)
         if after or before:
             self._changes[row] = after
         return stale
+
+    def _record_text(
+        self,
+        row: int,
+        given: Attributes,
+        trained: dict[str, Any],
+        before: dict[str, Any],
+        after: dict[str, Any],
+    ) -> None:
+        """Put the vector of the item's text in `after`. Until there is one, the earlier text's stays."""
+        assert self._text
+        name, text = self._text.attribute, self._text.text_of(trained | after)
+        stored, label = str(given.get(name)), label_of(text)
+        if text == self._text.text_of(trained):
+            after.pop(name, None)
+        elif not text or stored.startswith(label):
+            after[name] = text and stored.removeprefix(label)
+        else:
+            if text != self._text.text_of(trained | before):
+                self.unembedded[row] = text
+            return
+        self.unembedded.pop(row, None)
 
     def _embed(self, stale: set[int]) -> None:
         """A row gets vectors of its own only if its features differ from the bundle's."""
@@ -235,8 +291,9 @@ class Catalogue:
             code_of = {text: code for code, text in enumerate(dict.fromkeys(texts))}
             old, new = np.array([code_of[text] for text in texts]).reshape(2, -1)
             for table_name, sums in vectors.items():
-                embedded = feature.embed_each(list(code_of), self._feature_tables[f"{table_name}.{name}"])
-                sums += embedded[new] - embedded[old]
+                if (weights := self._feature_tables.get(f"{table_name}.{name}")) is not None:
+                    embedded = feature.embed_each(list(code_of), weights)
+                    sums += embedded[new] - embedded[old]
             if name == "category" and self._has_signals:
                 categories = np.array([feature.rows(text, CATEGORIES_OF_ITEM) for text in code_of])[new]
         for name, table in self._embeddings.items():
@@ -254,7 +311,7 @@ class Catalogue:
             if name in self._features and self._features[name].kind == "vector":
                 raise UserError(f"{field}: a vector cannot be used here")
             index, rows = AttributeIndex(name), range(self.vocabulary.size)
-            in_bundle = name == "title" or name in self._features
+            in_bundle = name in self._long_names or name in self._features
             known = map(self._attributes, rows) if in_bundle else (self._changes.get(row, {}) for row in rows)
             index.put(np.array(rows), (attributes.get(name) for attributes in known))
             self._indexes[name] = index

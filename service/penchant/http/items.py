@@ -9,7 +9,7 @@ from penchant.errors import UserError
 from penchant.http import schemas
 from penchant.http.routes import FULL_KEY, CurrentService, PathId, new_router
 from penchant.http.values import by_column_name
-from penchant.records.history import DELETED, Item
+from penchant.records.history import Item
 from penchant.records.names import column_name
 from penchant.serving.refusals import Refusal
 
@@ -55,7 +55,8 @@ async def get_item(item_id: PathId, service: CurrentService) -> dict[str, Any]:
     attributes: dict[str, Any] = {}
     available = True
     for item in sources:
-        attributes |= {column_name(name): value for name, value in item.attributes.items() if name != DELETED}
+        given = [name for name in item.attributes if not name.startswith("_")]  # the others are the server's
+        attributes |= {column_name(name): item.attributes[name] for name in given}
         available = available if item.available is None else item.available
     present = {name: value for name, value in attributes.items() if value is not None}
     return {"item_id": item_id, "available": available, **present}

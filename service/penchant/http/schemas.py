@@ -83,7 +83,7 @@ class ScoringBody(Body):
     features: FeatureValues | None = None
     """By name, a value for each candidate, such as a search score or a bid. One that is left out is blank."""
     explain: bool = False
-    """Add the history used, the attention over it, and the live signals."""
+    """Add what moved each score, the history used, the attention over it, and the live signals."""
 
     def for_serving(self) -> ScoringRequest:
         return ScoringRequest.of(vars(self) | {"past": self.history, "history": None})
@@ -234,6 +234,15 @@ class Reply(BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
 
+class ScoreContributions(Reply):
+    """How far a score's log-odds fall when the model is asked again without one thing."""
+
+    parts: dict[str, float]
+    """By group of signals, by feature, and for the sequence model's reading of the history."""
+    history: list[float]
+    """For each item of the reply's `history`."""
+
+
 class ScoreReply(Reply):
     request_id: str
     model: str
@@ -251,6 +260,8 @@ class ScoreReply(Reply):
     """Present when the store was down, so that no history was used."""
     history: list[str] = []
     """With `explain`: the items used, oldest first."""
+    contributions: list[ScoreContributions] = []
+    """With `explain`: one for each score."""
     attention: list[list[float]] | None = None
     """With `explain`: a row for each score, a column for each history item. Null if the model has none."""
     signals: list[dict[str, float]] = []

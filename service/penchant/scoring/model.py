@@ -16,9 +16,10 @@ from penchant.bundles.repository import open_version
 from penchant.bundles.repository.layout import VERSION, folder_of
 from penchant.bundles.steps import steps_of
 from penchant.catalogue.items import Catalogue
-from penchant.catalogue.vocabulary import Vocabulary
+from penchant.catalogue.vocabulary import UNKNOWN, Vocabulary
 from penchant.engines import start_engine
 from penchant.engines.base import Engine, Scored
+from penchant.engines.text_encoder import FILES, TextEncoder
 from penchant.errors import BundleError, UserError
 from penchant.records.entries import read_entries
 from penchant.records.fields import Id, PageFields, RankFields, ScoreFields
@@ -28,6 +29,7 @@ from penchant.records.item_values import features_of
 from penchant.records.names import column_name
 from penchant.records.timestamps import moment
 from penchant.scoring.candidates import Candidates
+from penchant.scoring.contributions import contributions_to
 from penchant.scoring.query import Answer, Query
 from penchant.scoring.rules import Rules
 from penchant.scoring.shortlist import Shortlister, best
@@ -48,6 +50,7 @@ class EncodedUser(NamedTuple):
     engine: Engine
     state: Any  # the engine's
     signal_profile: np.ndarray
+    without: str  # the query's
 
 
 class Finished(NamedTuple):
@@ -89,6 +92,8 @@ class Model:
 
             self.signals = SignalNetwork(bundle, self.catalogue)
         self.counters: ItemCounters | None = None  # a server's, by which `explore` knows what has been shown
+        if self.manifest.text:
+            self._encoder = TextEncoder({name: (path / name).read_bytes() for name in FILES})
         self._tiles = Tiles(threads or available_cpus())
         self.engine = start_engine(bundle, engine, device, self._reproduce_probes, self._rehearse, precision)
         has_taste = len(_taste(self._encode(Query("", ())))) == self.catalogue.candidate.base.shape[1]
@@ -146,6 +151,11 @@ class Model:
     def update_items(self, items: Iterable[Item]) -> None:
         """Add items, or change their attributes or availability, for this object's lifetime."""
         self.catalogue.update(items)
+        self.embed_texts()
+
+    def embed_texts(self, most: int | None = None) -> list[Item]:
+        """Read the texts that have changed in the catalogue. Returns their vectors, for a store to keep."""
+        return self.catalogue.embed_texts(self._encoder, most) if self.catalogue.unembedded else []
 
     def work(self, steps: int, candidates: int | None, k: int | None = None) -> int:
         """Multiply-adds for a history of this length and this many candidates (None: the catalogue)."""
@@ -176,6 +186,9 @@ class Model:
             answer = self._score_candidates(query, user, Candidates.of(self.catalogue, query.candidates))
         else:
             answer = self._rank(query, user, Candidates.eligible(self.catalogue, query.candidates, query))
+        if query.explain and query.is_scored:
+            work = self.work(len(answer.history), len(answer.items))
+            answer.contributions = contributions_to(answer, query, self.manifest, self.answer, work)
         answer.encode_seconds, answer.score_seconds = encoded - started, perf_counter() - encoded
         return answer
 
@@ -199,7 +212,9 @@ class Model:
                 )
 
     def _encode(self, query: Query) -> EncodedUser:
-        history, codes = steps_of(query.history, query.activity, self.manifest)
+        history, codes = steps_of(
+            () if query.without == "sequence" else query.history, query.activity, self.manifest
+        )
         steps = self.catalogue.history.take(self.catalogue.vocabulary.rows(history))
         if codes is not None:
             scales, shifts = self._feature_tables["steps"].take(codes, axis=1)
@@ -207,7 +222,7 @@ class Model:
         profile = self._profile(query)
         own = len(profile) - (self.signals.width if self.signals else 0)
         engine = self.engine_for(len(history), None if query.candidates is None else len(query.candidates))
-        return EncodedUser(history, engine, engine.encode(steps, profile[:own]), profile[own:])
+        return EncodedUser(history, engine, engine.encode(steps, profile[:own]), profile[own:], query.without)
 
     def _profile(self, query: Query) -> np.ndarray:
         """The user's vector, then the context's, then what both add to the signals' network."""
@@ -320,12 +335,14 @@ class Model:
 
     def _score_rows(self, user: EncodedUser, rows: np.ndarray, explain: bool = False) -> Scored:
         """The sequence model's part."""
-        engine, steps, table = user.engine, len(user.history), self.catalogue.candidate
+        engine, steps = user.engine, len(user.history)
         if not len(rows):
             return Scored(np.zeros(0, np.float32), None)
 
         def score_tile(tile: slice) -> Scored:
-            scored = engine.score(user.state, table.take(rows[tile]), explain)
+            scored = engine.score(
+                user.state, self.catalogue.vectors("candidate", rows[tile], user.without), explain
+            )
             return scored if explain else Scored(scored.logits, None)
 
         work = self.manifest.cost.of(steps, len(rows)) if engine.device == "cpu" else 0
@@ -340,6 +357,8 @@ class Model:
     ) -> Finished:
         """From the sequence model's logits. The query's features are those of these items."""
         blend, prior = self.manifest.blend, self.catalogue.prior.take(rows)
+        if query.without == "popularity":
+            prior[:] = self.catalogue.prior.base[UNKNOWN]
         if self.signals is None:
             return Finished(blend(sequence, prior), {})
         reading = self.signals.reader(query, items, rows)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import filterfalse
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -34,6 +34,7 @@ class Query:
     signals: np.ndarray | None = None  # a probe's, in place of those that would be measured
     features: Features = field(default_factory=dict)  # of the candidates
     rules: Rules | None = None  # for arranging a ranking
+    without: str = ""  # one of `contributions.parts_of`, to score as if it were unknown
 
     @classmethod
     def of(cls, fields: Mapping[str, Any]) -> Self:
@@ -73,6 +74,20 @@ class Query:
             self.exclude = [*self.exclude, *filterfalse(self.pinned.__contains__, past[0])]
 
 
+class Contributions(NamedTuple):
+    """In log-odds."""
+
+    parts: dict[str, np.ndarray]  # [C] for each group of signals, feature and other part of the model
+    history: np.ndarray  # [C, T]
+
+    def by_item(self) -> list[dict[str, Any]]:
+        parts = np.round([*self.parts.values()], 4).T.tolist()
+        return [
+            {"parts": dict(zip(self.parts, own, strict=True)), "history": events}
+            for own, events in zip(parts, self.history.round(4).tolist(), strict=True)
+        ]
+
+
 @dataclass(slots=True)
 class Answer:
     items: Sequence[str]  # the candidates as given, or the best first
@@ -83,6 +98,7 @@ class Answer:
     encode_seconds: float = 0.0
     score_seconds: float = 0.0
     signals: np.ndarray | None = None  # [C, len(signals.units.NAMES)], if asked to explain
+    contributions: Contributions | None = None  # likewise
     shortlist: int | None = None  # how many of the catalogue's items were scored in full, if not all
     goals: dict[str, np.ndarray] = field(default_factory=dict)  # [C] each, the chances of leading to it
     values: np.ndarray | None = None  # [C] by which the rules ordered the items, if there were any

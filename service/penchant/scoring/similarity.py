@@ -57,7 +57,9 @@ class SimilarItems:
     def _nearness(self, given: np.ndarray, rows: np.ndarray) -> np.ndarray:
         from penchant.catalogue.inner_products import add_products  # Numba is slow to import
 
-        table, cosines = self._catalogue.history, np.zeros(len(rows), np.float32)
+        # A new item has no trained vector, so its text says most of what it is.
+        text, cosines = self._catalogue.text, np.zeros(len(rows), np.float32)
+        table = text if text and text.take(given).any() else self._catalogue.history
         direction = _unit(_unit(table.take(given)).sum(0))
         add_products(cosines, rows, direction, True, *table.parts())
         return (np.minimum(cosines, 1) - 1) / 2

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter, process_time, thread_time
 
+from penchant.scoring.contributions import parts_of, runs_for
 from penchant.scoring.model import Model
 from penchant.scoring.query import Answer, Query
 from penchant.serving.read_limiter import ReadLimiter
@@ -27,6 +28,11 @@ BUSY = 0.7  # the share of a core, or of all, above which nothing is spare
 
 def work_of(model: Model, steps: int, candidates: int | None, k: int | None = None) -> int:
     return model.work(steps, candidates, k) + WORK_PER_ID * (steps + (candidates or 0)) + WORK_PER_CALL
+
+
+def work_to_explain(model: Model, steps: int, scores: int) -> int:
+    once = work_of(model, steps, scores)
+    return once * (len(parts_of(model.manifest)) + runs_for(steps, model.work(steps, scores)))
 
 
 class Lane:
@@ -114,6 +120,8 @@ class Admission:
         steps = min(len(query.history), model.rule.length)
         count = None if query.candidates is None else len(query.candidates)
         work = work_of(model, steps, count, query.k)
+        if query.explain:
+            work += work_to_explain(model, steps, min(query.k or count or 1, count or len(model.catalogue)))
         if query.filter:
             work += WORK_TO_INDEX * model.catalogue.unindexed(each.name for each in query.filter)
         if query.rules:

@@ -71,7 +71,7 @@ def _as_first_served(result: Result, first: Impression) -> Result:
         explored=first.explored or {},
     )
     if answer.items != list(result.answer.items):
-        answer.attention = answer.signals = None
+        answer.attention = answer.signals = answer.contributions = None
     if answer.values is not None:
         answer.values = result.model.values(result.query, answer)
     assignment = Assignment(first.test, first.arm, first.traffic_share)

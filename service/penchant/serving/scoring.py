@@ -68,6 +68,8 @@ class Result(NamedTuple):
         if self.query.explain:
             attention = None if answer.attention is None else answer.attention.copy(order="C")
             reply.update(history=list(answer.history), attention=attention)
+            if answer.contributions is not None:
+                reply["contributions"] = answer.contributions.by_item()
             if answer.signals is not None:
                 from penchant.signals.units import in_plain_units  # Numba is slow to import
 

@@ -19,6 +19,7 @@ from penchant.serving.outcomes import OutcomeMetrics
 from penchant.serving.recorder import Recorder
 from penchant.serving.scoring import ScoringPipeline
 from penchant.serving.settings import Settings
+from penchant.serving.text_embedder import TextEmbedder
 from penchant.stores import open_store
 from penchant.stores.base import FEEDBACK
 from penchant.stores.deletions import Deletions
@@ -42,6 +43,7 @@ class Service(Collector):
         self.counting.owner.listener = OutcomeMetrics(self.registry.serving, self.counting.follower)
         self.recorder = Recorder(self.store, self.counting)
         self.scorer = ScoringPipeline(settings, self.store, self.registry, self.recorder)
+        self.embedder = TextEmbedder(self.store, self.registry.serving)
         self.store_up: bool | None = None  # None until it has been asked
         self.draining = False
         self._refused = False  # the last poll failed for the store's settings, not for its absence
@@ -67,6 +69,8 @@ class Service(Collector):
                 await self.watch_for_loss()
                 if serving:
                     await self._set_feedback()
+                else:
+                    self.embedder.embed_for_this_run()
                 with suppress(TimeoutError):
                     async with asyncio.timeout(COUNTING_PATIENCE if serving else None):
                         await self.counting.catch_up()
@@ -81,6 +85,7 @@ class Service(Collector):
         self._chores = [
             asyncio.create_task(_repeat(self._follow_catalogue, self.settings.poll_interval)),
             asyncio.create_task(_repeat(self.registry.follow_folders, self.settings.poll_interval)),
+            asyncio.create_task(_repeat(self.embedder.embed, self.settings.poll_interval)),
             asyncio.create_task(_repeat(metrics.restore_shared_files, self.settings.poll_interval)),
             asyncio.create_task(_repeat(self.watch_for_loss, self.settings.poll_interval)),
             asyncio.create_task(_repeat(self._refuse_eviction, EVICTION_INTERVAL)),

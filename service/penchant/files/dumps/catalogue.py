@@ -9,6 +9,7 @@ from pathlib import Path
 
 import orjson
 
+from penchant.bundles.text import VECTOR_PREFIX
 from penchant.errors import UserError
 from penchant.files.reading.files import UNPACKING_ERRORS, open_unpacked
 from penchant.records.history import MAX_ID_BYTES, Item
@@ -23,7 +24,11 @@ def write_catalogue(path: Path, items: Iterable[Item]) -> int:
     try:
         with atomic_write(path) as draft, draft.open("wb") as file:
             for item_id, attributes, available in items:
-                record = {"item_id": item_id, "available": available, **attributes}
+                # A text's vector is left out, since a server works it out again.
+                given = {
+                    name: value for name, value in attributes.items() if not name.startswith(VECTOR_PREFIX)
+                }
+                record = {"item_id": item_id, "available": available, **given}
                 file.write(MARK + orjson.dumps(record)[1:] + b"\n")
                 count += 1
     except OSError as error:
