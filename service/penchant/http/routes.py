@@ -51,7 +51,8 @@ async def _nothing() -> None:
 def _encoded_path(scope: Scope) -> str:
     """As it was sent, where an id's own "/" may be %2F, unless middleware has rewritten it since."""
     sent = (scope.get("raw_path") or b"").decode("latin-1")
-    return sent if unquote(sent) == scope["path"] else scope["path"].replace("%", "%25")
+    decoded = unquote(sent), unquote(unquote(sent))  # Starlette's test client decodes twice
+    return sent if scope["path"] in decoded else scope["path"].replace("%", "%25")
 
 
 def _decoded_id(sent: str) -> str:
