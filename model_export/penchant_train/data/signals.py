@@ -13,6 +13,7 @@ from penchant.signals.credits import NO_BEHAVIOR, Credits, LogRows, credits_of
 from penchant.signals.measure import faded
 from penchant.signals.outcomes import Outcomes
 from penchant.signals.replay import Pages, Stream, replay, replay_audience
+from penchant.signals.text import measure_text
 from penchant.signals.units import AT, COLUMNS
 from penchant.system.hashing import keys_of
 from penchant_train.data.dataset import Dataset
@@ -142,10 +143,19 @@ class SignalLog:
             np.array(self.settings.floors),
             self._attribution,
             self.settings.base_rate,
-        ).reshape(*candidates.shape, -1)
+        )
+        if self._dataset.items.text:
+            self._measure_text(signals[:, COLUMNS["text"]], candidates.ravel(), pages)
+        signals = signals.reshape(*candidates.shape, -1)
         counters = signals[..., [AT.item_shown_14d] * 2 + [AT.item_share_14d] * 2]
         signals[..., AUDIENCE] = np.where(np.isnan(counters), np.nan, matches)
         return signals
+
+    def _measure_text(self, signals: np.ndarray, candidates: np.ndarray, pages: Pages) -> None:
+        vectors = self._dataset.items.text_vectors
+        for (start, stop), (first, end) in zip(pages.candidates.tolist(), pages.events.tolist(), strict=True):
+            history = self._events.items[max(first, end - EVENT_WINDOW) : end]
+            measure_text(signals[start:stop], vectors[candidates[start:stop]], vectors[history])
 
     def _fall_short(self, pages: Pages, way: np.ndarray) -> None:
         random = np.random.default_rng(0)

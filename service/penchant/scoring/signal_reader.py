@@ -17,7 +17,8 @@ from penchant.signals.counters import OVERALL_KEY, ItemCounters
 from penchant.signals.measure import Moment, flows, measure
 from penchant.signals.outcomes import Outcomes
 from penchant.signals.tastes import LASTING, MATCHES, Clicks, liked_among, match, parts_of, tastes_of
-from penchant.signals.units import AT, COLUMNS, COUNT, NAMES, is_repeat
+from penchant.signals.text import measure_text
+from penchant.signals.units import AT, COLUMNS, COUNT, NAMES, is_repeat, leave_out
 from penchant.signals.window import Rows
 from penchant.system.hashing import keys_of
 
@@ -35,6 +36,9 @@ _NO_ROWS = Rows(
 )
 
 
+ByRow = Callable[[np.ndarray], np.ndarray]
+
+
 class Reading(NamedTuple):
     signals: np.ndarray  # [C, COUNT]
     trust: np.ndarray = _TRUSTED  # [COUNT] from 0 to 1: how much of each signal's effect is kept
@@ -46,14 +50,15 @@ class Reading(NamedTuple):
 
 
 class SignalReader:
-    def __init__(self, card: Card, items: Vocabulary, categories: Callable[[np.ndarray], np.ndarray]) -> None:
-        """categories: item rows [N] -> [N, CATEGORIES_OF_ITEM]"""
+    def __init__(self, card: Card, items: Vocabulary, categories: ByRow, texts: ByRow | None = None) -> None:
+        """categories: item rows [N] -> [N, CATEGORIES_OF_ITEM]; texts: likewise [N, TEXT_WIDTH]"""
         assert card.signals
         #: A server replaces these with counters that follow the store. Empty ones count as missing.
         self.counters = ItemCounters()
         self._base_rate, self._floors = card.signals.base_rate, np.array(card.signals.floors)
         self._uses_shown = card.history.impressions > 0
         self._outcomes, self._items, self._categories = Outcomes(card), items, categories
+        self._texts = texts
         self.attribution = float(self._outcomes.rule.attribution)
         self.reads_audience = True  # False spares an older model the work
 
@@ -101,6 +106,10 @@ class SignalReader:
             match(signals[:, _AUDIENCE], sums, tastes_of(sums, clicks), places)
             if not (uses_shown and impressions_flow):
                 signals[:, _OF_SHOWINGS] = np.nan
+        if self._texts:
+            measure_text(signals[:, COLUMNS["text"]], self._texts(rows), self._texts(self._items.rows_of_keys(events.keys)))
+        if query.without in COLUMNS:
+            leave_out(signals, query.without)
         knows_user = knows_shown if uses_shown else activity is not None
         return Reading(signals, *_fading(impressions_flow, events_flow, knows_user, uses_shown))
 

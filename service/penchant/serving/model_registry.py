@@ -99,7 +99,7 @@ class ModelRegistry:
         await asyncio.get_running_loop().run_in_executor(self._loader, self._find_successors)
         for name, successor in list(self._successors.items()):
             if successor.cursor is None:
-                await asyncio.to_thread(successor.model.update_items, self._withdrawals())
+                await asyncio.to_thread(successor.model.catalogue.update, self._withdrawals())
             await self._catch_up([successor], successor.cursor)
             self._install(name, self._successors.pop(name))
             metrics.of_model(name).swaps.inc()
@@ -143,7 +143,7 @@ class ModelRegistry:
                     self._deleted.discard(item.item_id)
                     (self._withdrawn.discard if item.available else self._withdrawn.add)(item.item_id)
             for loaded in models:
-                await asyncio.to_thread(loaded.model.update_items, items)
+                await asyncio.to_thread(loaded.model.catalogue.update, items)
 
     def _install(self, name: str, loaded: Loaded) -> None:
         model = loaded.model

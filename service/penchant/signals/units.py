@@ -88,6 +88,13 @@ def in_plain_units(signals: np.ndarray) -> list[dict[str, float]]:
     ]
 
 
+def leave_out(signals: np.ndarray, group: str) -> None:
+    """Make a group of signals [C, COUNT] what it is where nothing is known."""
+    signals[:, COLUMNS[group]] = np.nan
+    if group == "user":  # these are never missing, so a network has not learned what that would mean
+        signals[:, [AT.user_events, AT.user_events_1h, AT.user_visits]] = 0
+
+
 def is_repeat(signals: np.ndarray) -> np.ndarray:
     """[..., COUNT] -> [...], whether the user has had the item."""
     return signals[..., AT.pair_events] >= 0
