@@ -3,7 +3,7 @@
 from typing import Annotated
 
 import pytest
-from fastapi import Depends, FastAPI, Header, HTTPException, WebSocket, WebSocketDisconnect
+from fastapi import Depends, FastAPI, Header, HTTPException, Request, WebSocket, WebSocketDisconnect
 from fastapi.dependencies.utils import get_parameterless_sub_dependant
 from fastapi.responses import JSONResponse
 from opentelemetry.instrumentation.fastapi import FastAPIInstrumentor
@@ -64,6 +64,18 @@ def test_overrides_take_the_place_of_the_keys(models, tmp_path, keys):
         app.dependency_overrides[FULL_KEY.dependency] = allowing("admin")
         assert statuses(server, SCORING + FULL) == statuses(server, FULL, "guest") == {401}
         assert statuses(server, SCORING, "guest") == statuses(server, SCORING + FULL, "admin") == {200}
+
+
+def test_an_override_may_still_ask_for_the_key(models, tmp_path):
+    async def check(request: Request):
+        await FULL_KEY.dependency(request)
+
+    app = make_app(models, tmp_path, KEYS, engine="onnx")
+    app.dependency_overrides = {SCORING_KEY.dependency: allowing(""), FULL_KEY.dependency: check}
+    with running(app) as server:
+        assert statuses(server, FULL) == {401}
+        server.http.headers["authorization"] = "Bearer full"
+        assert statuses(server, FULL) == {200}
 
 
 def test_a_dependency_that_is_added_to_a_hot_route_runs_in_that_application_alone(app, models, tmp_path):

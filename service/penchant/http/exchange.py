@@ -33,9 +33,12 @@ class Exchange(Caller):
         self._bodies = bodies
         self._receive = receive
 
+    def check_key(self, needed: Access) -> None:
+        self._guard.check_key(needed, self.headers)
+
     def require(self, needed: Access) -> None:
         if needed not in self.overridden:
-            self._guard.check_key(needed, self.headers)
+            self.check_key(needed)
         elif not self.overridden[needed]:
             raise Refusal("weak_key", "this caller may only score")
 

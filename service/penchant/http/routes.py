@@ -33,7 +33,7 @@ class RequireKey(HTTPBearer):
         self.access = access
 
     async def __call__(self, request: HTTPConnection) -> None:
-        request.scope[EXCHANGE].require(self.access)
+        request.scope[EXCHANGE].check_key(self.access)
 
 
 async def _exchange(request: HTTPConnection) -> Exchange:

@@ -137,9 +137,6 @@ class S3Bucket:
         for file in sorted(draft.iterdir(), key=lambda file: file.name == MANIFEST):
             self.put_file(file, version / file.name)
 
-    def move_version(self, source: Path, version: Path) -> None:
-        self.put_version(self.fetch_version(source), version)
-
     def remove_version(self, version: Path) -> None:
         for name in sorted(self.files(version), key=lambda name: name != MANIFEST):
             self.remove_file(version / name)

@@ -62,8 +62,6 @@ class Disk:
         version.parent.mkdir(exist_ok=True)
         commit(draft, version)
 
-    move_version = put_version  # a bucket's leaves the source, for `remove_version`
-
     def remove_version(self, version: Path) -> None:
         """It is gone at once, even if removing its files is then cut short."""
         with suppress(FileNotFoundError), draft_in(version.parent) as draft:

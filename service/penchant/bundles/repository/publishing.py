@@ -75,7 +75,8 @@ def promote(version: Path) -> Path:
     held, version = folder / HELD / version.name, folder / version.name
     if not (VERSION.fullmatch(held.name) and storage.has_version(held)):
         raise UserError(_why_not_held(version))
-    Bundle(storage.fetch_version(held))
+    bundle = storage.fetch_version(held)
+    Bundle(bundle)
     later = [folder / str(each) for each in versions(folder) if each >= int(held.name)]
     if copies := [each for each in later if _is_copy(each, held)]:  # an earlier attempt got this far
         version = copies[0]
@@ -85,9 +86,9 @@ def promote(version: Path) -> Path:
             with tempfile.TemporaryDirectory() as scratch, suppress(FileNotFoundError):
                 checkpoint = storage.fetch_file(checkpoint_of(folder, held.name), Path(scratch))
                 storage.put_file(checkpoint, checkpoint_of(folder, version.name))
-        storage.move_version(held, version)
+        storage.put_version(bundle, version)
     try:
-        storage.remove_version(held)
+        storage.remove_version(held)  # on a disk it has moved already
     except (BucketRefusal, BucketUnavailable) as error:
         log.warning("It is published, but the held copy remains: %s", error)
     return version
