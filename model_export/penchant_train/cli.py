@@ -35,8 +35,10 @@ FEATURE = "COLUMN[:KIND]"
 
 @app.command()
 @options.reads_files
+@options.takes_feedback
 def train(
     layout: "Layout",
+    feedback: dict[str, Any],
     events: Events,
     model: Annotated[str | None, typer.Option(metavar="KIND", help=f"One of {', '.join(KINDS)}.")] = None,
     out: Annotated[Path | None, OUT] = None,
@@ -55,7 +57,10 @@ def train(
     name: Name = None,
     behaviors: Behaviors = None,
     target: Annotated[
-        str | None, typer.Option(metavar="BEHAVIOR", help="Predict this one, and read all. Default: any.")
+        str | None, typer.Option(metavar="BEHAVIOR", help="Predict this one, and read all. Default: clicks.")
+    ] = None,
+    goal: Annotated[
+        Features, typer.Option(metavar="BEHAVIOR", help="Also give the chance of this one. Repeat it for more.")
     ] = None,
     context: Annotated[
         Features,
@@ -68,6 +73,9 @@ def train(
     ] = None,
     user_feature: Annotated[
         Features, typer.Option(metavar=FEATURE, help="A user column to learn from.")
+    ] = None,
+    candidate_feature: Annotated[
+        Features, typer.Option(metavar=FEATURE, help="A column that requests will send for each candidate.")
     ] = None,
     text: Annotated[
         Features, typer.Option(metavar="COLUMN", help="An item column of words, such as title, to read.")
@@ -89,6 +97,9 @@ def train(
     ] = None,
     allow_leak: Annotated[
         bool, typer.Option("--allow-leak", help="Train even on a column that gives the label away.")
+    ] = False,
+    allow_varying_context: Annotated[
+        bool, typer.Option("--allow-varying-context", help="Train even on a context that varies within pages.")
     ] = False,
     popularity_prior: Annotated[
         bool | None,
@@ -112,14 +123,15 @@ def train(
     from penchant_train.training import pipeline
 
     features = context or (), item_feature or (), user_feature or ()
-    sources = Sources(
-        events, items, users, layout, quality.listed(behaviors), *features, target, text or (), text_model
-    )
+    predicted: dict[str, Any] = {"target": target, "goals": goal or (), "feedback": feedback}
+    columns: dict[str, Any] = {"text": text or (), "text_model": text_model, "candidate_features": candidate_feature or ()}
+    sources = Sources(events, items, users, layout, quality.listed(behaviors), *features, **predicted, **columns)
     flags = {
         "history_length": history_length,
         "evolution": evolution,
         "signals": signals,
         "allow_leak": allow_leak or None,
+        "allow_varying_context": allow_varying_context or None,
         "popularity_prior": popularity_prior,
         "nonclicks_kept": nonclicks_kept,
         "epochs": epochs,

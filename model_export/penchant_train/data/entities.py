@@ -1,6 +1,6 @@
 """Items and users with their attributes, each distinct value held once."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -61,9 +61,16 @@ class Entities:
         """For each row of `others`, the same id's here."""
         return np.r_[PADDING, UNKNOWN, self.vocabulary.rows(others.vocabulary.ids)].astype(np.int32)
 
-    def merged(self, others: "Entities", add: bool = True) -> "Entities":
-        """With its blanks filled from `others`, and those that it lacks added after its own rows."""
-        absent = [id_ for id_ in others.vocabulary.ids if add and self.vocabulary.row(id_) == UNKNOWN]
+    def merged(self, others: "Entities", only: Container[str] | None = None) -> "Entities":
+        """With its blanks filled from `others`, and those that it lacks added after its own rows.
+
+        only: the ids that may be added
+        """
+        absent = [
+            id_
+            for id_ in others.vocabulary.ids
+            if (only is None or id_ in only) and self.vocabulary.row(id_) == UNKNOWN
+        ]
         both = Entities(Vocabulary(self.vocabulary.ids + absent))
         own, theirs = self.rows_of(both), others.rows_of(both)
         for name in others.attributes | self.attributes:

@@ -78,7 +78,7 @@ class ImpressionLabels(LabelKind):
 
     def __init__(self, dataset: Dataset) -> None:
         super().__init__(dataset)
-        self.base_rate = float(dataset.clicked[dataset.shown].mean())
+        self.base_rate = float(dataset.rates(dataset.shown)[0])
         self.shift = float(logit(self.base_rate))
 
     def _late(self, counted: np.ndarray, by_time: bool, random: np.random.Generator) -> np.ndarray:
@@ -107,9 +107,8 @@ class ImpressionLabels(LabelKind):
 
     def figures(self, targets: np.ndarray, logits: np.ndarray, labels: np.ndarray) -> Figures:
         as_one_user, scores = np.zeros(len(targets), int), expit(logits.ravel().astype(float))
-        found = ClickMetrics(as_one_user, labels.ravel(), scores, True, self.dataset.pages(targets))(
-            np.ones(1)
-        )
+        pages, observed = self.dataset.pages(targets), self.dataset.observed[targets, 0]
+        found = ClickMetrics(as_one_user, labels.ravel(), scores, True, pages, observed)(np.ones(1))
         names = {"AUC": "auc", "log loss": "log_loss", PAGE_AUC: "page_auc"}
         return {short: found[name] for name, short in names.items() if name in found}
 

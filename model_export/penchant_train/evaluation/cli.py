@@ -3,7 +3,7 @@
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -60,8 +60,10 @@ class StudyPart(StrEnum):
 
 @app.command()
 @options.reads_files
+@options.takes_feedback
 def evaluate(
     layout: "Layout",
+    feedback: dict[str, Any],
     model: Annotated[Path, typer.Argument(help="MODELS/name, or MODELS/name/version.")],
     events: Events,
     second: Annotated[Path | None, typer.Argument(help="A model to compare it with.")] = None,
@@ -89,7 +91,7 @@ def evaluate(
         start = moment(test_from)
     except UserError as error:
         raise UserError(f"--test-from: {error}") from None
-    sources = Sources(events, items, layout=layout)
+    sources = Sources(events, items, layout=layout, feedback=feedback)
     models = [Model.load(path, engine=engine, device=device) for path in filter(None, (model, second))]
     found = evaluate(models, sources, test, pairs, start, users, ranked_users, seed, say)
     print(found.json() if json else found.text())
@@ -97,8 +99,10 @@ def evaluate(
 
 @app.command()
 @options.reads_files
+@options.takes_feedback
 def study(
     layout: "Layout",
+    feedback: dict[str, Any],
     events: Events,
     out: Annotated[
         Path,
@@ -130,7 +134,7 @@ def study(
     choices = read_choices(config, epochs=epochs)
     recipe_for("dien", **choices)  # refuse a bad setting before the long work
     where = torch_device(device)
-    sources = Sources(events, items, None, layout, listed(behaviors), context or (), item_feature or ())
+    sources = Sources(events, items, None, layout, listed(behaviors), context or (), item_feature or (), feedback=feedback)
     holdout = load_holdout(sources, test, pairs, say)
     report = run_study(holdout, out, only or (), seeds, where, choices, users, ranked_users, say)
     print("\n\n".join(f"# {section.title}\n\n{section.text()}" for section in report.sections))

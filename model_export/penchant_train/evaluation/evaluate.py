@@ -12,8 +12,8 @@ from penchant.records.history import Item
 from penchant.records.timestamps import iso_time
 from penchant.scoring.model import Model
 from penchant_train.data.dataset import Dataset, Sources, load_dataset
-from penchant_train.evaluation.baselines import BASELINES
-from penchant_train.evaluation.cases import Cases, draw_cases
+from penchant_train.evaluation.baselines import BASELINES, Popularity
+from penchant_train.evaluation.cases import IMPRESSIONS, Cases, draw_cases
 from penchant_train.evaluation.holdout import Holdout, load_holdout
 from penchant_train.evaluation.measuring import Recommender, measure_clicks, measure_lists
 from penchant_train.evaluation.replay import ServedModel
@@ -68,6 +68,10 @@ def evaluate(
     for way in clicks[MODELS[0]]:
         found.click[way] = Comparison.of(way, {name: clicks[name][way] for name in clicks}, cases.asked, seed)
 
+    for goal in holdout.log.goals if holdout.on_impressions else ():
+        say(f"Scoring the goal {goal}.")
+        found.goals[goal] = _on_goal(goal, named, holdout, cases, seed)
+
     say(f"Ranking {len(models[0].catalogue):,} items for {len(cases.ranked):,} users.")
     lists = {name: measure_lists(each, cases.ranked) for name, each in recommenders.items()}
     wanted, new = (sum(len(getattr(case, part)) for case in cases.ranked) for part in ("wanted", "new"))
@@ -83,15 +87,24 @@ def evaluate(
     tasks = [found.top_n, found.top_n_with_repeats if wanted - new >= COMMON_REPEATS * wanted else None]
     deciding = [] if holdout.on_impressions else list(filter(None, tasks))
     found.verdict = verdict(deciding or list(found.click.values()))
+    found.verdict = "\n".join([found.verdict, *(verdict([task]) for task in found.goals.values())])
     if holdout.on_impressions and wanted:
         found.verdict = f"Top-N does not count here: users could click only what was shown.\n{found.verdict}"
     return found
 
 
+def _on_goal(goal: str, models: dict[str, Model], holdout: Holdout, cases: Cases, seed: int) -> Comparison:
+    own = Holdout(holdout.log.for_goal(goal), holdout.held, holdout.description)
+    rivals: dict[str, Recommender] = {name: ServedModel(each, own.log, goal) for name, each in models.items()}
+    rivals["the item's past rate"] = Popularity(own)
+    metrics = {name: measure_clicks(each, own, cases.asked)[IMPRESSIONS] for name, each in rivals.items()}
+    return Comparison.of(f"the goal {goal}", metrics, cases.asked, seed)
+
+
 def as_trained(sources: Sources, models: Sequence[Model]) -> Sources:
     """So that the log is read with all that any of the models reads."""
     cards = [model.manifest for model in models]
-    if len(targets := dict.fromkeys(card.target or "any behaviour" for card in cards)) > 1:
+    if len(targets := dict.fromkeys(card.target or "clicks" for card in cards)) > 1:
         raise UserError(f"the models predict different things: {' and '.join(targets)}. Evaluate each alone")
     kept = [card.history.behaviors or () for card in cards]
     item_features = {feature.name for card in cards for feature in card.given_item_features}
@@ -100,7 +113,10 @@ def as_trained(sources: Sources, models: Sequence[Model]) -> Sources:
         sources,
         behaviors=tuple(dict.fromkeys(name for names in kept for name in names)) if all(kept) else None,
         target=cards[0].target,
+        goals=[goal for goal in cards[0].goals if all(goal in card.goals for card in cards)],
+        card=next((card for card in cards if card.feedback), cards[0]),
         check_behaviors=False,
+        candidate_features=sorted({feature.name for card in cards for feature in card.candidate_features}),
         context=sorted({feature.name for card in cards for feature in card.context_features}),
         item_features=sorted(item_features) if sources.items else (),
         text=sorted(text) if sources.items else (),

@@ -1,7 +1,7 @@
 """A log in two parts: the past, which recommenders may learn from, and the future, which they predict."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -55,6 +55,8 @@ def load_holdout(
         return Holdout(*_joined(log, _as_events(given, log)), f"the pairs in {pairs.name}", log, negatives)
     if test:
         later = replace(sources, events=test, items=None, users=None, check_behaviors=False)
+        if log.feedback:
+            later = replace(later, feedback=asdict(log.feedback))
         if sources.items:
             later = replace(later, item_features=(), text=())
         if sources.users:
@@ -91,19 +93,21 @@ def read_pairs(path: Path, layout: files.Layout) -> Pairs:
 def _as_events(pairs: Pairs, past: Dataset) -> Dataset:
     """Each positive, just after the past ends."""
     positives, count = Column.of([positive for positive, _ in pairs.values()]), len(pairs)
-    rows: dict[str, Any] = {name: np.zeros(count, getattr(past, name).dtype) for name in ROW_FIELDS} | {
+    rows: dict[str, Any] = {name: np.zeros_like(getattr(past, name)[[0] * count]) for name in ROW_FIELDS} | {
         "user": np.arange(count) + RESERVED,
         "item": positives.codes + RESERVED,
         "timestamp": np.full(count, past.timestamp.max() + 1),
         "acted": np.ones(count, bool),
         "clicked": np.ones(count, bool),
     }
+    blank = Column.of([""] * count)
     return replace(
         past,
         items=Entities(Vocabulary(positives.values)),
         users=Entities(Vocabulary(list(pairs))),
-        contexts=dict.fromkeys(past.contexts, Column.of([""] * count)),
-        behavior=Column.of([past.target or ""] * count),
+        contexts=dict.fromkeys(past.contexts, blank),
+        candidate_features=dict.fromkeys(past.candidate_features, blank),
+        behavior=Column.of([(past.predicted or [""])[0]] * count),
         **rows,
     )
 
@@ -123,8 +127,9 @@ def _joined(past: Dataset, future: Dataset) -> tuple[Dataset, np.ndarray]:
     order = np.lexsort((~rows["acted"], *event))
     rows = {name: column[order] for name, column in rows.items()}
     rows["again"] = rows["acted"] & np.all([np.diff(key[order], prepend=-1) == 0 for key in event], axis=0)
-    contexts = {name: (column + future.contexts[name])[order] for name, column in past.contexts.items()}
-    log = replace(past, items=items, users=users, contexts=contexts, behavior=behavior[order], **rows)
+    for part in ("contexts", "candidate_features"):
+        rows[part] = {name: (column + getattr(future, part)[name])[order] for name, column in getattr(past, part).items()}
+    log = replace(past, items=items, users=users, ends=future.ends, behavior=behavior[order], **rows)
     return log, order >= len(past.item)
 
 
@@ -139,6 +144,7 @@ def _part(log: Dataset, rows: np.ndarray) -> Dataset:
         log,
         items=Entities(Vocabulary(ids), _taken(log.items.attributes, order)),
         contexts=_taken(log.contexts, rows),
+        candidate_features=_taken(log.candidate_features, rows),
         behavior=log.behavior[rows],
         item=np.argsort(order).astype(log.item.dtype)[log.item[rows]],
         **{name: getattr(log, name)[rows] for name in ROW_FIELDS if name != "item"},

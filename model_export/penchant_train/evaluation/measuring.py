@@ -34,7 +34,8 @@ def measure_clicks(
         case_of[log.users.vocabulary.rows([case.visit.user_id for case in cases])] = np.arange(len(cases))
         rows = np.flatnonzero(holdout.held & log.shown & (case_of[log.user] >= 0))
         scores, users = score_pages(recommender, log, rows), case_of[log.user[rows]]
-        return {IMPRESSIONS: ClickMetrics(users, log.clicked[rows], scores, probabilities, log.pages(rows))}
+        pages, arrived = log.pages(rows), log.arrived(rows)[:, 0]
+        return {IMPRESSIONS: ClickMetrics(users, log.clicked[rows], scores, probabilities, pages, arrived)}
     answers: dict[str, list[tuple[int, bool, float]]] = defaultdict(list)
     for user, case in enumerate(cases):
         own, *others = recommender.score(case.visit, [case.positive, *case.negatives.values()]).tolist()

@@ -27,8 +27,12 @@ class ClickMetrics:
         scores: np.ndarray,
         probabilities: bool,
         page: np.ndarray | None = None,
+        arrived: np.ndarray | float = 1.0,
     ) -> None:
-        """user: [N] places among the U users; clicked: [N] bool; scores: [N]; page: [N] numbers from 0"""
+        """user: [N] places among the U users; clicked: [N] bool; scores: [N]; page: [N] numbers from 0
+
+        arrived: [N] the share of each row's chance that has had time to show
+        """
         self._user, self._clicked, scores = user, clicked, scores.astype(float)
         self._level = np.unique(scores, return_inverse=True)[1]
         rows = np.bincount(user)
@@ -43,6 +47,7 @@ class ClickMetrics:
                 self._ratios[PAGE_AUC] = sums
         self._gaps = None
         if probabilities:
+            scores = scores * arrived
             losses = -np.log(np.where(clicked, scores, 1 - scores).clip(LEAST_PROBABILITY))
             self._ratios["log loss"] = np.bincount(user, losses), rows
             self._ratios[PREDICTED] = np.bincount(user, scores), np.bincount(user, clicked)

@@ -1,12 +1,13 @@
 """Play a log to a model in order of time, as a site would. Histories and counters move; weights do not."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from penchant.bundles.features import Feature
 from penchant.records.feedback import FeedbackRule
 from penchant.records.history import Activity, Attributes
 from penchant.scoring.model import Model
@@ -24,11 +25,18 @@ class Visit(NamedTuple):
     user_id: str
     timestamp: int
     context: Attributes
+    features: Mapping[str, Sequence[str]] = {}  # of the candidates
 
     @classmethod
-    def of(cls, log: Dataset, row: int) -> "Visit":
+    def of(cls, log: Dataset, rows: int | np.ndarray) -> "Visit":
+        """rows: a page's, whose items will be the candidates; or one place, for a request about any items"""
+        row, of_page = np.ravel(rows)[0], log.candidate_features if np.ndim(rows) else {}
         context = {name: column.values[column.codes[row]] for name, column in log.contexts.items()}
-        return cls(log.users.vocabulary.id_at(log.user[row]), int(log.timestamp[row]), context)
+        features = {
+            name: [column.values[code] for code in column.codes[np.ravel(rows)]]
+            for name, column in of_page.items()
+        }
+        return cls(log.users.vocabulary.id_at(log.user[row]), int(log.timestamp[row]), context, features)
 
 
 class ScoresItems(Protocol):
@@ -44,7 +52,7 @@ def replay(model: Model, log: Dataset, rows: np.ndarray) -> np.ndarray:
 def score_pages(recommender: ScoresItems, log: Dataset, rows: np.ndarray) -> np.ndarray:
     scores, ids = np.empty(len(rows)), item_ids(log)[log.item[rows]].tolist()
     for page in requests(log, rows):
-        scores[page] = recommender.score(Visit.of(log, rows[page.start]), ids[page])
+        scores[page] = recommender.score(Visit.of(log, rows[page]), ids[page])
     return scores
 
 
@@ -117,13 +125,16 @@ class ServedModel:
 
     gives_probabilities = True
 
-    def __init__(self, model: Model, log: Dataset) -> None:
+    def __init__(self, model: Model, log: Dataset, goal: str | None = None) -> None:
+        """goal: score by its chance"""
+        self._goal = goal
         self._model, self._log, self._behaviors = model, log, np.array(log.behavior.values, object)
         kept = np.array([model.rule.keeps(behavior) for behavior in log.behavior.values])
         self._timeline = Timeline(log, log.in_history & kept[log.behavior.codes], model.manifest.feedback)
 
     def score(self, visit: Visit, candidates: Sequence[str]) -> np.ndarray:
-        return self._model.answer(self.query(visit, candidates)).scores
+        answer = self._model.answer(self.query(visit, candidates))
+        return answer.goals[self._goal] if self._goal else answer.scores
 
     def places(self, visit: Visit, items: Sequence[str]) -> np.ndarray:
         vocabulary = self._model.catalogue.vocabulary
@@ -137,8 +148,14 @@ class ServedModel:
         if model.signals:
             model.signals.reader.counters = timeline.counters(visit.timestamp)
         events = timeline.events.before(visit, rule.window or rule.length)
-        context = {name: value for name, value in visit.context.items() if name in model.context_names}
+        card = model.manifest
+        context = {one.name: _sent(one, visit.context.get(one.name)) for one in card.context_features}
         query = Query(visit.user_id, candidates, timeline.items(events), context, timestamp=visit.timestamp)
+        query.features = {
+            one.name: [_sent(one, value) for value in visit.features[one.name]]
+            for one in card.candidate_features
+            if one.name in visit.features
+        }
         if rule.window:
             shown = timeline.shown.before(visit, rule.impressions)
             query.activity = Activity(
@@ -148,3 +165,8 @@ class ServedModel:
                 log.timestamp[shown].tolist(),
             )
         return query
+
+
+def _sent(feature: Feature, value: Any) -> Any:
+    """A log may hold a word among numbers, which a server would refuse."""
+    return value if feature.accepts(value) else None

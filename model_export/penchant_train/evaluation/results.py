@@ -132,6 +132,7 @@ class Evaluation:
     users: int = 0  # who have a held-out event
     warnings: list[str] = field(default_factory=list)
     click: dict[str, Comparison] = field(default_factory=dict)  # on impressions, or by kind of negative
+    goals: dict[str, Comparison] = field(default_factory=dict)
     top_n: Comparison | None = None  # None if nobody went on to a new item
     top_n_with_repeats: Comparison | None = None  # None if nobody went back to an old one
     earnings: Earnings | None = None
@@ -147,7 +148,9 @@ class Evaluation:
             heading += f", and as the second model {self.second['model']} version {self.second['version']}"
         if self.held_out:
             heading += f", on {self.held_out} ({self.users:,} users)"
-        comparisons = filter(None, [*self.click.values(), self.top_n, self.top_n_with_repeats])
+        comparisons = filter(
+            None, [*self.click.values(), *self.goals.values(), self.top_n, self.top_n_with_repeats]
+        )
         tables = [table for comparison in comparisons for table in comparison.tables()]
         tables += [self.earnings.table()] if self.earnings else []
         names = dict.fromkeys(name for found in self.validation.values() for name in found)

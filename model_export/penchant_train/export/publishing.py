@@ -60,6 +60,8 @@ def _write(scorer: Scorer, folder: Path) -> Manifest:
         np.save(folder / "categories.npy", scorer.categories)
         (folder / "signals.safetensors").write_bytes(save(signals.kernel_weights()))
     feature_tables = _feature_tables("context", card.context_features, *contexts)
+    if signals:
+        feature_tables |= _feature_tables("request", card.candidate_features, signals.candidate)
     if scorer.steps:
         feature_tables["steps"] = scorer.steps.table().numpy()
     for name, embedding in items.items():
@@ -126,23 +128,27 @@ def _probes(scorer: Scorer) -> list[Probe]:
     def draw(ids: list[str], count: int) -> list[str]:
         return [ids[at] if at < len(ids) else unknown for at in random.integers(len(ids) + 1, size=count)]
 
-    steps, items = scorer.recipe.history_length, scorer.items.vocabulary.ids
+    def value_of(feature: Feature) -> str:
+        return draw(list(feature.values), 1)[0] if feature.values else str(np.mean(feature.knots or 1))
+
+    card, steps, items = scorer.card, scorer.recipe.history_length, scorer.items.vocabulary.ids
     probes = []
     for length in sorted({0, 1, 2, steps - 1, steps + 1}):
         [user_id] = draw(scorer.users.vocabulary.ids if scorer.recipe.user_width else [], 1)
         history, candidates = draw(items, length), [*draw(items, 4), unknown]
-        context = {
-            feature.name: draw(list(feature.values), 1)[0]
-            if feature.values
-            else str(np.mean(feature.knots or 1))
-            for feature in scorer.card.context_features
-            if length
-        }
-        probes.append(Probe(user_id=user_id, history=history, candidates=candidates, context=context))
+        probe = Probe(user_id=user_id, history=history, candidates=candidates)
+        if length:
+            probe.context = {feature.name: value_of(feature) for feature in card.context_features}
+            probe.features = {
+                one.name: ["", *(value_of(one) for _ in candidates[1:])] for one in card.candidate_features
+            }
+        probes.append(probe)
     if scorer.signals:  # with no counters to read, the others may give the signals' network no weight
         signals = scorer.signals.made_up_signals(len(probes[-1].candidates), random)
         probes.append(probes[-1].model_copy(update={"signals": signals.tolist()}))
     for probe in probes:
         request = probe.user_id, probe.candidates, probe.history, probe.context
-        probe.scores = scorer.trace(*request, signals=probe.given_signals())["scores"][0].tolist()
+        values = scorer.trace(*request, signals=probe.given_signals(), candidate_features=probe.features)
+        probe.scores = values["scores"][0].tolist()
+        probe.goals = {goal: values["goals"][0, :, at].tolist() for at, goal in enumerate(card.goals)}
     return probes

@@ -74,6 +74,7 @@ class Recipe(BaseModel):
     repeats: bool = True
     popularity_prior: bool = True
     allow_leak: bool = False
+    allow_varying_context: bool = False
     nonclicks_kept: float = Field(1.0, gt=0, le=1)
 
     @model_validator(mode="after")

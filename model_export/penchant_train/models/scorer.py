@@ -23,6 +23,7 @@ from penchant.scoring.similarity import Neighbours
 from penchant.signals import CATEGORIES_OF_ITEM
 from penchant.system.atomic import atomic_write
 from penchant_train.data.entities import Column, Entities, TextModel
+from penchant_train.data.learned import LearnedPages
 from penchant_train.models.embedding import (
     Bags,
     EntityEmbedding,
@@ -47,6 +48,7 @@ class Scorer(nn.Module):
         self.recipe, self.card, self.items, self.users = recipe, card, items, users
         self.epochs: list[dict[str, float]] = []  # what training measured
         self.neighbours: Neighbours | None = None
+        self.learned: LearnedPages | None = None
         hidden = recipe.hidden_ids
         item_bags = bags_of(card.item_features, items.attributes)
 
@@ -118,6 +120,7 @@ class Scorer(nn.Module):
         activity: Activity | None = None,
         timestamp: int | None = None,
         signals: np.ndarray | None = None,
+        candidate_features: Mapping[str, Sequence[str]] | None = None,
     ) -> Values:
         """Every value of the network for one request, and its `scores`, [1, C]. Items have no counters."""
         steps, codes = steps_of(history, activity, self.card)
@@ -144,10 +147,15 @@ class Scorer(nn.Module):
                 user_id, candidates, history, activity=activity, timestamp=timestamp, signals=signals
             )
             reading, places = read(query, candidates, wanted), np.zeros(1, int)
-            own = self.signals(
-                torch.from_numpy(reading.signals[None]), wanted[None], users, (contexts, places)
-            )
-            logits = self.card.blend(sequence, prior, own.numpy(), reading.is_repeat, reading.situations)
+            of_candidates = self.card.candidate_features
+            given = {
+                one.name: Column.of((candidate_features or {}).get(one.name, [""] * len(wanted)))
+                for one in of_candidates
+            }
+            inputs = (contexts, places), (bags_of(of_candidates, given), np.arange(len(wanted)))
+            outputs = self.signals(torch.from_numpy(reading.signals[None]), wanted[None], users, *inputs)
+            own, values["goals"] = outputs[..., 0].numpy(), outputs[..., 1:].sigmoid()
+            logits = self.card.blend(sequence, prior, own, reading.is_repeat, reading.situations)
         else:
             logits = self.card.blend(sequence, prior)
         return values | {"scores": torch.from_numpy(logits).sigmoid()}
@@ -178,6 +186,8 @@ class Scorer(nn.Module):
             content["text"] = {
                 name: torch.frombuffer(bytearray(file), dtype=torch.uint8) for name, file in files
             }
+        if self.learned:
+            content["learned"] = [*self.learned[:2], torch.from_numpy(self.learned.marks)]
         save_tensors(content | {"neighbours": list(map(torch.from_numpy, self.neighbours or ()))}, path)
 
     @classmethod
@@ -196,6 +206,9 @@ class Scorer(nn.Module):
             if card.text:
                 files = {name: file.numpy().tobytes() for name, file in saved["text"].items()}
                 scorer.items.text = TextModel(card.text, files)
+            if "learned" in saved:
+                until, ends, marks = saved["learned"]
+                scorer.learned = LearnedPages(until, ends, marks.numpy())
             if saved.get("neighbours"):
                 scorer.neighbours = Neighbours(*(part.numpy() for part in saved["neighbours"]))
         except (LookupError, ValueError, TypeError, RuntimeError) as error:

@@ -1,4 +1,4 @@
-"""The small network over the live signals, the item's and the user's features, and the context."""
+"""The small network over the live signals, the features and the context. It also gives the goals."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -39,6 +39,8 @@ class SignalModel(nn.Module):
         self.first = nn.Linear(COUNT * (1 + SEGMENTS), width)
         self.hidden = nn.Linear(*WIDTHS)
         self.output = nn.Linear(WIDTHS[1], 1, bias=False)
+        self.candidate = FeatureEmbedding(card.candidate_features, width, HIDDEN_VALUES)
+        self.goals = nn.Linear(WIDTHS[1], len(card.goals)) if card.goals else None
         self.register_buffer("grid", torch.zeros(COUNT, 2))
         self.register_buffer("mean_code", torch.zeros(COUNT, 1 + SEGMENTS))
 
@@ -64,14 +66,20 @@ class SignalModel(nn.Module):
         items: np.ndarray,
         users: np.ndarray,
         contexts: tuple[Sequence[Bags], np.ndarray],
+        features: tuple[Sequence[Bags], np.ndarray],
     ) -> Tensor:
-        """signals: [B, K, COUNT]; items: [B, K] and users: [B] rows; contexts: bags, places [B] -> [B, K]"""
+        """signals: [B, K, COUNT]; items: [B, K] and users: [B] rows -> [B, K, 1 + goals]
+
+        contexts and the candidates' features: their bags, and places in those, [B] and [B * K]
+        """
         seen = self.grid[:, 1].nonzero()[:, 0]
         code = _code(signals[..., seen], self.grid[seen]).sub_(self.mean_code[seen])
         weight = self.first.weight.unflatten(1, (COUNT, -1))[:, seen].flatten(1)
         profile = sum(self.context(*contexts), self.user(users)[0]) + self.first.bias
         first = code.flatten(2) @ weight.T + self.item(items)[0] + profile.unsqueeze(1)
-        return self.output(self.hidden(first.relu()).relu()).squeeze(2)
+        first = sum((part.view_as(first) for part in self.candidate(*features)), first)
+        hidden = self.hidden(first.relu()).relu()
+        return torch.cat([head(hidden) for head in (self.output, self.goals) if head], 2)
 
     def made_up_signals(self, count: int, random: np.random.Generator) -> np.ndarray:
         """[count, COUNT], from all along each curve and a little beyond its ends"""
@@ -92,6 +100,8 @@ class SignalModel(nn.Module):
             "hidden_bias": self.hidden.bias,
             "output": self.output.weight[0],
         }
+        if self.goals:
+            tensors |= {"goals": self.goals.weight, "goal_bias": self.goals.bias}
         return {name: tensor.detach().contiguous().numpy() for name, tensor in tensors.items()}
 
 

@@ -52,7 +52,7 @@ def fit_line(logits: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
     return tuple(minimize(loss, np.array([1.0, 0.0]), bounds=BOUNDS[::2]).x.tolist())
 
 
-def shift_for(rate: float, logits: np.ndarray) -> float:
-    """What to add to the logits for their mean probability to be `rate`."""
+def shift_for(rate: float, logits: np.ndarray, weights: np.ndarray | None = None) -> float:
+    """What to add to the logits for their mean probability, under these weights, to be `rate`."""
     reach = np.abs(logits).max() + 50
-    return brentq(lambda shift: expit(logits + shift).mean() - rate, -reach, reach)
+    return brentq(lambda shift: np.average(expit(logits + shift), weights=weights) - rate, -reach, reach)

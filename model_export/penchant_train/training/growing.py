@@ -1,5 +1,6 @@
 """A trained model with room for a later log's items, users and values. It scores as it did."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -19,13 +20,16 @@ from penchant_train.models.embedding import EntityEmbedding, FeatureEmbedding
 from penchant_train.models.recipe import Recipe
 from penchant_train.models.scorer import Scorer
 from penchant_train.training.text import with_earlier_text
-from penchant_train.training.trainer import MOST_BEHAVIORS, feature_columns
+from penchant_train.training.trainer import MOST_BEHAVIORS, trained_rows
 
 
-def with_earlier_entities(dataset: Dataset, old: Scorer, keep_users: bool) -> Dataset:
-    """Those that the log no longer mentions come after its own, so that its rows stay as they are."""
+def with_earlier_entities(dataset: Dataset, old: Scorer, absent_users: Collection[str] | None) -> Dataset:
+    """Those that the log no longer mentions come after its own, so that its rows stay as they are.
+
+    absent_users: those to keep; None for all
+    """
     items = with_earlier_text(dataset.items.merged(old.items), old.items)
-    return replace(dataset, items=items, users=dataset.users.merged(old.users, keep_users))
+    return replace(dataset, items=items, users=dataset.users.merged(old.users, absent_users))
 
 
 @torch.no_grad()
@@ -63,9 +67,11 @@ def _grown_card(old: Card, dataset: Dataset) -> Card:
             :MOST_BEHAVIORS
         ]
     changes: dict[str, Any] = {"step_behaviors": behaviors}
-    for what, (columns, rows) in feature_columns(dataset).items():
-        known = getattr(old, f"{what}_features")
-        changes[f"{what}_features"] = tuple(_with_new_values(one, columns[one.name], rows) for one in known)
+    for what, (columns, rows) in dataset.feature_columns().items():
+        seen = trained_rows(dataset, what, rows)
+        changes[f"{what}_features"] = tuple(
+            _with_new_values(one, columns[one.name], seen) for one in old.features[what]
+        )
     return old.model_copy(update=changes, deep=True)
 
 

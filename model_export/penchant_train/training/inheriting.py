@@ -46,22 +46,25 @@ def inherited_sources(sources: Sources, old: Scorer) -> Sources:
         raise _cannot_change("--behaviors")
     if sources.target and behavior_name(sources.target) != card.target:
         raise _cannot_change("--target")
+    if added := set(map(behavior_name, sources.goals)).difference(card.goals):
+        raise _cannot_change(f"--goal {min(added)}")
     for flag, field, features in (
         ("--context", "context", card.context_features),
         ("--item-feature", "item_features", card.given_item_features),
         ("--user-feature", "user_features", card.user_features),
+        ("--candidate-feature", "candidate_features", card.candidate_features),
     ):
         inherited[field] = [f"{feature.name}:{feature.kind}" for feature in features]
         known = {*map(column_name, inherited[field]), *(feature.name for feature in features)}
-        if added := [text for text in getattr(sources, field) if column_name(text) not in known]:
-            raise _cannot_change(f"{flag} {added[0]}")
+        if others := [text for text in getattr(sources, field) if column_name(text) not in known]:
+            raise _cannot_change(f"{flag} {others[0]}")
     text = card.text.columns if card.text else ()
     if sources.text and tuple(map(column_name, sources.text)) != text:
         raise _cannot_change("--text")
     if sources.text_model not in (None, card.text and card.text.model):
         raise _cannot_change("--text-model")
     fields: dict[str, Any] = inherited | {"behaviors": behaviors, "target": card.target, "text": text}
-    return replace(sources, check_behaviors=False, optional_attributes=True, **fields)
+    return replace(sources, goals=card.goals, card=card, check_behaviors=False, optional_attributes=True, **fields)
 
 
 def inherited_recipe(old: Scorer, kind: str | None, choices: dict[str, Any]) -> Recipe:

@@ -105,6 +105,7 @@ class ClickTerm:
         )
         legal = (candidates[..., 1:] != candidates[..., :1]).all(2)  # or no other item existed yet
         self._counted = (live & legal)[..., None].repeat(candidates.shape[2], 2)
+        self._observed = dataset.observed[targets, :1]
         self._positions = dataset.position[targets][..., None]
         self.rows = [candidates]
 
@@ -113,9 +114,7 @@ class ClickTerm:
         logits = self._objective.logits(state, self._readers, *vectors) + self._objective.labels.shift
         if position := self._objective.scorer.position:
             logits = logits + position(tensor(self._positions))
-        losses = functional.binary_cross_entropy_with_logits(
-            logits, tensor(self._labels).float(), reduction="none"
-        )
+        losses = outcome_losses(logits, tensor(self._labels), tensor(self._observed))
         return _mean(losses, tensor(self._counted))
 
 
@@ -213,6 +212,12 @@ class LogSumExp(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
         return context.saved_tensors[0].mul_(gradient)
+
+
+def outcome_losses(logits: Tensor, labels: Tensor, observed: Tensor) -> Tensor:
+    """Cross-entropy, where the log holds only the share `observed` of the outcomes that the logits predict."""
+    logits = observed.log() - torch.logaddexp(-logits, (1 - observed).log())
+    return functional.binary_cross_entropy_with_logits(logits, labels.float(), reduction="none")
 
 
 def _among(rows: np.ndarray, items: np.ndarray) -> np.ndarray:

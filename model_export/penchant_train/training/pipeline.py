@@ -23,7 +23,7 @@ from penchant_train.data.neighbours import neighbours_in
 from penchant_train.export.gate import serving_version
 from penchant_train.export.publishing import export
 from penchant_train.models.recipe import recipe_for, recipe_for_log
-from penchant_train.training import comparison, inheriting
+from penchant_train.training import inheriting
 from penchant_train.training.text import with_earlier_text, with_new_text
 from penchant_train.training.trainer import Observer, fit
 from penchant_train.training.warm_start import WarmStart
@@ -66,12 +66,11 @@ def train(
     folder = model_folder(models, name or kind)
     checkpoints = storage_of(folder).local(folder) / CHECKPOINTS
     serving = None if force else serving_version(folder)
-    review = partial(comparison.review, serving) if serving else None
     with progress_on_stderr(f"Training {kind}") as observer:
         dataset = load_dataset(sources, observer.say)
         configure_torch(dataset)
         if old and labels_of(dataset).name == old.card.labels:
-            scorer = WarmStart(old, dataset, recipe, device, observer).fit(review)
+            scorer = WarmStart(old, dataset, recipe, device, observer).fit(serving)
         else:
             if old:
                 observer.say("This log has another kind of labels, so training starts afresh.")
@@ -79,7 +78,7 @@ def train(
             else:
                 dataset.items = with_new_text(dataset.items, sources, observer.say)
             recipe = recipe_for_log(kind, dataset, **choices)
-            scorer = fit(dataset, recipe, device, observer, checkpoints, review)
+            scorer = fit(dataset, recipe, device, observer, checkpoints, serving)
             scorer.neighbours = neighbours_in(dataset)
         for line in _conclusions(scorer.card.metrics, dataset):
             observer.say(line)
@@ -107,7 +106,10 @@ def _conclusions(metrics: Mapping[str, float], dataset: Dataset) -> Iterator[str
         line += f" Ranking by {labels.baseline_words} alone gives {baseline:.3f}"
         line += "." if metrics[name] > baseline else ", so the model does no better than a counter."
     yield line
-    yield labels.meaning
+    for goal in dataset.goals:
+        if (auc := metrics.get(f"goal_{goal}_auc")) is not None:
+            yield f"For the goal {goal}, the AUC over all impressions is {auc:.3f}."
+    yield labels.meaning.replace("click", dataset.target or "click") if labels.are_rates else labels.meaning
     if "title" in dataset.items.attributes and not dataset.items.text:
         yield "The items have titles. Train with --text title to place a new item by what its title says."
     if (repeats := dataset.share_of_repeats()) > COMMON_REPEATS:

@@ -5,20 +5,21 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+from scipy.special import logit
 from torch import Tensor
-from torch.nn import functional
 
 from penchant.bundles.blend import Blend, Situation, Terms
 from penchant.signals.units import NAMES, is_repeat
 from penchant_train.data.signals import NEGATIVES, PLAIN_IDS, SignalLog
 from penchant_train.data.splitting import some_pages
+from penchant_train.evaluation.metrics import aucs_by_group
 from penchant_train.models.embedding import bags_of
 from penchant_train.models.recipe import LARGE_LOG
 from penchant_train.models.signals import SignalModel
 from penchant_train.training.blending import fit_blend, fit_line, shift_for
-from penchant_train.training.losses import Objective
+from penchant_train.training.losses import Objective, outcome_losses
 from penchant_train.training.optimiser import Optimiser, Rates
-from penchant_train.training.validation import Validation
+from penchant_train.training.validation import Validation, recent_rate
 
 # Epochs and rates. A log of news gains from the longer, and one whose items last overfits in it.
 SHORT, LONG = (3, Rates(4e-3, 2e-3, 4e-3, decay=0.1)), (6, Rates(8e-3, 1e-3, 8e-3, decay=0.15))
@@ -49,6 +50,7 @@ class SignalFit:
         self._learns_ids = lasting and self._labels.are_rates  # otherwise an id repeats the popularity prior
         self._schedule = LONG if self._labels.are_rates and not lasting else SHORT
         self._contexts = bags_of(scorer.card.context_features, dataset.contexts)
+        self._features = bags_of(scorer.card.candidate_features, dataset.candidate_features)
 
     def validate(self, validation: Validation) -> dict[str, float]:
         """Learn from the training rows, set the blends on the held ones, and return the figures there."""
@@ -56,6 +58,7 @@ class SignalFit:
         model = self._scorer.signals = self._first_model()
         targets, candidates, labels = sample.targets[held], sample.candidates[held], sample.labels[held]
         (sequence, prior), offsets = validation.parts(targets, candidates), sample.offsets[held]
+        offsets = offsets + np.log(self._observed(held))
         blend = self._scorer.card.blend = Blend()
         if self._scorer.recipe.position_bias:  # or the blend would scale up what is left of a place's effect
             places = (
@@ -75,6 +78,7 @@ class SignalFit:
         blend.rows["no_store"] = blend.rows["stale"]
         if are_rates:
             self._fit_no_store(validation)
+        goals = self._calibrate_goals(model)
         own, repeats = self._predict(model, held, sample.complete), is_repeat(sample.complete[held])
 
         drawn = slice(1 + NEGATIVES)  # the user's own items are harder negatives than the figures are for
@@ -89,7 +93,7 @@ class SignalFit:
         signals = np.nan_to_num(sample.complete[held], nan=0 if are_rates else -30)
         counters = [aucs("baseline", signals[..., NAMES.index(name)]) for name in self._labels.baselines]
         baseline = max(counters, key=lambda found: sum(found.values()))
-        return blended | aucs("signals", own) | aucs("sequence", sequence + prior) | baseline
+        return blended | aucs("signals", own) | aucs("sequence", sequence + prior) | baseline | goals
 
     def take_in_newest(self, validation: Validation) -> None:
         """Learn again from all the rows. Both networks have then moved, so the click rate is set again."""
@@ -100,23 +104,52 @@ class SignalFit:
             return
         parts = validation.parts(sample.targets[held], sample.candidates[held])
         recent, overall = (
-            shift_for(sample.labels[rows].mean(), self._predict(model, rows, sample.complete))
-            for rows in (held, everything)
+            self._shift_on(rows, self._predict(model, rows, sample.complete)) for rows in (held, everything)
         )
         swing = float(np.clip(recent - overall, -DAILY_SWING, DAILY_SWING))
         self._fit_no_store(validation, blend.rows["no_store"][0].sequence)
+        self._calibrate_goals(model)
         for name, logits, repeats, rows in self._cases(model):
             labels = sample.labels[held][rows]
             if labels.any() and not labels.all():
                 blended = blend(*parts, logits, repeats, {name: 1})
-                blend.shift(shift_for(labels.mean(), blended[rows]) - swing, only=name)
+                blend.shift(self._shift_on(held[rows], blended[rows]) - swing, only=name)
+        if self._features:
+            blend.rows["no_store"] = blend.rows["stale"]
+
+    @torch.no_grad()
+    def _calibrate_goals(self, model: SignalModel) -> dict[str, float]:
+        """Set each goal's level on the held rows, and return its AUC there."""
+        if not model.goals:
+            return {}
+        dataset, sample, held, aucs = self._dataset, self._sample, self._held, {}
+        targets, kept = sample.targets[held], self._scorer.recipe.nonclicks_kept
+        logits = self.logits(model, targets, sample.candidates[held], sample.complete[held])[:, 0]
+        click_rate = dataset.rates(targets)[0]
+        for at, goal in enumerate(dataset.goals, 1):
+            rate = recent_rate(dataset, targets, at) / (click_rate + (1 - click_rate) / kept)
+            model.goals.bias[at - 1] += shift_for(rate, logits[:, at], dataset.observed[targets, at])
+            [auc] = aucs_by_group(np.zeros_like(held), dataset.reached[targets, at - 1], logits[:, at])
+            aucs |= {} if np.isnan(auc) else {f"goal_{goal}_auc": float(auc)}
+        return aucs
+
+    def _observed(self, chosen: np.ndarray) -> np.ndarray:
+        return self._dataset.observed[self._sample.targets[chosen], :1]
+
+    def _shift_on(self, chosen: np.ndarray, logits: np.ndarray) -> float:
+        """What gives these impressions' logits their rate."""
+        return shift_for(self._dataset.rates(self._sample.targets[chosen])[0], logits, self._observed(chosen))
 
     def _fit_no_store(self, validation: Validation, slope: float | None = None) -> None:
         """The sequence model alone. The signals left are counts that grow with time, and inflate scores."""
+        if self._features:  # which only the signals' network reads
+            return
         sample, held = self._sample, self._held
         sequence, _ = validation.parts(sample.targets[held], sample.candidates[held], plain=True)
         slope = slope or fit_line(sequence, sample.labels[held])[0]
-        alone = Terms(0.0, slope, 0.0, shift_for(validation.recent_rate(), slope * sequence))
+        alone = Terms(
+            0.0, slope, 0.0, shift_for(recent_rate(self._dataset, validation.targets), slope * sequence)
+        )
         self._scorer.card.blend.rows["no_store"] = alone, alone
 
     def _cases(self, model: SignalModel) -> Iterator[tuple[Situation, np.ndarray, np.ndarray, np.ndarray]]:
@@ -154,6 +187,10 @@ class SignalFit:
         model = SignalModel(scorer.card, scorer.items, scorer.users)
         some = chosen[:: len(chosen) * sample.labels.shape[1] // 50_000 + 1]
         model.fit_grid(np.r_[sample.complete[some], sample.partial[some]].reshape(-1, len(NAMES)))
+        if model.goals:
+            model.goals.bias.data = torch.from_numpy(
+                logit(self._dataset.rates(sample.targets[chosen])[1:])
+            ).float()
         model.item.trained[:] = False
         model.item.trained[sample.candidates[chosen, 0]] = bool(self._learns_ids)
         return self._learned(model, chosen, epochs, rates, LEAST_STEPS)
@@ -170,32 +207,36 @@ class SignalFit:
             for part in np.array_split(self._random.permutation(chosen), per_epoch)
         ]
         optimiser = Optimiser(model.to(scorer.prior.device).train(), rates)
+        is_score = np.eye(1 + len(dataset.goals), dtype=np.float32)[0]  # the goals have biases of their own
         for step, batch in enumerate(batches):
             signals = sample.complete[batch]
             short = round(len(batch) * PARTIAL_SHARE)
             signals[:short] = sample.partial[batch[:short]]
-            logits = self._logits(model, sample.targets[batch], sample.candidates[batch], signals)
-            logits = logits + self._tensor(sample.offsets[batch] + self._shift)
+            targets, shifts = sample.targets[batch], sample.offsets[batch, :, None] + self._shift * is_score
+            logits = self._logits(model, targets, sample.candidates[batch], signals) + self._tensor(shifts)
             if scorer.recipe.position_bias:
-                logits = logits + model.position(self._tensor(dataset.position[sample.targets[batch], None]))
-            labels = self._tensor(sample.labels[batch]).float()
-            functional.binary_cross_entropy_with_logits(logits, labels).backward()
+                logits = logits + model.position(self._tensor(dataset.position[targets, None, None]))
+            labels = dataset.outcomes(targets)[:, None] if dataset.goals else sample.labels[batch, :, None]
+            losses = outcome_losses(
+                logits, self._tensor(labels), self._tensor(dataset.observed[targets, None])
+            )
+            losses.mean((0, 1)).sum().backward()
             optimiser.step((step + 0.5) / len(batches))
         return model.eval()
 
     def _predict(self, model: SignalModel, chosen: np.ndarray, signals: np.ndarray) -> np.ndarray:
         """signals: the sample's `complete` or `partial` -> [chosen, K]"""
-        return self.logits(
-            model, self._sample.targets[chosen], self._sample.candidates[chosen], signals[chosen]
-        )
+        sample = self._sample
+        return self.logits(model, sample.targets[chosen], sample.candidates[chosen], signals[chosen])[..., 0]
 
     @torch.no_grad()
     def logits(self, model: SignalModel, *columns: np.ndarray) -> np.ndarray:
-        """columns: targets [M], their candidates [M, K] and their signals -> [M, K]"""
+        """columns: targets [M], their candidates [M, K] and their signals -> [M, K, 1 + goals]"""
         batches = zip(*(np.array_split(each, columns[1].size // 4096 + 1) for each in columns), strict=True)
         return np.concatenate([self._logits(model, *batch).cpu().numpy() for batch in batches])
 
     def _logits(
         self, model: SignalModel, targets: np.ndarray, items: np.ndarray, signals: np.ndarray
     ) -> Tensor:
-        return model(self._tensor(signals), items, self._dataset.user[targets], (self._contexts, targets))
+        features = (self._contexts, targets), (self._features, targets)
+        return model(self._tensor(signals), items, self._dataset.user[targets], *features)

@@ -17,15 +17,17 @@ from penchant.errors import UserError
 from penchant.records.history import HistoryRule
 from penchant.signals import EVENT_WINDOW, IMPRESSION_WINDOW
 from penchant_train.data.batches import training_batches
+from penchant_train.data.column_checks import refuse_blanks, refuse_leaks, refuse_varying_context
 from penchant_train.data.columns import fit_feature
 from penchant_train.data.dataset import Dataset
-from penchant_train.data.entities import Column
 from penchant_train.data.labels import labels_of
-from penchant_train.data.leaks import refuse_leaks
+from penchant_train.data.learned import LearnedPages
 from penchant_train.data.signals import SignalLog
+from penchant_train.export.gate import Serving, changes_of_meaning
 from penchant_train.models.kinds import KINDS
 from penchant_train.models.recipe import Recipe, recipe_for
 from penchant_train.models.scorer import Scorer, load_tensors, save_tensors
+from penchant_train.training.comparison import Review
 from penchant_train.training.losses import Objective
 from penchant_train.training.optimiser import Optimiser, Rates
 from penchant_train.training.signals import SignalFit
@@ -44,9 +46,6 @@ class Observer:
 
 SILENT = Observer()
 
-#: Sees the model once it is calibrated, and before it has learned from the held rows.
-Review = Callable[[Validation, SignalFit | None], None]
-
 
 def fit(
     dataset: Dataset,
@@ -54,16 +53,26 @@ def fit(
     device: str = "cpu",
     observer: Observer = SILENT,
     resume: Path | None = None,
-    review: Review | None = None,
+    serving: Serving | None = None,
 ) -> Scorer:
     """Each epoch is saved in the folder `resume`, from which a run with the same data and recipe goes on."""
     torch.manual_seed(recipe.seed)
-    training, held = labels_of(dataset).split(recipe.signals, np.random.default_rng(recipe.seed))
+    labels = labels_of(dataset)
+    for flag, given in {"--goal": dataset.goals, "--candidate-feature": dataset.candidate_features}.items():
+        if given and not (labels.are_rates and recipe.signals):
+            need = (
+                "the signals' network. Leave out --no-signals" if labels.are_rates else "a log of impressions"
+            )
+            raise UserError(f"{flag} needs {need}")
+    refuse_blanks(dataset)
+    if not recipe.allow_varying_context:
+        refuse_varying_context(dataset)
+    training, held = labels.split(recipe.signals, np.random.default_rng(recipe.seed))
     scorer = untrained_scorer(dataset, recipe, training)
     observer.say(_describe_features(scorer.card))
     if not recipe.allow_leak:
         refuse_leaks(dataset, scorer.card, training, held)
-    return Training(scorer.to(device), dataset, training, held, observer, resume).fit(review)
+    return Training(scorer.to(device), dataset, training, held, observer, resume).fit(serving)
 
 
 @dataclass
@@ -77,7 +86,7 @@ class Training:
     observer: Observer
     resume: Path | None = None
 
-    def fit(self, review: Review | None) -> Scorer:
+    def fit(self, serving: Serving | None) -> Scorer:
         scorer, card, training, held = self.scorer, self.scorer.card, self.training, self.held
         everything, signals = np.union1d(training, held), None
         self._enable_ids(training)
@@ -88,8 +97,8 @@ class Training:
             signals = self._signal_fit(validation.objective, SignalLog(self.dataset, card, scorer.categories))
             card.signals = signals.log.settings
         card.metrics |= signals.validate(validation) if signals else validation.calibrate()
-        if review:
-            review(validation, signals)
+        is_comparable = serving and not any(changes_of_meaning(card, serving.bundle.manifest))
+        review = Review(serving, validation, signals) if serving and is_comparable else None
 
         self.observer.say(f"Taking in the newest {len(held):,} rows.")
         self._enable_ids(everything)
@@ -103,6 +112,8 @@ class Training:
             validation.match_click_rate()
             self._enable_ids(everything)
         card.blend.shift(math.log(scorer.recipe.nonclicks_kept) * validation.labels.are_rates)
+        card.verdict = review.verdict() if review else None
+        scorer.learned = (scorer.learned or LearnedPages()).adding(self.dataset)
         if self.resume:
             self.resume.unlink(missing_ok=True)
         return scorer.cpu().eval()
@@ -135,21 +146,18 @@ class Training:
         enable_ids(self.scorer, self.dataset, targets)
 
 
-def feature_columns(dataset: Dataset) -> dict[str, tuple[dict[str, Column], np.ndarray]]:
-    """For each owner of features: its columns, and the rows of those that training reads."""
-    return {
-        "item": (dataset.items.attributes, np.unique(dataset.item)),
-        "user": (dataset.users.attributes, np.unique(dataset.user)),
-        "context": (dataset.contexts, np.flatnonzero(dataset.is_target)),
-    }
+def trained_rows(dataset: Dataset, what: str, rows: np.ndarray) -> np.ndarray:
+    """Of a feature's column, as `Dataset.feature_columns` gives it: those that training reads."""
+    return np.unique(rows) if what in ("item", "user") else rows[dataset.is_target]
 
 
 def untrained_scorer(dataset: Dataset, recipe: Recipe, training: np.ndarray) -> Scorer:
     features: dict[str, Any] = {
         f"{what}_features": [
-            fit_feature(name, kind, columns[name], rows) for name, kind in dataset.kinds[what].items()
+            fit_feature(name, kind, columns[name], trained_rows(dataset, what, rows))
+            for name, kind in dataset.kinds[what].items()
         ]
-        for what, (columns, rows) in feature_columns(dataset).items()
+        for what, (columns, rows) in dataset.feature_columns().items()
     }
     if text := dataset.items.text:
         features["text"] = text.settings
@@ -165,7 +173,10 @@ def untrained_scorer(dataset: Dataset, recipe: Recipe, training: np.ndarray) -> 
         kind=recipe.kind,
         history=HistoryRule(recipe.history_length, dataset.behaviors, window=window, impressions=impressions),
         labels=labels.name,
+        feedback=dataset.feedback,
         target=dataset.target,
+        goals=dataset.goals,
+        delays=dataset.delays,
         step_behaviors=behaviors if behaviors or recipe.signals else None,
         step_gaps=recipe.signals,
         popularity_prior=recipe.popularity_prior and not labels.are_rates,
@@ -255,7 +266,7 @@ class Run:
     def fingerprint(self) -> str:
         data = self.objective.dataset
         digest = hashlib.sha256((self.recipe.model_dump_json() + self.scorer.card.model_dump_json()).encode())
-        columns = [*data.contexts.values(), *data.items.attributes.values(), *data.users.attributes.values()]
+        columns = [column for own, _ in data.feature_columns().values() for column in own.values()]
         rows = data.user, data.item, data.timestamp, data.clicked
         for array in (*rows, *(column.codes for column in columns)):
             digest.update(array.data)
@@ -321,11 +332,7 @@ def _pretrain_users(scorer: Scorer, kind: str, dataset: Dataset, training: np.nd
 
 
 def _describe_features(card: Card) -> str:
-    features = {
-        "item": card.given_item_features,
-        "user": card.user_features,
-        "context": card.context_features,
-    }
+    features = card.features | {"item": card.given_item_features}
     described = (
         f"{feature.name} ({what}, {feature.kind}"
         + (f", {len(feature.values):,} values)" if feature.values else ")")

@@ -7,6 +7,7 @@ import torch
 
 from penchant.bundles.blend import Blend
 from penchant_train.data.batches import serving_batches
+from penchant_train.data.dataset import Dataset
 from penchant_train.data.negatives import Negatives
 from penchant_train.data.splitting import some_pages
 from penchant_train.training.blending import fit_line, shift_for
@@ -42,7 +43,7 @@ class Validation:
         logits = np.add(*self.parts(self.targets, candidates))
         scale, shift = fit_line(logits, labels)
         if self.labels.are_rates:
-            shift = shift_for(self.recent_rate(), scale * logits)
+            shift = shift_for(recent_rate(self.dataset, self.targets), scale * logits)
         card.blend = Blend.of_sequence(scale, shift)
         return (
             self.labels.figures(self.targets, scale * logits + shift, labels) if self.labels.are_rates else {}
@@ -52,17 +53,7 @@ class Validation:
         """Set the shift again, after the sequence model has learned more."""
         blend = self.objective.scorer.card.blend
         logits = blend(*self.parts(self.targets, self.dataset.item[self.targets, None]))
-        blend.shift(shift_for(self.recent_rate(), logits))
-
-    def recent_rate(self) -> float:
-        """The validation rows' click rate, steadied by earlier rows where clicks are few."""
-        dataset, own = self.dataset, self.dataset.clicked[self.targets]
-        rows = np.flatnonzero(dataset.shown)
-        clicked = dataset.clicked[rows[np.argsort(-dataset.timestamp[rows], kind="stable")]]
-        steady = clicked[: max(len(own), int(np.searchsorted(np.cumsum(clicked), RATE_CLICKS)))].mean()
-        # A gap of over two standard errors is no chance: the rate has moved, and the newest one counts.
-        chance = 2 * own.std() / math.sqrt(len(own))
-        return float(np.clip(steady, own.mean() - chance, own.mean() + chance))
+        blend.shift(shift_for(recent_rate(self.dataset, self.targets), logits))
 
     def _candidates(self, negatives: Negatives) -> tuple[np.ndarray, np.ndarray]:
         return self.labels.candidates(self.targets, [negatives], NEGATIVES, np.random.default_rng(0))
@@ -81,3 +72,14 @@ class Validation:
             scored = objective.logits(state, np.indices(batch.live.shape)[1], vectors)
             logits[places[batch.live]] = scored.cpu().numpy()[batch.live]
         return logits, objective.scorer.prior.cpu().numpy()[candidates]
+
+
+def recent_rate(dataset: Dataset, held: np.ndarray, outcome: int = 0) -> float:
+    """The held impressions' rate of an outcome, steadied by earlier rows where it is rare."""
+    rows = np.flatnonzero(dataset.shown)
+    rows = rows[np.argsort(-dataset.timestamp[rows], kind="stable")]
+    enough = max(len(held), int(np.searchsorted(np.cumsum(dataset.outcomes(rows)[:, outcome]), RATE_CLICKS)))
+    steady, own = dataset.rates(rows[:enough])[outcome], dataset.rates(held)[outcome]
+    # A gap of over two standard errors is no chance: the rate has moved, and the newest one counts.
+    chance = 2 * math.sqrt(max(own, steady) * (1 - own) / dataset.observed[held, outcome].sum())
+    return float(np.clip(steady, own - chance, own + chance))

@@ -2,12 +2,17 @@
 
 import numpy as np
 import torch
+from scipy.special import expit
 
+from penchant.records.feedback import DAY
+from penchant.stores.deletions import deleted_among
 from penchant.records.timestamps import iso_time
 from penchant_train.data.dataset import Dataset
 from penchant_train.data.neighbours import neighbours_in
 from penchant_train.data.signals import SignalLog
 from penchant_train.data.splitting import capped, some_pages
+from penchant_train.data.learned import LearnedPages
+from penchant_train.export.gate import Serving
 from penchant_train.models.recipe import Recipe
 from penchant_train.models.scorer import Scorer
 from penchant_train.models.signals import SignalModel
@@ -17,7 +22,7 @@ from penchant_train.training.growing import grown, with_earlier_entities, with_e
 from penchant_train.training.losses import Objective
 from penchant_train.training.optimiser import Rates
 from penchant_train.training.signals import SignalFit
-from penchant_train.training.trainer import Observer, Review, Training, enable_ids, fine_tune
+from penchant_train.training.trainer import Observer, Training, enable_ids, fine_tune
 from penchant_train.training.validation import Validation
 
 HELD_SHARE = 0.5  # of the new rows
@@ -42,16 +47,20 @@ class WarmStart(Training):
         self._random = np.random.default_rng(recipe.seed)
 
         # A user who is missing from a log that holds most of the earlier rows has been deleted from it.
-        is_whole = (
-            2 * np.count_nonzero(dataset.timestamp <= ended) > (old.card.rows or rows) or first <= began
-        )
-        dataset = with_earlier_entities(dataset, old, keep_users=bool(recipe.user_width) and not is_whole)
+        is_whole = first <= began or 2 * np.sum(dataset.timestamp <= ended) > (old.card.rows or rows)
+        absent = old.users.vocabulary.ids if recipe.user_width and not is_whole else []
+        dataset = with_earlier_entities(dataset, old, set(absent) - deleted_among(absent, dataset.deletions))
+        if not is_whole:  # the longer log showed the delays better
+            dataset.delays |= old.card.delays
         scorer = grown(old, dataset, recipe).to(device)
 
         targets = np.flatnonzero(capped(dataset, self._random)).astype(np.int32)
-        is_new = dataset.timestamp[targets] > ended
+        scorer.learned = learned = old.learned or LearnedPages(ended, ended)
+        is_new = ~learned.holds(dataset, targets)
         self._older, self._new, times = targets[~is_new], targets[is_new], dataset.timestamp[targets[is_new]]
-        observer.say(f"Going on with {len(times):,} new rows, after {iso_time(ended)}.")
+        observer.say(f"Going on with {len(times):,} new rows. The last log ended at {iso_time(learned.ends)}.")
+        if late := np.count_nonzero(times < learned.ends):
+            observer.say(f"{late:,} of them are earlier than that: they came late, and are learned now.")
         is_held = times >= np.quantile(times if len(times) else 0, 1 - HELD_SHARE, method="lower")
         self._early, held = self._new[~is_held], self._new[is_held]
         super().__init__(scorer, dataset, np.union1d(self._older, self._early), held, observer)
@@ -66,7 +75,7 @@ class WarmStart(Training):
         if gone:
             scorer.neighbours = with_earlier_neighbours(scorer, old, rows / (rows + gone))
 
-    def fit(self, review: Review | None) -> Scorer:
+    def fit(self, serving: Serving | None) -> Scorer:
         card, dataset = self.scorer.card, self.dataset
         if not (can_judge(dataset, self.held) and dataset.clicked[self.training].any()):
             self.observer.say(
@@ -74,7 +83,8 @@ class WarmStart(Training):
             )
             return self.scorer.cpu()
         card.trained_on, card.rows, card.verdict = self._span, max(card.rows or 0, len(dataset.item)), None
-        return super().fit(review)
+        card.feedback, card.delays = dataset.feedback, dataset.delays
+        return super().fit(serving)
 
     def _learn(self, validation: Validation) -> dict[str, float]:
         epochs = self.scorer.recipe.epochs
@@ -104,16 +114,15 @@ class WarmStart(Training):
 class WarmSignalFit(SignalFit):
     schedules: tuple[tuple[int, Rates], ...] = GENTLE, BRISK
 
-    def __init__(
-        self, objective: Objective, log: SignalLog, training: np.ndarray, held: np.ndarray, new: np.ndarray
-    ) -> None:
+    def __init__(self, objective: Objective, log: SignalLog, training: np.ndarray, held: np.ndarray, new: np.ndarray) -> None:
         super().__init__(objective, log, training, held)
         assert objective.scorer.signals
-        self._start = objective.scorer.signals
-        self._new = np.flatnonzero(np.isin(self._sample.targets, new))
+        self._start, targets = objective.scorer.signals, self._sample.targets
+        is_recent = self._dataset.timestamp[targets] > self._dataset.ends - DAY
+        self._recent = np.union1d(self._held, np.flatnonzero(is_recent & np.isin(targets, new)))
 
     def take_in_newest(self, validation: Validation) -> None:
-        self._held = self._new  # for the click rate, because half of a day is unlike the whole
+        self._held = self._recent  # for the click rate, because half of a day is unlike the whole
         super().take_in_newest(validation)
 
     def _first_model(self) -> SignalModel:
@@ -126,7 +135,7 @@ class WarmSignalFit(SignalFit):
         return self._continued(self._start, everything, *self._schedule)
 
     def _held_loss(self, model: SignalModel) -> float:
-        labels = self._sample.labels[self._held]
+        labels, observed = self._sample.labels[self._held], self._observed(self._held)
         logits = self._predict(model, self._held, self._sample.complete)
-        logits = logits + shift_for(labels.mean(), logits)
-        return float(np.logaddexp(0, np.where(labels, -logits, logits)).mean())
+        chances = expit(logits + self._shift_on(self._held, logits)) * observed
+        return float(-np.log(np.where(labels, chances, 1 - chances).clip(1e-7)).mean())

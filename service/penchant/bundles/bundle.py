@@ -47,6 +47,7 @@ class Verdict(BaseModel):
     against: int | None = None  # the version that served then
     reasons: tuple[str, ...] = ()  # for holding it
     comparison: HeadToHead | None = None
+    goals: dict[str, HeadToHead] = {}  # the same, for each goal
 
 
 class Card(BaseModel):
@@ -85,6 +86,11 @@ class Card(BaseModel):
         return fields | {"blend": blend_of_format_2(fields)} if "scale" in fields else fields
 
     @property
+    def features(self) -> dict[str, tuple[Feature, ...]]:
+        """By what they describe."""
+        return {what: getattr(self, f"{what}_features") for what in ("item", "user", "context", "candidate")}
+
+    @property
     def predicts(self) -> str | None:
         """The outcome that a score is the chance of. None if scores only rank."""
         return (self.target or CLICK) if self.labels == "impressions" else None
@@ -92,7 +98,9 @@ class Card(BaseModel):
     @property
     def predicted_behaviors(self) -> tuple[str, ...] | None:
         """Those that the model learned as its label. None for any."""
-        return (self.target,) if self.target else self.feedback.clicks if self.feedback else None
+        if self.target or not self.feedback:
+            return (self.target,) if self.target else None
+        return tuple(filter(self.history.keeps, self.feedback.clicks))
 
     def arrived_share(self, outcome: str, ages: ArrayLike) -> np.ndarray:
         """Of the outcomes that showings will have in the end, the share that has come after `ages` ms."""
@@ -120,8 +128,10 @@ class Probe(BaseModel):
     history: list[str]
     candidates: list[str]
     context: dict[str, str] = {}
+    features: dict[str, list[str]] = {}
     signals: list[list[float]] | None = None  # [C, signals], in place of those that would be measured
     scores: list[float] = []
+    goals: dict[str, list[float]] = {}
 
     def given_signals(self) -> np.ndarray | None:
         return None if self.signals is None else np.array(self.signals, np.float32)

@@ -362,9 +362,12 @@ class Model:
         if self.signals is None:
             return Finished(blend(sequence, prior), {})
         reading = self.signals.reader(query, items, rows)
-        own = self.signals(reading, rows, user.signal_profile)
-        logits = blend(sequence, prior, own, reading.is_repeat, reading.situations)
-        return Finished(logits, {}, reading.signals if query.explain else None)
+        outputs, goals = self.signals(reading, rows, user.signal_profile, query.features), {}
+        logits = blend(sequence, prior, outputs[:, 0], reading.is_repeat, reading.situations)
+        if self.manifest.goals:
+            chances = _probabilities(outputs.T[1:].ravel()).reshape(len(self.manifest.goals), -1)
+            goals = dict(zip(self.manifest.goals, chances, strict=True))
+        return Finished(logits, goals, reading.signals if query.explain else None)
 
     def _rehearse(self, engine: Engine, steps: int, candidates: int) -> None:
         """Score a made-up request, for `engine` to be timed."""
@@ -375,8 +378,10 @@ class Model:
         self.engine = engine
         for probe in self.manifest.probes:
             query = Query(probe.user_id, probe.candidates, probe.history, probe.context)
-            query.signals = probe.given_signals()
-            error = float(np.abs(self.answer(query).scores - probe.scores).max())
+            query.signals, query.features = probe.given_signals(), probe.features
+            answer = self.answer(query)
+            found, wanted = [answer.scores, *answer.goals.values()], [probe.scores, *probe.goals.values()]
+            error = float(np.abs(np.subtract(found, wanted)).max())
             if error > PROBE_TOLERANCE[engine.precision]:
                 raise BundleError(
                     f"the {engine.name} engine on {engine.device} misses a probe score of {self.name} "

@@ -81,6 +81,15 @@ class Deletions:
             times[hash_] = max(int(at), times.get(hash_, 0))
 
 
+def deleted_among(user_ids: Iterable[str], deletions: Sequence[str]) -> set[str]:
+    """By a list that a dump carries."""
+    listed = {deletion.rpartition(":")[0] for deletion in deletions}
+    keys = {each.partition(":")[0] for each in listed}
+    return {
+        id_ for id_ in user_ids for key in keys if f"{key}:{_hash(bytes.fromhex(key), id_).hex()}" in listed
+    }
+
+
 def _name_of(row: Event | Impression) -> str:
     """No user has it, since no id holds NUL."""
     return f"{row[0]}\0{row[1]}\0{row[2] if isinstance(row[2], str) else min(row[2], default='')}"

@@ -66,7 +66,7 @@ def test_it_learns_what_is_new_and_keeps_what_it_knew(warm, rows):
 def test_growing_changes_no_score(first, tmp_path):
     old = Scorer.load(first / "shop/checkpoints/1.pt")
     dataset = load_dataset(Sources(write_log(tmp_path / "log.csv", NEW), context=["device"]))
-    new = grown(old, with_earlier_entities(dataset, old, keep_users=True), old.recipe)
+    new = grown(old, with_earlier_entities(dataset, old, None), old.recipe)
     assert new.items.vocabulary.ids[:40] != old.items.vocabulary.ids
     for user, device in (("u0", "desk"), ("u120", "phone"), ("u199", "watch")):
         asked = user, ["i0", "i25", "i45", "unknown"], ["i1", "i47", "i30"], {"device": device}
@@ -82,7 +82,7 @@ def test_a_new_behaviour_gets_weights_of_its_own(tmp_path):
 
     made = train(log("old.csv", ["view", "cart"], 0), "fm", tmp_path, epochs=1, signals=False)
     old, later = Scorer.load(Path(made["checkpoint"])), load_dataset(log("new.csv", ["buy", "view"], 300))
-    new = grown(old, with_earlier_entities(later, old, keep_users=True), old.recipe)
+    new = grown(old, with_earlier_entities(later, old, None), old.recipe)
     assert new.card.step_behaviors == ("cart", "view", "buy")
     asked = "u1", ["i0", "i1"], ["i2", "i3", "i4"], None, Activity(["cart", "buy", "view"], [1, 2, 3])
     np.testing.assert_allclose(new.trace(*asked)["scores"], old.trace(*asked)["scores"], atol=1e-6)
