@@ -1,6 +1,7 @@
 """`penchant rank`."""
 
 import csv
+import json
 import subprocess
 import time
 
@@ -52,6 +53,7 @@ def test_given_users_get_a_csv_that_a_spreadsheet_will_not_run(models, tmp_path)
     store_url = f"sqlite:///{tmp_path}/penchant.db"
     with BlockingStore(store_url) as store:
         store.put_items([Item(item, {}) for item in (*FORMULAS, "-5", 'a,"b"\nc')])
+        store.add([Event("=cmd()", 1000, "unknown")])
     write_csv(tmp_path / "users.csv", [["=cmd()"], ["=cmd()"]], ["Customer"])
     asked = {
         "users": "users.csv",
@@ -69,11 +71,38 @@ def test_given_users_get_a_csv_that_a_spreadsheet_will_not_run(models, tmp_path)
     assert odd == {*(f"'{item}" for item in FORMULAS), "-5", 'a,"b"\nc'}
 
 
+def test_a_request_shapes_and_records_every_list_and_unknown_users_are_counted(models, tmp_path):
+    store_url = f"sqlite:///{tmp_path}/penchant.db"
+    write_csv(tmp_path / "users.csv", [["a"], ["b"], ["new"]], ["user_id"])
+    request = {
+        "filter": {"category": {"not": "C0"}},
+        "cap": {"category": 1},
+        "pin": {"i1": 2},
+        "record": True,
+    }
+    asked = {"users": "users.csv", "model": "rtcn", "request": json.dumps(request | {"timestamp": 5000})}
+    with BlockingStore(store_url) as store:
+        store.add([Event("a", 1000, "i1"), Event("b", 1000, "i2")])
+        for _ in range(2):
+            done = run_rank(tmp_path, models=models, store=store_url, out="mail.parquet", **asked)
+            assert "no events for 1 of 3 users, such as 'new'" in " ".join(done.stderr.split())
+        pages = sorted(store.impressions())
+    rows = duckdb.read_parquet(str(tmp_path / "mail.parquet")).fetchall()
+    assert [(row[0], row[2]) for row in rows] == [
+        (page.user_id, item) for page in pages for item in page.items
+    ]
+    assert [sorted(int(item[1:]) % 5 for item in page.items) for page in pages] == [[1, 2, 3, 4]] * 3
+    assert {page.items[2] for page in pages} == {"i1"}
+
+
 @pytest.mark.parametrize(
     ("wrong", "message"),
     [
         ({}, "holds no users"),
-        ({"users": "users.csv", "model": "din"}, "The models are: dien, rtcn"),
+        ({"users": "users.csv"}, "no events for 1 of 1 user, such as 'u1'"),
+        ({"request": '{"cap": {"brand": 0}}'}, "--request: cap.brand: "),
+        ({"request": '{"user_id": "u1"}'}, "--request: expected a JSON object"),
+        ({"users": "users.csv", "request": '{"history": []}', "model": "din"}, "The models are: dien, rtcn"),
         ({"users": "users.csv", "out": "users.csv"}, "would replace"),
     ],
 )

@@ -116,12 +116,13 @@ def rank(
         Path | None, typer.Option(metavar="FILE", help="With a user_id column. Default: all in the store.")
     ] = None,
     model: Annotated[str | None, typer.Option(metavar="NAME", help="Default: as the server chooses.")] = None,
+    request: Annotated[str, typer.Option(metavar="JSON", help="Further fields of /v1/rank, for all.")] = "{}",
     workers: Annotated[int | None, typer.Option(min=1, help="Processes. Default: one for each core.")] = None,
     **settings: Any,
 ) -> None:
     """Write each user's best items, as /v1/rank gives them: user_id, rank, item_id and score."""
     patience: dict[str, Any] = {"store_timeout": STORE_PATIENCE_SECONDS, "queue_timeout": 3600}
     checked = Settings(**settings, **patience, workers=workers or available_cpus())
-    from penchant.cli.rank_users import Mailing, rank_users
+    from penchant.cli.rank_users import rank_users, shared_request
 
-    rank_users(Mailing(checked, model, k), users, layout, out)
+    rank_users(checked, shared_request(request, checked, k=k, model=model), users, layout, out)
