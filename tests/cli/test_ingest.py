@@ -166,6 +166,14 @@ def test_a_dumped_catalogue_restores_exactly(penchant, store, store_url, tmp_pat
         assert (code, "line 12" in err, cut.catch_up()[0]) == (2, True, {})
 
 
+def test_a_deleted_item_stays_deleted_until_a_row_makes_it_available(penchant, store, tmp_path):
+    store.put_items(list(map(Item.deletion, "ab")))
+    items = write(tmp_path / "items.csv", "item_id,price,available", "a,3,", "b,4,true", "c,5,")
+    out = penchant("ingest", "--items", items)[1]
+    assert "ingested 2 items" in out and "passed over 1 deleted item" in out
+    assert store.item("a").is_deletion and store.item("b").available
+
+
 def test_an_item_with_too_many_attributes_says_what_was_stored(penchant, store, tmp_path):
     store.put_items([Item("full", {f"a{n}": n for n in range(256)})])
     items = write(tmp_path / "items.csv", "item_id,brand", *(f"a{n},x" for n in range(200)), "full,x")

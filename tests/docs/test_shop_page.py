@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 from penchant import demo
@@ -24,7 +25,9 @@ def test_every_command_does_what_the_page_says(tmp_path):
         "PENCHANT_NAMESPACE": demo.NAMESPACE,
         "no_proxy": "*",
     }
-    home, category, product, login, retire, mailing = re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)
+    home, category, revenue, arranged, product, login, retire, mailing = re.findall(
+        r"```sh\n(.*?)```", PAGE, re.DOTALL
+    )
     with Server(None, tmp_path, command=(*PENCHANT, "demo"), env=variables, poll_interval=0.05) as server:
 
         def run(script):
@@ -40,6 +43,11 @@ def test_every_command_does_what_the_page_says(tmp_path):
         [ranking] = replies(home)
         assert len(ranking["items"]) == 10 and "shortlist" not in ranking
         assert replies(category)[1]["items"] == ["compact-lantern"]
+        [dearest] = replies(revenue)
+        assert dearest["values"] == sorted(dearest["values"], reverse=True) != dearest["scores"]
+        [page] = replies(arranged)
+        assert page["items"][0] == "compact-lantern" and page["explored"] == page["items"][-1:]
+        assert max(Counter(map(category_of, page["items"])).values()) == 3
         assert list(map(category_of, replies(product)[0]["items"])) == ["Camping"] * 5
         replies(login)
         assert (
@@ -51,4 +59,5 @@ def test_every_command_does_what_the_page_says(tmp_path):
         assert run(mailing) == "wrote 240 rows for 24 users to mailing.csv\n"
         with (tmp_path / "mailing.csv").open() as file:
             mailed = [row["item_id"] for row in csv.DictReader(file) if row["user_id"] == "shopper-01"]
-        assert mailed == server.post("/v1/rank", user_id="shopper-01")["items"]
+        asked = {"user_id": "shopper-01", "cap": {"category": 2}, "exclude_seen": False}
+        assert mailed == server.post("/v1/rank", **asked)["items"]

@@ -37,17 +37,17 @@ def conditions_of(filter: Filter, field: str = "filter") -> list[Condition]:
         raise UserError(f"{field}: there may be {MOST_NAMES} names at most")
     conditions, room = [], MOST_CHOICES
     for name, wanted in filter.items():
-        blank = Condition(column_name(name[:LONGEST_VALUE]), f"{field}.{name[:64]}")
-        if isinstance(wanted, Mapping) and wanted.keys() == {"not"}:
-            blank, wanted = blank._replace(negated=True), wanted["not"]
+        own = f"{field}.{name[:64]}"
+        negated = isinstance(wanted, Mapping) and wanted.keys() == {"not"}
+        wanted = wanted["not"] if negated else wanted
         try:
-            if isinstance(wanted, Mapping):
-                conditions.append(blank._replace(bounds=_bounds(wanted)))
-            else:
-                conditions.append(blank._replace(texts=_texts(wanted, room)))
+            texts, bounds = (
+                ([], _bounds(wanted)) if isinstance(wanted, Mapping) else (_texts(wanted, room), None)
+            )
         except ValueError as error:
-            raise UserError(f"{blank.field}: {error}") from None
-        room -= len(conditions[-1].texts)
+            raise UserError(f"{own}: {error}") from None
+        conditions.append(Condition(column_name(name[:LONGEST_VALUE]), own, texts, bounds, negated))
+        room -= len(texts)
     return conditions
 
 

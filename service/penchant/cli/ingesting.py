@@ -128,13 +128,17 @@ async def _load_log(store: Store, db: Database, log: Log, impressions: bool) -> 
 async def _load_items(store: Store, items: Iterator[Item], total: int) -> None:
     with progress_bar() as progress:
         task = progress.add_task("items", total=total)
-        done = 0
+        done = dropped = 0
         while batch := list(itertools.islice(items, ITEMS_PER_BATCH)):
             try:
-                await store.put_items(batch)
+                dropped += len(await store.put_items(batch))
             except UserError as error:
                 stored = f"The first {counted(done, 'item')} and no events were stored"
                 raise UserError(f"{error}, and run this again. {stored}") from None
             done += len(batch)
             progress.advance(task, len(batch))
-    print(f"ingested {counted(total, 'item')} into {place_of(store)}")
+    print(f"ingested {counted(total - dropped, 'item')} into {place_of(store)}")
+    if dropped:
+        print(
+            f"passed over {counted(dropped, 'deleted item')}: only a row with available true brings one back"
+        )

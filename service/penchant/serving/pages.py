@@ -63,12 +63,13 @@ def _impression(request: ScoringRequest, result: Result, timestamp: int, request
 
 def _as_first_served(result: Result, first: Impression) -> Result:
     """The first attempt has moved the signals, so a new ranking would record items that nobody saw."""
+    chances = first.explored or {}
     answer = replace(
         result.answer,
         items=list(first.items),
         scores=np.array(first.scores, np.float32),
-        goals={goal: np.array(chances, np.float32) for goal, chances in (first.goals or {}).items()},
-        explored=first.explored or {},
+        goals={goal: np.array(each, np.float32) for goal, each in (first.goals or {}).items()},
+        explored={item: chances[item] for item in first.items if item in chances},
     )
     if answer.items != list(result.answer.items):
         answer.attention = answer.signals = answer.contributions = None

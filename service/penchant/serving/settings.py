@@ -75,7 +75,7 @@ class Settings:
     shutdown_timeout: int = _setting(15, "Seconds that requests in flight then get.", 1, 86400)
 
     api_keys_file: Path | None = field(default=None, metadata={"help": "Keys that may do anything."})
-    scoring_keys_file: Path | None = field(default=None, metadata={"help": "Keys that may only score."})
+    scoring_keys_file: Path | None = field(default=None, metadata={"help": "Keys that cannot write."})
     allow_anonymous: bool = _setting(False, "Listen beyond loopback without keys.")
     allowed_hosts: str = _setting("", "Further names by which callers reach this server, with commas.")
 
