@@ -30,7 +30,7 @@ STOP_SECONDS = 10
 Command = Sequence[object]
 
 
-def penchant(*arguments: object, program: Command = PENCHANT, **flags: object) -> Command:
+def penchant(*arguments: object, program: Any = PENCHANT, **flags: object) -> Command:
     """A flag that is None is left out, and one that is a list is repeated."""
     values = {name: value if isinstance(value, list | tuple) else [value] for name, value in flags.items()}
     named = (

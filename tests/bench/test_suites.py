@@ -11,18 +11,22 @@ from typer.testing import CliRunner
 
 from penchant.engines.cpu_kernel import INTEGER_PRODUCTS
 from penchant.errors import Unavailable, UserError
+from penchant.simulation import Shop
 from penchant_bench import cli
 from penchant_bench.peers import scoring
 from penchant_bench.processes import Process
 from penchant_bench.speed import SUITES
 from penchant_bench.speed.fixtures import Fixtures
 from penchant_bench.speed.run import run_suite
+from penchant_bench.speed.suites import request_fields
 from support.programs import find_program
 from support.servers import PENCHANT, environment, eventually
+from support.text_models import write_text_model
 
 # The first column of each table, in order.
 EXPECTED = {
     "page": [5, {"penchant train", "penchant ingest"}],
+    "fields": [{20}, {20}, 2],
     "writes": [{1, 100}],
     "shapes": [{18}],
     "scan": [{3, 6, 60}],
@@ -30,13 +34,13 @@ EXPECTED = {
     "http": [{"reference", "small"}],
     "kinds": [{"reference", "small"}],
     "interfaces": [{"reference", "small"}] * 3,
-    "catalogue": [8, {"1 users", "20 users"}],
+    "catalogue": [9, 2],
     "latency": [{"reference", "small"}],
     "overload": [1, {"200", "503"}],
     "cores": [3, 2],
     "startup": [{"penchant --help", "Python alone"}, {"first", "later", "with 300 live items"}],
     "ingest": [3, 8],
-    "impressions": [7],
+    "impressions": [9],
     "training": [{"rtcn"}],
 }
 QUICK = ("shapes", "scan", "http")
@@ -65,7 +69,7 @@ def fixtures(monkeypatch):
 
 
 def test_every_suite_is_tested():
-    assert SUITES.keys() == {"engines", "corners", *EXPECTED}
+    assert SUITES.keys() == {"engines", "corners", "text", *EXPECTED}
 
 
 @pytest.mark.parametrize(
@@ -115,6 +119,14 @@ def test_the_cost_of_being_serial_is_timed_once_and_reads_on_a_phone(tmp_path):
     assert all(plot["series"].keys() == {"DIEN", "DIEN, scan", "DIN", "GRU", "R-TCN"} for plot in plots)
     # A phone shows the columns that name a row, and then only the first few.
     assert all(list(table["rows"][0])[table["names"]] == "ms" for table in (loops, sweep))
+
+
+@pytest.mark.slow
+def test_a_model_with_text_is_timed_beside_one_without(fixtures, tmp_path, monkeypatch):
+    write_text_model(tmp_path, Shop().catalogue()["title"].tolist())
+    monkeypatch.setitem(request_fields.TRAINING["text"], "text_model", tmp_path)
+    plain, text = run_suite("text", fixtures).parts[0].rows
+    assert text["x plain"] == pytest.approx(text["requests/s"] / plain["requests/s"])
 
 
 def test_a_peer_with_other_scores_fails_the_run_and_keeps_the_last_report(tmp_path, monkeypatch):

@@ -29,7 +29,7 @@ def main(
     with tempfile.TemporaryDirectory(prefix="penchant-gpu-") as folder, ExitStack() as stack:
         store, models = f"sqlite:///{folder}/store.db", link_models(Path(folder, "models"), model)
         run_to_end(penchant("ingest", events, store=store), cores)
-        targets, scores, devices = {}, {}, {}
+        targets, scores, devices = {}, dict[str, list[float]](), {}
         for name, (on, count) in setups.items():
             server = stack.enter_context(
                 serve(models, cores, store=store, store_timeout=60, device=on, workers=count)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import orjson
 
+from penchant.files.reading.paths import find_files
 from penchant.records.feedback import CLICK
 from penchant.reports.timing import usable_cores
 from penchant_bench.processes import link_models, penchant, run_to_end, serve
@@ -24,7 +25,7 @@ LATE_CLICK = 2000  # milliseconds of the log's time
 def over_http(split: Split, bundle: Path, goals: Collection[str], wait: bool, folder: Path) -> Scores:
     """Without `wait`, two servers take turns, no write is waited for, and events are posted late."""
     store, cores = f"sqlite:///{folder / 'store.db'}", usable_cores()
-    run_to_end(penchant("ingest", *split.past.events, items=split.past.items, store=store), cores)
+    run_to_end(penchant("ingest", *find_files(split.past.events), items=split.past.items, store=store), cores)
     models = link_models(folder / "served", bundle)
     with ExitStack() as stack:
         servers = [
@@ -63,7 +64,7 @@ def _play(split: Split, connections: Iterator[Generator], goals: Collection[str]
 
 def _events_by_time(split: Split, delay: int) -> defaultdict[int, list[dict[str, object]]]:
     log, ids, events = split.log, item_ids(split.log), defaultdict[int, list[dict[str, object]]](list)
-    for row in np.flatnonzero(split.later & log.in_history):
+    for row in np.flatnonzero(split.later & log.in_history).tolist():
         user_id, timestamp, _ = Visit.of(log, row)
         what = {"item_id": ids[log.item[row]], "behavior": log.behavior.values[log.behavior.codes[row]]}
         events[timestamp + delay].append({"user_id": user_id, "timestamp": timestamp} | what)

@@ -19,6 +19,8 @@ SUITES = {
     "http": Suite("serving", True, "/v1/score beside plain FastAPI with Redis and ONNX Runtime"),
     "kinds": Suite("serving", True, "every kind of model, through Model.score and over HTTP"),
     "interfaces": Suite("ways_in", True, "/v2, explain, ranking, SQLite, Client and penchant score"),
+    "fields": Suite("request_fields", True, "what goals, features, explain and each rule add to a request"),
+    "text": Suite("request_fields", True, "what --text adds. It needs the text extra, and downloads a model"),
     "writes": Suite("writing", True, "/v1/events: acknowledged and counted, with one owner and with two"),
     "catalogue": Suite("ranking", True, "a million items: /v1/rank, filters, similar items, penchant rank"),
     "latency": Suite("pressure", True, "the tail at half of capacity, with Poisson arrivals"),
@@ -26,7 +28,7 @@ SUITES = {
     "cores": Suite("pressure", True, "two cores against one, and the memory that workers share"),
     "startup": Suite("commands", True, "--help, time to readiness, resident memory and idle CPU"),
     "ingest": Suite("commands", True, "penchant ingest beside redis-cli --pipe, and bytes per user"),
-    "impressions": Suite("commands", True, "ingest, dump and results on a million items shown"),
+    "impressions": Suite("commands", True, "ingest, dump, results and recount, up to a million items shown"),
     "training": Suite("commands", False, "penchant train, export and evaluate"),
 }
 USUAL = ("page", "corners", "scan", "engines", "shapes", "http")

@@ -4,7 +4,7 @@ Event loops round their timers to milliseconds, which is longer than a small req
 """
 
 import socket
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import cycle
 from select import select
 from time import perf_counter
@@ -26,6 +26,7 @@ class Target(NamedTuple):
     port: int
     messages: Sequence[bytes]
     last: bytes | None = None  # a write with `?wait=true`, after which counting has caught up
+    cpu_seconds: Callable[[], float] | None = None  # the server's, so far
 
 
 class TimedReply(NamedTuple):
@@ -77,7 +78,7 @@ class Generator:
     """Keeps its connections, and its place in the rotation, from one run to the next."""
 
     def __init__(self, target: Target) -> None:
-        self._port, self._messages, self.last = target.port, cycle(target.messages), target.last
+        self.target, self._messages = target, cycle(target.messages)
         self._idle: list[_Connection] = []
         self._busy: dict[_Connection, float] = {}  # when each one's request was due
 
@@ -94,7 +95,7 @@ class Generator:
         """The seconds until the server has counted all that it was sent. A long wait ends in a 503."""
         start = perf_counter()
         while perf_counter() < start + TIMEOUT_SECONDS:
-            self._send(start, self.last)
+            self._send(start, self.target.last)
             if self._drain(start)[0].status == 200:
                 return perf_counter() - start
         raise Unavailable(f"the server under test has not caught up in {TIMEOUT_SECONDS} s")
@@ -121,7 +122,7 @@ class Generator:
         return replies + self._drain(start)
 
     def _send(self, due: float, message: bytes | None = None) -> None:
-        connection = self._idle.pop() if self._idle else _Connection(self._port)
+        connection = self._idle.pop() if self._idle else _Connection(self.target.port)
         self._busy[connection] = due
         connection.sendall(message or next(self._messages))
 

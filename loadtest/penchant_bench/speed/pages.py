@@ -17,10 +17,11 @@ class Pages:
     """They carry the log's last time. `users` begins with those who were shown most."""
 
     def __init__(self, log: Dataset, server: Server) -> None:
-        self._server, self._items, self.now = server, log.items.vocabulary.ids, int(log.timestamp.max())
+        self.port, self._items, self.now = server.port, log.items.vocabulary.ids, int(log.timestamp.max())
         shown = np.bincount(log.user[log.shown])
         most_shown = np.argsort(-shown, kind="stable")[: min(np.count_nonzero(shown), MOST_USERS)]
         self.users = [log.users.vocabulary.id_at(row) for row in most_shown.tolist()]
+        self.cpu_seconds = server.process.cpu_seconds
         self._random = random.Random(0)
         event = {"user_id": "benchmark", "item_id": self._items[0], "timestamp": self.now}
         self.last = post("/v1/events?wait=true", {"events": [event]})
@@ -31,14 +32,17 @@ class Pages:
 
     def asking(self, path: str, users: Sequence[str], count: int, **fields: object) -> Target:
         messages = [post(path, self.body(user_id, count) | fields) for user_id in _in_turn(users)]
-        return Target(self._server.port, messages, self.last if "record" in fields else None)
+        return Target(self.port, messages, self.last if "record" in fields else None, self.cpu_seconds)
 
     def clicking(self, users: Sequence[str]) -> Target:
         events = (
             {"user_id": user_id, "item_id": self._random.choice(self._items)} for user_id in _in_turn(users)
         )
         return Target(
-            self._server.port, [post("/v1/events", {"events": [event]}) for event in events], self.last
+            self.port,
+            [post("/v1/events", {"events": [event]}) for event in events],
+            self.last,
+            self.cpu_seconds,
         )
 
 

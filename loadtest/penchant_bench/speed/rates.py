@@ -57,16 +57,19 @@ def capacity(target: Target, seconds: float) -> float:
 
 
 def _turn(name: str, generator: Generator, connections: int, seconds: float) -> Row:
-    spent = thread_time()
+    server_cpu, catches_up = generator.target.cpu_seconds, bool(generator.target.last)
+    spent, worked = thread_time(), server_cpu() if server_cpu else 0
     replies = generator.saturate(seconds, connections)
     spent = thread_time() - spent
     statuses = Counter(reply.status for reply in replies)
     if statuses.keys() - {200, 503}:
         raise Unavailable(f"{name} failed under load. Its replies by status: {dict(statuses)}")
     elapsed = max(reply.due + reply.seconds for reply in replies)
+    waited = generator.catch_up() if catches_up else 0
     return {
-        "requests/s": statuses[200] / (elapsed + (generator.catch_up() if generator.last else 0)),
-        **({"acknowledged/s": statuses[200] / elapsed} if generator.last else {}),
+        "requests/s": statuses[200] / (elapsed + waited),
+        **({"acknowledged/s": statuses[200] / elapsed} if catches_up else {}),
+        **({"CPU ms each": 1000 * (server_cpu() - worked) / len(replies)} if server_cpu else {}),
         "median ms": percentile_ms(replies, 50),
         "generator CPU %": round(100 * spent / elapsed),  # near 100, it set the pace, and not the server
     }

@@ -86,15 +86,20 @@ def ingest(fixtures: Fixtures) -> Section:
 
 
 def impressions(fixtures: Fixtures) -> Section:
-    count, folder = fixtures.size(1_000_000, quick=2000), fixtures.new_folder()
-    log = _write_pages(folder / "log.csv", count)
-    peer: dict[str, Command] = {"DuckDB": [sys.executable, "-c", COPY, log, folder / "peer.parquet"]}
-    commands: list[list] = [["ingest", log], ["dump", "--out", folder / "dump.parquet"], ["results"]]
-    note = (
-        "DuckDB copies the rows from CSV to sorted Parquet. Ids have 10 bytes, a page has "
-        f"{PAGE} items with a model and scores, and a user {PAGES_A_USER} pages."
-    )
-    return Section("Impressions", [_on_both_stores(fixtures, peer, commands, count, "item shown", note)])
+    tables, folder = [], fixtures.new_folder()
+    for count in fixtures.size((100_000, 1_000_000), quick=(2000,)):
+        log = _write_pages(folder / "log.csv", count)
+        peer: dict[str, Command] = {"DuckDB": [sys.executable, "-c", COPY, log, folder / "peer.parquet"]}
+        commands: list[list] = [
+            ["ingest", log],
+            ["dump", "--out", folder / "dump.parquet"],
+            ["results"],
+            ["recount"],
+        ]
+        note = "DuckDB copies the rows from CSV to sorted Parquet."
+        tables.append(_on_both_stores(fixtures, peer, commands, count, "item shown", note))
+    method = f"Ids have 10 bytes, a page {PAGE} items with scores, and a user {PAGES_A_USER} pages."
+    return Section("Impressions", tables, method)
 
 
 def _on_both_stores(
@@ -119,7 +124,7 @@ def _on_both_stores(
 
 
 def _write_pages(path: Path, count: int) -> Path:
-    """In the form of a dump, so that models and scores are stored too."""
+    """In the form of a dump, so that the pages have scores, and are in an A/B test."""
     random, (page, position) = np.random.default_rng(0), np.divmod(np.arange(count), PAGE)
     user = page % (count // (PAGE * PAGES_A_USER))
     columns = {
@@ -130,7 +135,10 @@ def _write_pages(path: Path, count: int) -> Path:
         "position": position,
         "score": random.random(count).round(8),
         "request_id": 10**15 + page,
-        "model": np.array(["dien", "rtcn"])[user % 2],
+        **dict.fromkeys(("model", "arm"), np.array(["dien", "rtcn"])[user % 2]),
+        "test": np.full(count, "benchmark"),
+        "traffic_share": np.full(count, 0.5),
+        "penchant_form": np.full(count, '{"version": 2}'),
         "version": np.ones(count, int),
         "penchant_dump": np.full(count, "impression"),
     }

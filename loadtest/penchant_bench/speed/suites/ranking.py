@@ -7,7 +7,7 @@ import numpy as np
 from penchant import Model
 from penchant.catalogue.vocabulary import RESERVED
 from penchant.records.history import Item
-from penchant.reports.report import Section, Table
+from penchant.reports.report import Row, Section, Table
 from penchant.scoring.similarity import Neighbours
 from penchant_bench.processes import penchant
 from penchant_bench.speed.fixtures import Fixtures, fill
@@ -19,6 +19,7 @@ from penchant_train.export.publishing import export
 from penchant_train.models.random_weights import random_scorer
 
 K = 10
+RULES: Row = {"cap": {"category": 3}, "diversity": 0.3}
 
 
 def catalogue(fixtures: Fixtures) -> Section:
@@ -41,6 +42,9 @@ def catalogue(fixtures: Fixtures) -> Section:
             "R-TCN, with a filter that keeps 1%": _ranking(rtcn, brand="rare"),
             "DIEN with signals, shortlisted": _ranking(dien),
             "DIEN with signals, with that filter": _ranking(dien, brand="rare"),
+            "DIEN with signals, with a cap and diversity": lambda request: dien.rank(
+                request.user_id, K, history=request.history, **RULES
+            ),
             "similar to a trained item": lambda request: dien.similar(request.history[-1:], K),
             "similar to a new item": lambda _: dien.similar(["new"], K),
         }

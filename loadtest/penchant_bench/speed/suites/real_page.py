@@ -1,7 +1,7 @@
 """The page that a site really serves, beside LightGBM's `predict` alone."""
 
 from itertools import cycle
-from time import perf_counter
+from time import perf_counter, thread_time
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from penchant.reports.report import Plot, Row, Section, Table
 from penchant.reports.table import shown
 from penchant.reports.timing import pinned
 from penchant.simulation import Shop, write
-from penchant_bench.processes import Server, penchant, redis_bytes, redis_server
+from penchant_bench.processes import penchant, redis_bytes, redis_server
 from penchant_bench.quality.split import Split
 from penchant_bench.speed.fixtures import Fixtures
 from penchant_bench.speed.generator import Generator, Target, post
@@ -41,7 +41,7 @@ def page(fixtures: Fixtures) -> Section:
         setup = as_commands(fixtures, commands | {"penchant ingest": penchant("ingest", *files, store=store)})
         with fixtures.serve(bundle, store=store) as server:
             pages = Pages(log, server)
-            with Generator(Target(server.port, [], pages.last)) as generator:
+            with Generator(Target(pages.port, [], pages.last)) as generator:
                 generator.catch_up()
             crowds = {f"{len(users):,} users": users for users in (pages.users[:REGULARS], pages.users)}
             reads = {
@@ -59,7 +59,7 @@ def page(fixtures: Fixtures) -> Section:
             # In this order, because each group's writes would change what the earlier ones read.
             for targets in reads, records, events:
                 rows += over_http(fixtures, baseline | targets, 5, baseline).values()
-            size = _bytes_an_item(fixtures, pages, store, server)
+            size = _bytes_an_item(fixtures, pages, store)
     ratios = {row["way"]: row[f"x {BASELINE}"] for row in rows}
     scoring, ranking = (shown(ratios[next(iter(group))], 2) for group in (reads, records))
     note = (
@@ -96,19 +96,19 @@ def _predicting(fixtures: Fixtures, log: Dataset) -> Turn:
 
     def turn(seconds: float) -> Row:
         with pinned(fixtures.timed_core):
-            started, calls = perf_counter(), 0
+            started, worked, calls = perf_counter(), thread_time(), 0
             while (spent := perf_counter() - started) < seconds or not calls:
                 trees.predict(next(batches), num_threads=1)
                 calls += 1
-        return {"requests/s": calls / spent}
+        return {"requests/s": calls / spent, "CPU ms each": 1000 * (thread_time() - worked) / calls}
 
     return turn
 
 
-def _bytes_an_item(fixtures: Fixtures, pages: Pages, store: str, server: Server) -> float:
+def _bytes_an_item(fixtures: Fixtures, pages: Pages, store: str) -> float:
     """New users are each shown some pages, a minute apart."""
     users = [f"{10**9 + user}" for user in range(fixtures.size(REGULARS, quick=5))]
-    with Generator(Target(server.port, [], pages.last)) as generator:
+    with Generator(Target(pages.port, [], pages.last)) as generator:
         before = redis_bytes(store)
         for number in range(PAGES_A_USER):
             fields = {"k": K, "record": True, "timestamp": pages.now - 60_000 * (PAGES_A_USER - number)}
