@@ -14,6 +14,7 @@ from penchant.scoring.model import Model
 from penchant_train.data.dataset import Dataset, Sources, load_dataset
 from penchant_train.evaluation.baselines import BASELINES, Popularity
 from penchant_train.evaluation.cases import IMPRESSIONS, Cases, draw_cases
+from penchant_train.evaluation.earnings import measure_earnings
 from penchant_train.evaluation.holdout import Holdout, load_holdout
 from penchant_train.evaluation.measuring import Recommender, measure_clicks, measure_lists
 from penchant_train.evaluation.replay import ServedModel
@@ -71,6 +72,8 @@ def evaluate(
     for goal in holdout.log.goals if holdout.on_impressions else ():
         say(f"Scoring the goal {goal}.")
         found.goals[goal] = _on_goal(goal, named, holdout, cases, seed)
+
+    found.earnings = measure_earnings(models[0], holdout, cases.asked, seed)
 
     say(f"Ranking {len(models[0].catalogue):,} items for {len(cases.ranked):,} users.")
     lists = {name: measure_lists(each, cases.ranked) for name, each in recommenders.items()}

@@ -142,7 +142,8 @@ class Scorer(nn.Module):
         values = self.network.trace(state, vectors)
         sequence, prior = values["logits"].cpu().numpy(), self.prior[wanted].cpu().numpy()
         if self.signals:
-            read = SignalReader(self.card, self.items.vocabulary, self.categories.__getitem__)
+            texts = self.items.text_vectors.__getitem__ if self.items.text else None
+            read = SignalReader(self.card, self.items.vocabulary, self.categories.__getitem__, texts)
             query = Query(
                 user_id, candidates, history, activity=activity, timestamp=timestamp, signals=signals
             )

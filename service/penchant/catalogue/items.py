@@ -39,7 +39,6 @@ class Catalogue:
         self._tables = [*self._embeddings.values(), self.prior]
         self._has_signals = bundle.manifest.signals is not None
         if self._has_signals:
-            self.signal = self._embeddings["signal"]
             self.categories = LiveTable(bundle.table("categories"))
             self._tables.append(self.categories)
         #: [rows or more] True for an item that must not be ranked

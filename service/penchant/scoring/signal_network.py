@@ -18,7 +18,8 @@ from penchant.signals.units import COLUMNS
 
 class SignalNetwork:
     def __init__(self, bundle: Bundle, catalogue: Catalogue) -> None:
-        self.reader = SignalReader(bundle.manifest, catalogue.vocabulary, catalogue.categories.take)
+        texts = catalogue.text.take if catalogue.text else None
+        self.reader = SignalReader(bundle.manifest, catalogue.vocabulary, catalogue.categories.take, texts)
         self._catalogue = catalogue
         tensors = bundle.tensors("signals")
         self._bias = tensors["bias"]
@@ -39,7 +40,7 @@ class SignalNetwork:
         self, reading: Reading, rows: np.ndarray, profile: np.ndarray, features: Mapping[str, Sequence[Any]]
     ) -> np.ndarray:
         """rows: [C]; profile: [F] -> logits [C, 1 + goals]"""
-        first = self._catalogue.signal.take(rows)
+        first = self._catalogue.vectors("signal", rows, reading.without)
         for feature, table in self._features:
             values = features.get(feature.name)
             first += table[BLANK] if values is None or not len(rows) else _embedded(feature, values, table)

@@ -43,6 +43,7 @@ class Reading(NamedTuple):
     signals: np.ndarray  # [C, COUNT]
     trust: np.ndarray = _TRUSTED  # [COUNT] from 0 to 1: how much of each signal's effect is kept
     situations: Mapping[Situation, float] = COMPLETE
+    without: str = ""  # the query's
 
     @property
     def is_repeat(self) -> np.ndarray:
@@ -107,11 +108,17 @@ class SignalReader:
             if not (uses_shown and impressions_flow):
                 signals[:, _OF_SHOWINGS] = np.nan
         if self._texts:
-            measure_text(signals[:, COLUMNS["text"]], self._texts(rows), self._texts(self._items.rows_of_keys(events.keys)))
+            measure_text(
+                signals[:, COLUMNS["text"]],
+                self._texts(rows),
+                self._texts(self._items.rows_of_keys(events.keys)),
+            )
         if query.without in COLUMNS:
             leave_out(signals, query.without)
         knows_user = knows_shown if uses_shown else activity is not None
-        return Reading(signals, *_fading(impressions_flow, events_flow, knows_user, uses_shown))
+        return Reading(
+            signals, *_fading(impressions_flow, events_flow, knows_user, uses_shown), query.without
+        )
 
     def history_parts(self, query: Query, items: Sequence[str]) -> np.ndarray:
         """[history, C, MATCHES] each event's part in the audience's signals, which add up to them."""
