@@ -17,6 +17,7 @@ from penchant.bundles.repository import (
     wanted_versions,
 )
 from penchant.bundles.repository.layout import address, in_bucket
+from penchant.bundles.repository.pruning import mark_in_use
 from penchant.bundles.repository.storage import Fingerprint, storage_of
 from penchant.catalogue.id_set import IdSet
 from penchant.counting.follower import Follower
@@ -223,7 +224,9 @@ class ModelRegistry:
             model.answer(
                 Query("", items[:WARM_UP_CANDIDATES], items[: model.rule.length], k=1, rules=Rules())
             )
-            return Loaded(model, fingerprint)
+            loaded = Loaded(model, fingerprint)
+            mark_in_use(storage_of(path).local(path), loaded)
+            return loaded
         except (DeviceFull, BucketUnavailable, BucketRefusal):
             raise
         except Exception as fault:  # whatever a damaged file makes a library raise, the old version serves on
