@@ -60,7 +60,8 @@ def train(
         str | None, typer.Option(metavar="BEHAVIOR", help="Predict this one, and read all. Default: clicks.")
     ] = None,
     goal: Annotated[
-        Features, typer.Option(metavar="BEHAVIOR", help="Also give the chance of this one. Repeat it for more.")
+        Features,
+        typer.Option(metavar="BEHAVIOR", help="Also give the chance of this one. Repeat it for more."),
     ] = None,
     context: Annotated[
         Features,
@@ -99,7 +100,8 @@ def train(
         bool, typer.Option("--allow-leak", help="Train even on a column that gives the label away.")
     ] = False,
     allow_varying_context: Annotated[
-        bool, typer.Option("--allow-varying-context", help="Train even on a context that varies within pages.")
+        bool,
+        typer.Option("--allow-varying-context", help="Train even on a context that varies within pages."),
     ] = False,
     popularity_prior: Annotated[
         bool | None,
@@ -124,8 +126,14 @@ def train(
 
     features = context or (), item_feature or (), user_feature or ()
     predicted: dict[str, Any] = {"target": target, "goals": goal or (), "feedback": feedback}
-    columns: dict[str, Any] = {"text": text or (), "text_model": text_model, "candidate_features": candidate_feature or ()}
-    sources = Sources(events, items, users, layout, quality.listed(behaviors), *features, **predicted, **columns)
+    columns: dict[str, Any] = {
+        "text": text or (),
+        "text_model": text_model,
+        "candidate_features": candidate_feature or (),
+    }
+    sources = Sources(
+        events, items, users, layout, quality.listed(behaviors), *features, **predicted, **columns
+    )
     flags = {
         "history_length": history_length,
         "evolution": evolution,

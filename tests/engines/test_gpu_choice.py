@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from penchant.serving.live_counters import LiveCounters
 
 from penchant import Model, engines
 from penchant.bundles.bundle import MANIFEST, Bundle
@@ -22,7 +23,6 @@ from penchant.engines.cuda.plan import plan_for
 from penchant.engines.onnx import OnnxEngine
 from penchant.errors import BundleError, DeviceFault, DeviceFull, UserError
 from penchant.scoring.query import Query
-from penchant.serving.live_counters import LiveCounters
 from penchant.serving.model_registry import ModelRegistry
 from penchant.serving.settings import Settings
 from penchant.stores import open_store

@@ -134,7 +134,9 @@ def study(
     choices = read_choices(config, epochs=epochs)
     recipe_for("dien", **choices)  # refuse a bad setting before the long work
     where = torch_device(device)
-    sources = Sources(events, items, None, layout, listed(behaviors), context or (), item_feature or (), feedback=feedback)
+    sources = Sources(
+        events, items, None, layout, listed(behaviors), context or (), item_feature or (), feedback=feedback
+    )
     holdout = load_holdout(sources, test, pairs, say)
     report = run_study(holdout, out, only or (), seeds, where, choices, users, ranked_users, say)
     print("\n\n".join(f"# {section.title}\n\n{section.text()}" for section in report.sections))

@@ -128,7 +128,10 @@ def _joined(past: Dataset, future: Dataset) -> tuple[Dataset, np.ndarray]:
     rows = {name: column[order] for name, column in rows.items()}
     rows["again"] = rows["acted"] & np.all([np.diff(key[order], prepend=-1) == 0 for key in event], axis=0)
     for part in ("contexts", "candidate_features"):
-        rows[part] = {name: (column + getattr(future, part)[name])[order] for name, column in getattr(past, part).items()}
+        rows[part] = {
+            name: (column + getattr(future, part)[name])[order]
+            for name, column in getattr(past, part).items()
+        }
     log = replace(past, items=items, users=users, ends=future.ends, behavior=behavior[order], **rows)
     return log, order >= len(past.item)
 

@@ -17,7 +17,7 @@ from penchant_train.data.splitting import some_pages
 from penchant_train.evaluation.evaluate import add_new_items
 from penchant_train.evaluation.metrics import ClickMetrics, resampled
 from penchant_train.evaluation.replay import ServedModel, Visit, item_ids, requests
-from penchant_train.export.gate import Serving, changes_of_meaning, lower_auc, lower_level, shortfalls
+from penchant_train.export.gate import Serving, lower_auc, lower_level, shortfalls
 from penchant_train.training.signals import SignalFit
 from penchant_train.training.validation import Validation
 
@@ -60,12 +60,19 @@ class Review:
         for goal, found in goals.items():
             reasons += lower_auc(f"{goal} AUC", found)
         if validation.labels.are_rates:
-            own, showings = self._own_scores(), dict(zip(self._outcomes, dataset.observed[held].sum(0), strict=True))
+            own, showings = (
+                self._own_scores(),
+                dict(zip(self._outcomes, dataset.observed[held].sum(0), strict=True)),
+            )
             for name, served in self._served.items():
                 reasons += lower_level(name, own[name].mean(), served.mean(), showings[name])
         outcome: Literal["held", "passed"] = "held" if reasons else "passed"
         return Verdict(
-            outcome=outcome, against=self._serving.version, reasons=tuple(reasons), comparison=comparison, goals=goals
+            outcome=outcome,
+            against=self._serving.version,
+            reasons=tuple(reasons),
+            comparison=comparison,
+            goals=goals,
         )
 
     def _compare(self, name: str, labels: np.ndarray, scores: np.ndarray) -> None:
@@ -81,7 +88,9 @@ class Review:
         new, old = aucs(scores), aucs(self._served[name])
         if not np.isnan(new[0]):
             error = np.nanstd(new[1:] - old[1:])
-            self._comparisons[name] = HeadToHead(rows=len(scores), auc=new[0], serving_auc=old[0], standard_error=error)
+            self._comparisons[name] = HeadToHead(
+                rows=len(scores), auc=new[0], serving_auc=old[0], standard_error=error
+            )
 
     def _own_scores(self) -> dict[str, np.ndarray]:
         """By outcome, [M, K], as its bundle would give them."""

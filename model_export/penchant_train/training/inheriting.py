@@ -64,7 +64,9 @@ def inherited_sources(sources: Sources, old: Scorer) -> Sources:
     if sources.text_model not in (None, card.text and card.text.model):
         raise _cannot_change("--text-model")
     fields: dict[str, Any] = inherited | {"behaviors": behaviors, "target": card.target, "text": text}
-    return replace(sources, goals=card.goals, card=card, check_behaviors=False, optional_attributes=True, **fields)
+    return replace(
+        sources, goals=card.goals, card=card, check_behaviors=False, optional_attributes=True, **fields
+    )
 
 
 def inherited_recipe(old: Scorer, kind: str | None, choices: dict[str, Any]) -> Recipe:

@@ -5,18 +5,17 @@ import torch
 from scipy.special import expit
 
 from penchant.records.feedback import DAY
-from penchant.stores.deletions import deleted_among
 from penchant.records.timestamps import iso_time
+from penchant.stores.deletions import deleted_among
 from penchant_train.data.dataset import Dataset
+from penchant_train.data.learned import LearnedPages
 from penchant_train.data.neighbours import neighbours_in
 from penchant_train.data.signals import SignalLog
 from penchant_train.data.splitting import capped, some_pages
-from penchant_train.data.learned import LearnedPages
 from penchant_train.export.gate import Serving
 from penchant_train.models.recipe import Recipe
 from penchant_train.models.scorer import Scorer
 from penchant_train.models.signals import SignalModel
-from penchant_train.training.blending import shift_for
 from penchant_train.training.comparison import can_judge
 from penchant_train.training.growing import grown, with_earlier_entities, with_earlier_neighbours
 from penchant_train.training.losses import Objective
@@ -58,7 +57,9 @@ class WarmStart(Training):
         scorer.learned = learned = old.learned or LearnedPages(ended, ended)
         is_new = ~learned.holds(dataset, targets)
         self._older, self._new, times = targets[~is_new], targets[is_new], dataset.timestamp[targets[is_new]]
-        observer.say(f"Going on with {len(times):,} new rows. The last log ended at {iso_time(learned.ends)}.")
+        observer.say(
+            f"Going on with {len(times):,} new rows. The last log ended at {iso_time(learned.ends)}."
+        )
         if late := np.count_nonzero(times < learned.ends):
             observer.say(f"{late:,} of them are earlier than that: they came late, and are learned now.")
         is_held = times >= np.quantile(times if len(times) else 0, 1 - HELD_SHARE, method="lower")
@@ -114,7 +115,9 @@ class WarmStart(Training):
 class WarmSignalFit(SignalFit):
     schedules: tuple[tuple[int, Rates], ...] = GENTLE, BRISK
 
-    def __init__(self, objective: Objective, log: SignalLog, training: np.ndarray, held: np.ndarray, new: np.ndarray) -> None:
+    def __init__(
+        self, objective: Objective, log: SignalLog, training: np.ndarray, held: np.ndarray, new: np.ndarray
+    ) -> None:
         super().__init__(objective, log, training, held)
         assert objective.scorer.signals
         self._start, targets = objective.scorer.signals, self._sample.targets
