@@ -166,29 +166,30 @@ def _refuse_strays(db: Database, table: str, typed: bool) -> None:
 
 
 def _read_spelled(db: Database, table: str, date_order: str | None) -> None:
-    """Take the clock out of each row's text. What is left is one of a few days, and each is read once."""
+    """Take the clock out of each distinct text. What is left is one of a few days, and each is read once."""
     text = """regexp_replace(replace(lower("time text"), '\u202f', ' '),
         '^(\\d{4})(\\d\\d)(\\d\\d)[t ](\\d\\d):?(\\d\\d):?(\\d\\d)', '\\1-\\2-\\3 \\4:\\5:\\6')"""
     text = f"regexp_replace({text}, '{NAMED_OFFSET}', '\\1')"
     db.execute(f"""CREATE OR REPLACE TEMP TABLE spelled AS
-        WITH texts AS (SELECT rowid AS place, {text} AS text FROM {table} WHERE timestamp IS NULL),
+        WITH texts AS (
+            SELECT "time text", min(rowid) AS place, {text} AS text FROM {table}
+            WHERE timestamp IS NULL GROUP BY 1),
         parts AS (SELECT *, regexp_extract(text, '{CLOCK}', {CLOCK_PARTS}) AS clock FROM texts)
-        SELECT place, {_clock_milliseconds()} AS since_midnight,
+        SELECT "time text" AS written, place, {_clock_milliseconds()} AS since_midnight,
             if(since_midnight IS NULL, '', replace(text, clock.whole, ' ')) AS day FROM parts""")
     words = f"regexp_replace(regexp_replace(day, '{FILLER}', ' ', 'g'), '(\\d)(st|nd|rd|th)\\b', '\\1')"
     words = f"trim(regexp_replace({words}, '[\\s,./:-]+', ' ', 'g'))"
     orders = (date_order,) if date_order else DATE_ORDERS
     db.execute(f"""CREATE OR REPLACE TEMP TABLE days AS
-        SELECT day, place, "time text" AS example,
-            {", ".join(f"{_day(order)} AS {order}" for order in orders)}
-        FROM (SELECT day, {words} AS words, min(place) AS place FROM spelled GROUP BY day)
-        JOIN (SELECT rowid AS place, "time text" FROM {table}) USING (place)""")
+        SELECT day, place, example, {", ".join(f"{_day(order)} AS {order}" for order in orders)} FROM (
+            SELECT day, {words} AS words, min(place) AS place, arg_min(written, place) AS example
+            FROM spelled GROUP BY day)""")
     order = _only_order(db, orders)
     settled = f"coalesce(timestamp, days.{order} + spelled.since_midnight)"
     db.execute(f"""CREATE OR REPLACE TABLE {table} AS
         SELECT "the log".* REPLACE ({settled} AS timestamp,
             CASE WHEN {doubtful(settled)} THEN "time text" END AS "time text")
-        FROM {table} "the log" LEFT JOIN spelled ON "the log".rowid = spelled.place
+        FROM {table} "the log" LEFT JOIN spelled ON "time text" = spelled.written
         LEFT JOIN days ON spelled.day = days.day ORDER BY "the log".rowid;
         DROP TABLE spelled; DROP TABLE days""")
 
