@@ -9,8 +9,10 @@ import pytest
 
 from penchant.errors import UserError
 from penchant.files import Layout, connect, read_log, write_dump
+from penchant.files.dumps.catalogue import write_catalogue
 from penchant.records.feedback import DAY, MINUTE, FeedbackRule
 from penchant.records.history import Event, Impression
+from penchant_train.data.dataset import Sources, load_dataset
 from support.commands import penchant  # noqa: F401
 from support.logs import records_of, store_log
 
@@ -90,6 +92,9 @@ def test_pages_with_a_thousand_context_names_are_dumped(tmp_path):
     write_dump(path := tmp_path / "dump.csv", store_log([], pages))
     assert rows_of(path, "device") == [("phone",)] * 5
     assert records_of(path)[1] == pages
+    with connect() as db:
+        read_log(db, path, Layout(), context=["n4_200"])
+        assert db.execute("SELECT count(n4_200), max(n4_200) FROM shown").fetchall() == [(1, "x")]
 
 
 def test_each_behaviour_is_its_own_outcome_on_its_own_showing(tmp_path):
@@ -157,6 +162,13 @@ def test_a_dump_from_a_newer_release_is_refused(tmp_path):
     path.write_text(path.read_text().replace('version"":2', 'version"":3'))
     with pytest.raises(UserError, match="version 3, from a newer Penchant"):
         records_of(path)
+
+
+def test_training_reads_the_catalogue_of_a_store_that_has_none(tmp_path):
+    write_dump(tmp_path / "log.parquet", store_log(RELEASED_EVENTS))
+    write_catalogue(tmp_path / "items.jsonl", [])
+    dataset = load_dataset(Sources(tmp_path / "log.parquet", tmp_path / "items.jsonl"))
+    assert list(dataset.items.vocabulary.ids) == ["i1", "i2"]
 
 
 def test_the_commands_carry_the_rule_the_features_and_the_values(penchant, store_url, tmp_path):  # noqa: F811

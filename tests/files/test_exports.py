@@ -349,9 +349,12 @@ def test_a_workbook_with_a_far_off_cell_is_refused(read, tmp_path):
         read(tmp_path / "log.xlsx")
 
 
-def test_a_workbooks_first_sheet(read, tmp_path):
+def test_a_workbooks_first_sheet_of_cells(read, tmp_path):
     def workbook(user):
         with xlsxwriter.Workbook(tmp_path / "log.xlsx", {"default_date_format": "dd/mm/yy"}) as book:
+            chart = book.add_chart({"type": "line"})
+            chart.add_series({"values": "=March!$B$4:$B$4"})
+            book.add_chartsheet("Trend").set_chart(chart)
             sheet = book.add_worksheet("March")
             sheet.write_row("B3", HEADER.split(","))
             sheet.write_row("B4", [user, "007", datetime.datetime(2024, 3, 1, 10)])

@@ -49,6 +49,10 @@ def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
+def json_pointer(key: str) -> str:
+    return literal("/" + key.replace("~", "~0").replace("/", "~1"))
+
+
 def spooled(path: Path, lines: Iterable[bytes], columns: str) -> str:
     """SQL for these JSON Lines, which go through `path`: DuckDB parses far faster than it binds values."""
     with path.open("wb") as spool:

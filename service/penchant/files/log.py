@@ -76,9 +76,10 @@ def read_log(
     declared = declared_columns([*features, *context, *per_item])
     table = read_events(db, paths, replace(layout, per_item=tuple(declared_columns(per_item))), declared)
     with explained(named(paths)):
-        dump = decode(db, table)
+        dump = decode(db, table, declared)
     # A dump may hold a name under another, as `score` under `feature_score`.
-    held = {**dump.features, **dump.context, **_named("", per_item, dump.features, strict=False)}
+    held = {**dump.features, **dump.context}
+    held |= {name: cell for name, cell in dump.features.items() if name in declared_columns(per_item)}
     cells = {name: quoted(name) for name in table.extras}
     cells |= {name: held[name] for name in declared & held.keys() if name not in OURS}
     of_pages = {**_named("--context", context, cells), **dump.context}
@@ -100,18 +101,15 @@ def read_log(
     )
 
 
-def _named(
-    flag: str, declared: Sequence[str], cells: Mapping[str, str], strict: bool = True
-) -> dict[str, str]:
+def _named(flag: str, declared: Sequence[str], cells: Mapping[str, str]) -> dict[str, str]:
     found = {}
     for text in declared:
-        if name := next(
-            (name for name in sorted(declared_columns([text]), reverse=True) if name in cells), ""
-        ):
-            found[name] = cells[name]
-        elif strict:
+        names = declared_columns([text]) & cells.keys()
+        if not names:
             further = ", ".join(cells) or "none"
             raise UserError(f"{flag} {text}: there is no such column. The further columns are: {further}")
+        name = max(names, key=len)
+        found[name] = cells[name]
     return found
 
 

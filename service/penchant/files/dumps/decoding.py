@@ -1,14 +1,14 @@
 """Tell a dump's own columns from its context and features, for dumps of any version, read together."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import orjson
 
 from penchant.errors import UserError
-from penchant.files.database import Database, has_row, one_row, quoted
+from penchant.files.database import Database, has_row, json_pointer, one_row, quoted
 from penchant.files.dumps import columns as dumps
 from penchant.files.reading.tables import LoadedTable
 from penchant.records.feedback import MINUTE, FeedbackRule
@@ -28,7 +28,8 @@ class Dump:
         return f"try_cast({self.own.get(name, 'NULL')} AS {type_})"
 
 
-def decode(db: Database, table: LoadedTable) -> Dump:
+def decode(db: Database, table: LoadedTable, wanted: Collection[str]) -> Dump:
+    """wanted: names to look for among those that have no column."""
     deletions = []
     if dumps.DELETIONS in table.extras:
         found = f"SELECT DISTINCT unnest(regexp_extract_all({dumps.DELETIONS}, '{dumps.DELETION}'))"
@@ -54,10 +55,20 @@ def decode(db: Database, table: LoadedTable) -> Dump:
             own[name] = cell
             continue
         if name not in features.values():
-            name = dumps.context_name(name)
-            context[name] = f"coalesce({context[name]}, {cell})" if name in context else cell
+            _add(context, dumps.context_name(name), cell)
+    features = {name: quoted(column) for name, column in features.items()}
+    for more, cells in ((dumps.MORE_CONTEXT, context), (dumps.MORE_FEATURES, features)):
+        for name in sorted(wanted) if more in own else ():
+            cell = f"(try_cast({more} AS JSON) ->> {json_pointer(name)})"
+            if has_row(db, table.name, f"{cell} IS NOT NULL"):
+                _add(cells, name, cell)
     rule = rules[-1] if rules else _first_rule(db, table.name, own.get(dumps.DELAY, "NULL"))
-    return Dump(own, context, {name: quoted(column) for name, column in features.items()}, rule, deletions)
+    return Dump(own, context, features, rule, deletions)
+
+
+def _add(cells: dict[str, str], name: str, cell: str) -> None:
+    """Two dumps may hold one name in different places."""
+    cells[name] = f"coalesce({cells[name]}, {cell})" if name in cells else cell
 
 
 def _read_form(text: str) -> tuple[FeedbackRule, dict[str, str]]:

@@ -1,7 +1,7 @@
 """A store's contents as DuckDB tables, with each event joined to its showing.
 
     pages    page, user_id, timestamp, request_id, model, version, traffic_share, test, arm, predicts,
-             context, setting (the context as text, in one order)
+             context (JSON, in one order), tie (orders pages of one time by their contents)
     shown    showing, page, user_id, timestamp, item_id, position, score, goals, features, explored
     events   event, user_id, timestamp, item_id, behavior, request_id, value, is_click,
              showing (or NULL), shown_at, delay (never negative)
@@ -25,11 +25,11 @@ from penchant.records.history import Event
 EVENT = """{user_id: 'VARCHAR', timestamp: 'BIGINT', item_id: 'VARCHAR', behavior: 'VARCHAR',
     request_id: 'VARCHAR', value: 'DOUBLE'}"""
 PAGE = """{page: 'BIGINT', user_id: 'VARCHAR', timestamp: 'BIGINT', items: 'VARCHAR[]',
-    positions: 'INTEGER[]', scores: 'DOUBLE[]', context: 'MAP(VARCHAR, VARCHAR)', request_id: 'VARCHAR',
+    positions: 'INTEGER[]', scores: 'DOUBLE[]', context: 'JSON', request_id: 'VARCHAR',
     model: 'VARCHAR', version: 'BIGINT', traffic_share: 'DOUBLE', test: 'VARCHAR', arm: 'VARCHAR',
     predicts: 'VARCHAR', goals: 'MAP(VARCHAR, DOUBLE[])', features: 'MAP(VARCHAR, VARCHAR[])',
     explored: 'MAP(VARCHAR, DOUBLE)'}"""
-SENDING = "user_id, setting, request_id, if(request_id IS NULL, timestamp, 0)"  # alike in a page sent twice
+SENDING = "user_id, tie, if(request_id IS NULL, timestamp, 0)"  # alike in a page sent twice
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,8 @@ def load_store_log(db: Database, log: StoreLog, scratch: Path, warn: Warn | None
     events = f"SELECT rowid AS event, *, {among('behavior', rule.clicks)} AS is_click FROM stored_events"
     find_owners(
         db,
-        """SELECT showing AS id, shown.* EXCLUDE (goals, features), request_id,
-            setting || coalesce(request_id, '') AS tie FROM shown JOIN pages USING (page)""",
+        """SELECT showing AS id, shown.* EXCLUDE (goals, features), request_id, tie
+            FROM shown JOIN pages USING (page)""",
         f"SELECT *, event AS id, behavior AS tie FROM ({events}) WHERE {has_row(db, 'shown', 'true')}",
         rule,
     )
@@ -78,10 +78,8 @@ def _load_pages(db: Database, pages: str) -> None:
     )
     db.execute(f"""
         CREATE TABLE pages AS SELECT * EXCLUDE (items, positions, scores, goals, features, explored),
-            coalesce(list_sort(list_filter(map_entries(context), lambda it: it.value != '')), [])::VARCHAR
-                AS setting,
-            list_unique(items) < len(items) AS has_repeats FROM {pages};
-        CREATE TABLE crowded AS SELECT page, setting, request_id, model FROM pages
+            hash(context, request_id) AS tie, list_unique(items) < len(items) AS has_repeats FROM {pages};
+        CREATE TABLE crowded AS SELECT page, tie, request_id, model FROM pages
             QUALIFY count(*) OVER (PARTITION BY {SENDING}) > 1 OR has_repeats;
         CREATE VIEW listed AS
             SELECT (page << 32) + place AS showing, page, user_id, timestamp, item_id,
@@ -97,7 +95,9 @@ def _load_pages(db: Database, pages: str) -> None:
 
 def _page_lines(batches: Iterable[Sequence[tuple[str, str]]]) -> Iterator[bytes]:
     for number, (user_id, text) in enumerate(chain.from_iterable(batches)):
-        yield b'{"page":%d,"user_id":%b,%b\n' % (number, orjson.dumps(user_id), text[1:].encode())
+        page = orjson.loads(text) | {"page": number, "user_id": user_id}
+        page["context"] = {name: value for name, value in (page.get("context") or {}).items() if value}
+        yield orjson.dumps(page, option=orjson.OPT_SORT_KEYS | orjson.OPT_APPEND_NEWLINE)
 
 
 def _event_lines(batches: Iterable[Sequence[Event]]) -> Iterator[bytes]:

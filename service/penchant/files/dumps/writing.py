@@ -11,7 +11,7 @@ import duckdb
 import orjson
 
 from penchant.errors import UserError
-from penchant.files.database import Database, among, connect, has_row, literal, one_row, quoted
+from penchant.files.database import Database, connect, has_row, json_pointer, literal, one_row, quoted
 from penchant.files.dumps import columns as dumps
 from penchant.files.dumps.store_log import StoreLog, load_store_log
 from penchant.files.formulas import defused
@@ -27,15 +27,17 @@ FORMATS = {
     ".jsonl": "FORMAT json",
     ".ndjson": "FORMAT json",
     ".json": "FORMAT json",
-    ".parquet": "FORMAT parquet",
+    ".parquet": "FORMAT parquet, ROW_GROUP_SIZE 16384",  # a group is held in memory, and rows may be wide
 }
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
 
 # CSV has no types. The reader knows ours by this header, with all names quoted but one,
 # and takes its ids as written, where it would tidy " a" or "17850.0" in another file.
 DUMP_HEADER = re.compile(r'"user_id"[,\t]"item_id"[,\t]timestamp[,\t]"behavior"([,\t].*)?\r?$')
-MOST_NAMED_COLUMNS = 256  # of context, and of features. Rarer names share one column
+MOST_NAMED_COLUMNS = 32  # of context, and of features. Rarer names share one column
 DELETIONS_PER_ROW = 1000
+WIDE_CONTEXT = 500  # bytes
+FEATURES = "to_json(map_from_entries(list_filter(map_entries(features), lambda it: it.value != '')))"
 
 
 class DumpCounts(NamedTuple):
@@ -69,6 +71,8 @@ def write_dump(path: str | Path, log: StoreLog, deletions: Sequence[str] = ()) -
                 cells.append(
                     f"{defused(cell) if 'csv' in options and type_ == 'VARCHAR' else cell} AS {quoted(name)}"
                 )
+        if has_row(db, "pages", f"strlen(context) > {WIDE_CONTEXT}"):
+            db.execute("SET threads = 1")  # several threads each hold 100,000 rows of text in memory
         db.execute(f"""COPY (
             SELECT {", ".join(cells)} FROM ({rows}) AS log ORDER BY log.user_id, log.timestamp, {order}
         ) TO {literal(str(draft))} ({options})""")
@@ -88,16 +92,21 @@ def draft_of(path: Path) -> Iterator[Path]:
 
 def _joined_rows(db: Database, log: StoreLog) -> str:
     contexts, more_context = _named_columns(db, "context", "pages SEMI JOIN shown USING (page)")
-    names, more_features = _named_columns(db, "features", "shown")
-    columns = {dumps.context_column(name): f"context[{literal(name)}]" for name in contexts}
+    names, more_features = _named_columns(db, FEATURES, "shown WHERE features IS NOT NULL")
+    # One call for all the names, because each call parses the context again.
+    of_page = f"context ->> [{', '.join(map(json_pointer, contexts or ['']))}] AS cells"
+    columns = {dumps.context_column(name): f"cells[{at}]" for at, name in enumerate(contexts, 1)}
     features = {}
     for name in names:
         column = name
         while dumps.is_taken(column) or column in columns:
             column = dumps.FEATURE + column
-        features[name], columns[column] = column, f"features[{literal(name)}]"
-    columns |= {dumps.MORE_CONTEXT: more_context, dumps.MORE_FEATURES: more_features}
-    named = "".join(f"nullif({cell}, '') AS {quoted(column)}, " for column, cell in columns.items() if cell)
+        features[name], columns[column] = column, f"nullif(features[{literal(name)}], '')"
+    if more_context:
+        of_page, columns[dumps.MORE_CONTEXT] = f"{of_page}, {more_context} AS more", "pages.more"
+    if more_features:
+        columns[dumps.MORE_FEATURES] = more_features
+    named = "".join(f"{cell} AS {quoted(column)}, " for column, cell in columns.items())
     feedback = {name: it for name, it in asdict(log.rule).items() if it != getattr(FeedbackRule, name)}
     form = {"version": dumps.VERSION, "feedback": feedback, "features": features}
     form_text = literal(orjson.dumps({name: it for name, it in form.items() if it}).decode())
@@ -106,12 +115,13 @@ def _joined_rows(db: Database, log: StoreLog) -> str:
     return f"""SELECT *, {form_text} AS {dumps.FORM} FROM (
         SELECT shown.user_id, shown.item_id, shown.timestamp, coalesce(behavior, '') AS behavior,
             (behavior IS NOT NULL)::TINYINT AS label, position, {named} score,
-            {_as_json("map_entries(goals)")} AS goals, explored, pages.request_id,
+            nullif(to_json(goals)::VARCHAR, '{{}}') AS goals, explored, pages.request_id,
             {", ".join(dumps.PAGE_COLUMNS)}, value, clicks.request_id AS click_request_id,
             clicks.timestamp - shown_at AS {dumps.DELAY},
             if(shown.timestamp >= {log.young_from}, '{dumps.YOUNG}', '{dumps.IMPRESSION}') AS {dumps.KIND},
-            setting || coalesce(pages.request_id, '') AS "page tie"
-        FROM shown JOIN pages USING (page) LEFT JOIN clicks USING (showing)
+            tie AS "page tie"
+        FROM shown JOIN (SELECT * EXCLUDE (context), {of_page} FROM pages) AS pages USING (page)
+            LEFT JOIN clicks USING (showing)
         UNION ALL BY NAME
         SELECT user_id, item_id, timestamp, behavior, request_id, value,
             timestamp - shown_at AS {dumps.DELAY},
@@ -120,19 +130,14 @@ def _joined_rows(db: Database, log: StoreLog) -> str:
 
 
 def _named_columns(db: Database, values: str, table: str) -> tuple[list[str], str]:
-    """Of a map's names, the commonest that can head a column, and SQL for the rest as JSON, if any."""
-    entries = f"list_filter(map_entries({values}), lambda it: it.value != '')"
-    counted = f"SELECT it.key FROM (SELECT unnest({entries}) AS it FROM {table}) GROUP BY 1"
+    """The commonest names in these JSON objects that can head a column, and SQL for any others."""
+    counted = f"SELECT name FROM (SELECT unnest(json_keys({values})) AS name FROM {table}) GROUP BY 1"
     names = [name for (name,) in db.execute(f"{counted} ORDER BY count(*) DESC, 1").fetchall()]
     # A spreadsheet would run a heading that starts like a formula.
     fit = [name for name in names if name == column_name(name) and name[:1] not in "=+@"]
     chosen = sorted(fit[:MOST_NAMED_COLUMNS])
-    rest = f"list_filter({entries}, lambda it: NOT {among('it.key', chosen)})"
-    return chosen, _as_json(rest) if len(chosen) < len(names) else ""
-
-
-def _as_json(entries: str) -> str:
-    return f"nullif(to_json(map_from_entries(list_sort({entries})))::VARCHAR, '{{}}')"
+    rest = f"json_merge_patch({values}, {literal(orjson.dumps(dict.fromkeys(chosen)).decode())})"
+    return chosen, f"nullif({rest}::VARCHAR, '{{}}')" if len(chosen) < len(names) else ""
 
 
 def _with_deletions(db: Database, rows: str, deletions: Sequence[str]) -> str:

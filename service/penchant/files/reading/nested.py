@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from penchant.files.database import literal, quoted
+from penchant.files.database import json_pointer, quoted
 from penchant.files.reading.layout import Layout, letters
 from penchant.files.reading.messages import refusal
 from penchant.files.reading.sources import Source, SourceColumn, json_column
@@ -33,7 +33,7 @@ def _follow(json: str, steps: list[str]) -> str:
     """SQL for what the path reaches: one value, or a list if it passed through one."""
     values = f"[{json}]"
     for step in steps:
-        pointer = literal("/" + step.replace("~", "~0").replace("/", "~1"))
+        pointer = json_pointer(step)
         within = values if step.isdigit() else _opened(values)
         values = f"list_transform({within}, lambda value: nullif(json_extract(value, {pointer}), 'null'))"
     one_or_all = "if(len(found) = 1, found[1], to_json(found))"
