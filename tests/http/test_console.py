@@ -6,6 +6,7 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 
@@ -102,12 +103,13 @@ def weights_shown(page):
     rows = page.locator("#events li").evaluate_all(
         "rows => rows.map(r => [r.children[1].innerText, r.lastChild.innerText])"
     )
-    return sorted((title, weight) for title, weight in rows if weight)
+    return sorted((title, float(weight.replace("\N{MINUS SIGN}", "-"))) for title, weight in rows if weight)
 
 
 def weights_of(server, reply, place):
-    weights = (f"{weight:.2f}" for weight in reply["attention"][place])
-    return sorted(zip(titles(server, reply["history"]), weights, strict=True))
+    """They drift a little between requests, as the events age."""
+    weights = zip(titles(server, reply["history"]), reply["contributions"][place]["history"], strict=True)
+    return [(title, pytest.approx(weight, abs=0.01)) for title, weight in sorted(weights)]
 
 
 def centre(locator):
@@ -140,17 +142,28 @@ def test_it_shows_the_history_and_what_each_model_answers(browser, demo):
                 ["queue", "history", "encode", "score", "total ms"]
             )
             assert float(card(page, model).locator("dd").last.inner_text()) > 0
-        expect(card(page, "rtcn")).to_contain_text("no attention")
-        expect(card(page, "dien")).to_contain_text("not causal contribution")
 
-        second, weights = card(page, "dien").locator("li").nth(1), reply["attention"][1]
-        heats = second.locator(".cell").evaluate_all(
-            "cells => cells.map(c => +c.style.getPropertyValue('--heat'))"
+            second, weights = card(page, model).locator("li").nth(1), reply["contributions"][1]["history"]
+            cells = second.locator(".cell")
+            heats = cells.evaluate_all("cells => cells.map(c => +c.style.getPropertyValue('--heat'))")
+            assert np.argmax(heats) == np.argmax(np.abs(weights))
+            second.hover()
+            expect(page.locator("#history")).to_contain_text("Log-odds added to")
+            assert weights_shown(page) == weights_of(demo, reply, 1)
+
+
+def test_the_panel_leads_with_the_reasons_and_labels_estimates(browser, demo):
+    reply = demo.post("/v1/rank", user_id="shopper-16", model="dien", k=1, explain=True)
+    [reasons] = reply["contributions"]
+    strongest = [reply["history"][step] for step in np.argsort(reasons["history"])[:-4:-1]]
+    with console(browser, demo) as page:
+        pick(page, "shopper-16")
+        card(page, "dien").get_by_role("button", name="Inspect").first.click()
+        expect(page.locator(".raised .name")).to_have_text(titles(demo, strongest))
+        assert float(page.locator(".parts dd").first.inner_text()) == pytest.approx(
+            max(reasons["parts"].values()), abs=0.01
         )
-        assert heats == pytest.approx([weight / max(weights) for weight in weights])
-        second.hover()
-        expect(page.locator("#history")).to_contain_text("Attention for")
-        assert weights_shown(page) == weights_of(demo, reply, 1)
+        expect(page.get_by_title("user_rate", exact=True).locator("dt")).to_have_text("click rate, estimated")
 
 
 def test_in_the_demo_a_click_is_recorded_and_ranked_again_by_keyboard_too(browser, demo):

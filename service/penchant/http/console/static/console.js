@@ -132,16 +132,20 @@ async function load(user) {
   const rankings = [];
   // One at a time, or a model's stage times would include its wait for the others.
   for (const model of models) rankings.push(await rank(model, user));
-  const ids = new Set([...stored.events.map((event) => event.item_id), ...rankings.flatMap((r) => r.items ?? [])]);
-  const { items } = await call("console/labels", { item_ids: [...ids] });
-  const labels = new Map(items.map((item) => [item.item_id, item]));
+  const labels = await labelsOf([...stored.events.map((event) => event.item_id), ...rankings.flatMap((r) => r.items ?? [])]);
   return { user, events: stored.events, more: stored.more, rankings, labels, filter: filterInWords(inUrl()) };
 }
 
+async function labelsOf(ids) {
+  const { items } = await call("console/labels", { item_ids: [...new Set(ids)] });
+  return new Map(items.map((item) => [item.item_id, item]));
+}
+
 async function rank(model, user) {
+  const rules = rulesOf(inUrl());
   const request = { user_id: user, model: model.name, k: SHOWN, candidates: state.candidates, explain: true };
   try {
-    return { ...(await call("v1/rank", { ...request, ...rulesOf(inUrl()) })), info: model };
+    return { ...(await call("v1/rank", { ...request, ...rules })), info: model, weighted: Boolean(rules.weights) };
   } catch (error) {
     return { info: model, error: error.message, tooLarge: error.status === 413 && !request.candidates };
   }
@@ -192,13 +196,14 @@ async function refreshInspector() {
     call("v1/score", { user_id: user, model, candidates: ids, explain: true }),
     call("v1/similar", { item_ids: ids, model, k: SIMILAR }),
   ]);
-  const { items } = await call("console/labels", { item_ids: similar.items });
+  const labels = await labelsOf([...similar.items, ...scored.history]);
   if (inspected !== state.inspected) return;
   const score = scored.scores[0].toPrecision(3);
   if (score !== inspected.scores.at(-1)) inspected.scores.push(score);
-  pinWeights(weighEvents({ ...scored, info: inspected.info }, 0, inspected.item));
+  const weighed = weighEvents({ ...scored, info: inspected.info }, 0, inspected.item);
+  pinWeights(weighed);
   const actions = { choose, passOver: state.demo && (() => passOver(inspected.item)), close: leaveInspector };
-  drawInspector({ ...inspected, model, signals: scored.signals?.[0], similar: items }, actions);
+  drawInspector({ ...inspected, scored, steps: weighed.steps, similar: similar.items, labels }, actions);
 }
 
 function closeInspector() {
@@ -249,7 +254,7 @@ onSubmit("unlock", () => {
   attempt(start);
 });
 onSubmit("pick", () => visit(typedUser()));
-onSubmit("filter", () => go({ user: state.wanted, ...typedRules() }));
+for (const form of ["filter", "arrange"]) onSubmit(form, () => go({ user: state.wanted, ...typedRules() }));
 onSubmit("restrict", () => restrict($("candidates").value.split("\n").map((id) => id.trim()).filter(Boolean)));
 $("next").onclick = () => visit(state.users[(state.users.indexOf(state.wanted) + 1) % state.users.length]);
 $("narrow").ontoggle = () => !$("narrow").open && state.candidates && restrict([]);

@@ -33,7 +33,11 @@ export function offer(item, choose) {
   return element("button", { className: "offer records", onclick: () => choose(item) }, dot(item.category), name(item));
 }
 
+/** heat: from -1, for what most lowers a score, to 1. */
 export function heated(target, heat) {
-  target.style.setProperty("--heat", heat);
+  target.style.setProperty("--heat", Math.abs(heat));
+  target.classList.toggle("lowers", heat < 0);
   return target;
 }
+
+export const signed = (number) => `${number < 0 ? "−" : "+"}${Math.abs(number).toFixed(2)}`;

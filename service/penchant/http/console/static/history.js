@@ -1,8 +1,9 @@
-// The user's events, and how much each of them weighs for one item.
+// The user's events, and how far each of them moved one item's score.
 
-import { $, detail, dot, element, heated, name, span } from "./elements.js";
+import { $, detail, dot, element, heated, name, signed, span } from "./elements.js";
 
 const DATE = new Intl.DateTimeFormat(undefined, { dateStyle: "medium" });
+const FAINT = 0.05; // log-odds. Where no event weighs more, none is drawn at full heat
 
 let drawn = []; // the events, oldest first, each with its row
 let pinned = null; // the inspected item's weights, which pointing at another item does not replace
@@ -25,12 +26,13 @@ function historyRow(event, item) {
   return element("li", { title: date }, dot(item.category), name(item), detail(about), span("weight"));
 }
 
-/** For one item of a reply: a weight and a heat for each step that the model read, and the step's row if it is drawn. */
+/** For one item of a reply, each event that the model read: its weight in log-odds, and its row if it is drawn. */
 export function weighEvents(reply, place, item) {
-  const weights = reply.attention?.[place] ?? [];
-  const most = Math.max(Number.MIN_VALUE, ...weights.map(Math.abs));
+  const weights = reply.contributions[place].history;
+  const most = Math.max(FAINT, ...weights.map(Math.abs));
   const rows = rowsRead(reply);
-  return { item, steps: weights.map((weight, step) => ({ weight, heat: Math.abs(weight) / most, row: rows[step] })) };
+  const steps = weights.map((weight, step) => ({ id: reply.history[step], weight, heat: weight / most, row: rows[step] }));
+  return { item, steps };
 }
 
 function rowsRead({ info, history }) {
@@ -53,11 +55,11 @@ export function pinWeights(weighed) {
 export function showWeights(pointedAt) {
   const { item, steps = [] } = pinned ?? pointedAt ?? {};
   for (const { row } of drawn) heated(row, 0).lastChild.textContent = "";
-  for (const { row, heat, weight } of steps) if (row) heated(row, heat).lastChild.textContent = weight.toFixed(2);
-  $("weighing").replaceChildren(...(steps.length ? ["Attention for ", name(item)] : ["Point at or tap a strip for attention."]));
+  for (const { row, heat, weight } of steps) if (row) heated(row, heat).lastChild.textContent = signed(weight);
+  $("weighing").replaceChildren(...(steps.length ? ["Log-odds added to ", name(item)] : ["Point at or tap a strip to see why."]));
 }
 
 export function scrollToStrongest({ steps }) {
-  const { row } = steps.find(({ heat }) => heat === 1) ?? {};
+  const { row } = steps.reduce((most, step) => (step.weight > most.weight ? step : most));
   if (row) $("events").scrollTop = row.offsetTop - $("events").clientHeight / 2;
 }

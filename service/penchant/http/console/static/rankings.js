@@ -52,7 +52,7 @@ function rankedItem(ranking, place, { labels, choose, inspect, closeInspector })
     { className: "item records", onclick: () => choose(item) },
     span("place", String(place + 1)),
     span("what", dot(item.category), name(item), detail(about)),
-    span("score", ranking.scores[place].toPrecision(3)),
+    span("score", ...goalsOf(ranking, place), ranking.scores[place].toPrecision(3)),
   );
   const more = element("button", { className: "inspect", ariaLabel: `Inspect ${titleOf(item)}`, title: "Why this score" }, "i");
   button.dataset.place = `item ${place} ${ranking.info.name}`;
@@ -78,7 +78,12 @@ function rankedItem(ranking, place, { labels, choose, inspect, closeInspector })
   return row;
 }
 
-function footer({ info, stages, attention, history_length: steps, degraded, shortlist }) {
+function goalsOf({ goals, values, weighted }, place) {
+  const chances = Object.entries(goals ?? {}).map(([goal, all]) => span("goal", `${goal} ${all[place].toPrecision(2)}`));
+  return [weighted && span("goal value", `worth ${values[place].toPrecision(3)}`), ...chances];
+}
+
+function footer({ info, goals, stages, history_length: steps, degraded, shortlist }) {
   const total = stages.reduce((sum, stage) => sum + stage.ms, 0);
   const times = [...stages, { name: "total ms", ms: total }].map((stage) =>
     element("div", {}, element("dt", {}, stage.name), element("dd", {}, stage.ms.toFixed(2))),
@@ -86,9 +91,9 @@ function footer({ info, stages, attention, history_length: steps, degraded, shor
   const notes = [
     degraded ? "The store is down or was emptied, so history is missing." : `Read ${steps} event${steps === 1 ? "" : "s"}.`,
     shortlist && `Scored a shortlist of ${shortlist.toLocaleString("en")} items in full.`,
-    attention && steps && "Strips are attention, oldest to newest: what moved the state, not causal contribution.",
-    !attention && steps && "This model has no attention to show.",
+    steps && "A strip is the history, oldest first: orange events raise the score, and blue ones lower it.",
     info.scores === "click_rate" ? "Scores are click rates." : "Scores rank items, and are not click rates.",
+    goals && "Beside each is the chance that showing the item leads to a goal.",
   ];
   return element(
     "footer",

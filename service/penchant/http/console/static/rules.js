@@ -2,7 +2,7 @@
 
 import { $ } from "./elements.js";
 
-const FIELDS = ["attribute", "values"].map($);
+const FIELDS = ["attribute", "values", "weights", "cap", "diversity"].map($);
 
 /** The fields that differ from their defaults. */
 export function typedRules() {
@@ -14,12 +14,24 @@ export function fillRules(typed) {
   for (const field of FIELDS) field.value = typed[field.id] ?? field.defaultValue;
 }
 
-export function rulesOf({ attribute = $("attribute").defaultValue, values }) {
-  return { filter: attribute && values ? { [attribute]: condition(values) } : undefined };
+export function rulesOf({ attribute = $("attribute").defaultValue, values, weights, cap, diversity }) {
+  return {
+    filter: attribute && values ? { [attribute]: condition(values) } : undefined,
+    weights: weights ? pairs(weights) : undefined,
+    cap: cap ? pairs(cap) : undefined,
+    diversity: diversity ? Number(diversity) : undefined,
+  };
 }
 
 export function filterInWords({ attribute = $("attribute").defaultValue, values }) {
   return attribute && values ? `${attribute} = ${values}` : "";
+}
+
+/** `click=1, buy=price`. A name that stands alone gets 1, and the server explains any other mistake. */
+function pairs(text) {
+  const parts = text.split(",").filter((part) => part.trim());
+  const entries = parts.map((part) => part.split(/[=:]/).map((side) => side.trim()));
+  return Object.fromEntries(entries.map(([name, value = 1]) => [name, value === "" || isNaN(value) ? value : Number(value)]));
 }
 
 /** `a|b` is any of these values, and `10..50` a range, of which either end may be left out. */
