@@ -30,7 +30,7 @@ from penchant.signals.counters import (
 )
 from penchant.signals.credits import LogRows, credits_of
 from penchant.stores import StoreOptions, open_store
-from penchant.stores.ledger import SHARES, deltas_queue
+from penchant.stores.ledger import SHARES, deltas_queue, share_of
 from penchant.stores.reading import events_of
 from penchant.system.hashing import keys_of
 from support.redis_groups import cluster
@@ -223,6 +223,22 @@ def test_a_crawlers_cap_holds_and_its_deletion_takes_all_back(store_url):
             assert await other.counts("a") == [4, 3, 3]
         await other.recorder.delete_user("crawler")
         assert await site.counts("a") == [1, 0, 0]
+
+    on_two_sites(store_url, scenario)
+
+
+def test_a_user_with_very_many_rows_waits_and_holds_up_nobody(store_url, monkeypatch):
+    monkeypatch.setattr(owner, "BYTES_A_SECOND", 50)
+    neighbour = next(f"u{n}" for n in range(99) if share_of(f"u{n}") == share_of("crawler"))
+
+    async def scenario(site, _):
+        await site.write(*(Event("crawler", START + number, "old") for number in range(500)))
+        await site.counting.count_own_shares()
+        await site.write(Event("crawler", START, "a"), Event(neighbour, START, "a"))
+        await site.counting.count_own_shares()
+        await site.counting.follower.follow()
+        assert site.counting.follower.counters.take(keys_of(["a"]))[0, EVENTS] == 1
+        assert await site.counts("a") == [0, 0, 2]
 
     on_two_sites(store_url, scenario)
 

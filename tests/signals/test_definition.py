@@ -10,7 +10,7 @@ from penchant.scoring.query import Query
 from penchant.scoring.signal_reader import SignalReader
 from penchant.signals import DAY, HOUR, MINUTE
 from penchant.signals.counters import EMPTY, OVERALL, SPANS, ItemCounters, sums_of
-from penchant.signals.units import COUNT, NAMES, UNITS, in_plain_units, put
+from penchant.signals.units import COUNT, NAMES, UNITS, in_plain_units, put, take_logarithms
 from penchant.system.hashing import keys_of
 from support.counting import credits_for
 
@@ -63,13 +63,19 @@ def test_a_click_counts_in_a_rate_only_within_the_window_of_its_impression():
 
 def test_each_signal_is_explained_as_the_value_that_was_measured():
     signals, values = np.empty((1, COUNT), np.float32), np.linspace(0.1, 0.9, COUNT)
-    signals[0] = values
-    for place, unit in enumerate(UNITS.values()):
-        if unit.as_logarithm:
-            put(signals[0], place, values[place])
+    for place in range(COUNT):
+        put(signals[0], place, values[place])
+    take_logarithms(signals)
+    signals[0] = np.where([unit.as_logarithm for unit in UNITS.values()], signals[0], values)
     [plain] = in_plain_units(signals)
     assert list(plain) == [name + unit.suffix for name, unit in UNITS.items()]
     np.testing.assert_allclose(list(plain.values()), values, rtol=1e-3)
+
+
+def test_logarithms_are_right_over_the_whole_range():
+    values = np.r_[np.geomspace(1e-20, 1e20, 9999), np.nan].astype(np.float32).reshape(100, 100)
+    take_logarithms(found := values.copy())
+    np.testing.assert_allclose(found, np.log(values), rtol=2e-7, atol=2e-7)
 
 
 def test_plain_ids_give_counts_and_no_ages():

@@ -5,12 +5,12 @@ Gaps, unlike ages, are the same whenever a history is read, so training reads a 
 
 import zlib
 from collections.abc import Sequence
-from itertools import repeat
 
 import numpy as np
 
 from penchant.bundles.bundle import Card
 from penchant.records.history import Activity
+from penchant.system.keyed_ids import places_among_names
 
 # In milliseconds, by factors of four from a second to half a year. A tie has a code of its own.
 GAP_EDGES = np.r_[0.0, 1000 * 4.0 ** np.arange(13)]
@@ -51,5 +51,4 @@ def steps_of(
 
 
 def behavior_codes(behaviors: Sequence[str], known: Sequence[str]) -> np.ndarray:
-    codes = {behavior: code * GAP_CODES for code, behavior in enumerate(known, 1)}
-    return np.fromiter(map(codes.get, behaviors, repeat(NOT_GIVEN)), np.intp, len(behaviors))
+    return (places_among_names(behaviors, tuple(known)) + 1) * GAP_CODES

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from penchant.system.keyed_ids import KeyedIds
+from penchant.system.keyed_ids import KEYED, keys_for
 
 if TYPE_CHECKING:
     from penchant.system.hashing import KeyIndex
@@ -37,21 +37,17 @@ class Vocabulary:
         return self._rows.get(id_, UNKNOWN)
 
     def rows(self, ids: Sequence[str]) -> np.ndarray:
-        if type(ids) is KeyedIds:
-            return self.rows_of_keys(ids.keys)
-        if len(self.ids) < MANY_IDS:
+        if len(self.ids) < MANY_IDS and type(ids) not in KEYED:
             return np.fromiter(map(self._rows.get, ids, repeat(UNKNOWN)), np.intp, len(ids))
-        from penchant.system.hashing import keys_of
-
-        return self.rows_of_keys(keys_of(ids))
+        return self.rows_of_keys(keys_for(ids))
 
     def rows_of_keys(self, keys: np.ndarray) -> np.ndarray:
         if self._index is None or self._index.size < len(self.ids):
-            from penchant.system.hashing import KeyIndex, keys_of
+            from penchant.system.hashing import KeyIndex
 
             with _indexing:
                 index = self._index or KeyIndex()
-                index.add(keys_of(self.ids[index.size :]))
+                index.add(keys_for(self.ids[index.size :]))
                 self._index = index
         return self._index.find(keys) + RESERVED  # which turns ABSENT into UNKNOWN
 

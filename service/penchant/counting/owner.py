@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Protocol
 
@@ -20,11 +20,12 @@ from penchant.signals.audience import Audiences
 from penchant.signals.credits import IS_CLICK, NO_BEHAVIOR, PROMPT_OUTCOME
 from penchant.stores.base import Store
 from penchant.stores.encoding import StoredRows, page_of
-from penchant.stores.ledger import SHARES, Commit, CountedUser, marked_users
+from penchant.stores.ledger import LIVE, SHARES, Commit, CountedUser, marked_users
 from penchant.stores.parsing import PAGE, PLACE, USER
 
 USERS_PER_COMMIT = 200
 BYTES_WORTH_A_THREAD = 100_000
+BYTES_A_SECOND = 200_000  # of one user's state, which is about 20,000 rows
 SEATS = [f"owner-{number}" for number in range(SHARES)]  # notes
 SEAT_SECONDS = 6.0  # then the others share out a dead owner's work
 
@@ -69,15 +70,16 @@ class Owner:
         self.listener: Listener | None = None
         self._store, self._users = store, users
         self._audiences = audiences
+        self._resting: dict[str, float] = {}  # users with very many rows, each with the end of their rest
         self._turns = [asyncio.Lock() for _ in range(SHARES)]
 
-    async def count(self, share: int) -> bool:
+    async def count(self, share: int, *, is_awaited: bool = True) -> bool:
         """Whether it counted all that was marked. If not, another owner came between, or nothing was."""
         ledger = self._store.ledger
         async with self._turns[share]:
             pending = await ledger.pending(share)  # first, so that any later write leaves a later mark
             is_live, head = marked_users(pending.marks), pending.head
-            marked = list(is_live)
+            marked = list(is_live) if is_awaited else await self._without_resting(is_live)
             for start in range(0, len(marked), USERS_PER_COMMIT):
                 users = marked[start : start + USERS_PER_COMMIT]
                 rule = await self._store.feedback(with_flags=False)
@@ -90,9 +92,21 @@ class Owner:
                 last_mark = pending.marks[-1].place if start + USERS_PER_COMMIT >= len(marked) else 0
                 if not (head := await ledger.commit(Commit(share, head, delta, counted, last_mark)) or 0):
                     return False
+                for user_id, state, _ in counted:
+                    if len(state) > BYTES_A_SECOND:
+                        self._resting[user_id] = time.monotonic() + len(state) / BYTES_A_SECOND
                 if self.listener:
                     _tell(self.listener, found, rows, np.array([is_live[user_id] for user_id in users]))
         return bool(marked)
+
+    async def _without_resting(self, users: Collection[str]) -> list[str]:
+        """A crawler changes all the time, and would take the whole core. So it is marked again for later."""
+        now = time.monotonic()
+        self._resting = {user_id: end for user_id, end in self._resting.items() if end > now}
+        others = [user_id for user_id in users if user_id not in self._resting]
+        if 0 < len(others) < len(users):
+            await self._store.ledger.mark(self._resting.keys() & users, LIVE)
+        return others
 
 
 def _changes(

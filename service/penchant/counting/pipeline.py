@@ -39,7 +39,7 @@ class Counting:
         self._oldest_mark = min(filter(None, oldest), default=None)
         for share in self._shares:
             if oldest[share]:
-                await self.owner.count(share)
+                await self.owner.count(share, is_awaited=False)
         if self._oldest_mark:
             self._oldest_mark = min(filter(None, await self._store.ledger.oldest_marks()), default=None)
 

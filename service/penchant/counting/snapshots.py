@@ -56,7 +56,7 @@ async def snapshot_lock(store: Store) -> AsyncIterator[bool]:
             with suppress(StoreUnavailable):
                 await store.set_note(LOCK, "held", LOCK_SECONDS)
 
-    if await store.set_note(LOCK, "held", LOCK_SECONDS, replace=False):
+    if await store.set_note(LOCK, "held", LOCK_SECONDS, replace=False) is not None:
         yield False
         return
     renewing = asyncio.create_task(renew())

@@ -113,8 +113,13 @@ class HistoryRule:
             return items, None
         columns: list[Sequence] = [items, activity.behaviors, activity.times]
         if self.behaviors is not None:
-            kept = list(map({"", *self.behaviors}.__contains__, activity.behaviors))
-            columns = [list(compress(column, kept)) for column in columns]
+            names = tuple(dict.fromkeys(("", *self.behaviors)))
+            if among := getattr(activity.behaviors, "among", None):  # a store's columns are like arrays
+                kept = among(names)
+                columns = [column[kept] for column in columns]
+            else:
+                kept = list(map(names.__contains__, activity.behaviors))
+                columns = [list(compress(column, kept)) for column in columns]
         if not self.window:
             return columns[0], None
         items, behaviors, times = (column[-self.events :] for column in columns)

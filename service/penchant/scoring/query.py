@@ -70,7 +70,9 @@ class Query:
 
     def take_past(self, past: Past, rule: HistoryRule) -> None:
         self.history, self.activity = rule.select(*past)
-        if self.excludes_seen:
+        if self.excludes_seen and not (self.exclude or self.pinned):
+            self.exclude = past[0]  # as it is, since a store's ids are slow to spell out
+        elif self.excludes_seen:
             self.exclude = [*self.exclude, *filterfalse(self.pinned.__contains__, past[0])]
 
 

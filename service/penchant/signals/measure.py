@@ -7,7 +7,7 @@ from numba import types
 
 from penchant.signals import EVENT_WINDOW, counters, window
 from penchant.signals.counters import IDLE_LIMIT, RECORDS, SPANS, kept_share
-from penchant.signals.units import AT, COUNT, odds, put, subroutine
+from penchant.signals.units import AT, COUNT, odds, put, subroutine, take_logarithms
 from penchant.signals.window import FIRST_GOAL, NOTHING, ROWS, USER, Rows, first_kept, tally, tally_of
 from penchant.system.compiling import compile_kernel
 
@@ -94,6 +94,7 @@ def _measure(
             _of_categories(own, categories[at], table, tallies, user_rate, now)
         if moment.impressions_flow or moment.events_flow:
             _of_item(own, records[at], totals, base_rate, moment)
+    take_logarithms(signals)
 
 
 @subroutine

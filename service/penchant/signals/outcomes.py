@@ -1,7 +1,6 @@
 """What one model makes of each behaviour: in a user's window, and among an item's counters."""
 
 from collections.abc import Sequence
-from itertools import repeat
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from penchant.signals.credits import Additions, Credits
 from penchant.signals.units import MOST_GOALS
 from penchant.signals.window import FIRST_GOAL, LIKED, TARGET
 from penchant.system.hashing import keys_of
+from penchant.system.keyed_ids import places_among_names
 
 
 class Outcomes:
@@ -20,12 +20,13 @@ class Outcomes:
     def __init__(self, card: Card) -> None:
         self.rule = card.feedback or FeedbackRule()
         clicks, goals = ("", *self.rule.clicks), card.goals[:MOST_GOALS]  # a bare id stands for a click
-        self._other_mark = TARGET if card.predicted_behaviors is None else 0
-        self._marks = dict.fromkeys(clicks, LIKED if card.target else LIKED | TARGET)
+        marks = dict.fromkeys(clicks, LIKED if card.target else LIKED | TARGET)
         if card.target:
-            self._marks[card.target] = LIKED | TARGET
+            marks[card.target] = LIKED | TARGET
         for number, goal in enumerate(goals):
-            self._marks[goal] = self._marks.get(goal, 0) | FIRST_GOAL << number
+            marks[goal] = marks.get(goal, 0) | FIRST_GOAL << number
+        self._names = tuple(marks)
+        self._marks = np.array([*marks.values(), TARGET if card.predicted_behaviors is None else 0], np.uint8)
 
         self._series = None  # an older model reads the item's own record, where any event is a click
         if card.feedback and (predicted := card.predicted_behaviors):
@@ -39,9 +40,7 @@ class Outcomes:
 
     def marks(self, behaviors: Sequence[str]) -> np.ndarray:
         """[N] as `window.Rows` holds them"""
-        return np.fromiter(
-            map(self._marks.get, behaviors, repeat(self._other_mark)), np.uint8, len(behaviors)
-        )
+        return self._marks.take(places_among_names(behaviors, self._names))  # any other gets the last
 
     def records(self, counters: ItemCounters, keys: np.ndarray) -> np.ndarray:
         return counters.take(keys, self._series)

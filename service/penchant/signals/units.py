@@ -64,6 +64,8 @@ COLUMNS = {
     for group, names in ((group, list(units)) for group, units in GROUPS.items())
 }
 _ADDED, _AS_ODDS, _, _AS_LOGARITHM = map(np.array, zip(*UNITS.values(), strict=True))
+_ROOT_OF_HALF, _LOG_2 = np.float32(0.5**0.5).view(np.int32), np.float32(np.log(2))
+_SERIES = tuple(np.float32(2 / odd) for odd in (1, 3, 5, 7))  # of twice the inverse hyperbolic tangent
 
 
 @subroutine
@@ -73,8 +75,22 @@ def odds(rate: float) -> float:
 
 @subroutine
 def put(signals: np.ndarray, place: int, value: float) -> None:
-    """signals: [COUNT]; value: in plain units"""
-    signals[place] = np.log(np.float32(odds(value) if _AS_ODDS[place] else value + _ADDED[place]))
+    """signals: [COUNT]; value: in plain units. `take_logarithms` must follow."""
+    signals[place] = odds(value) if _AS_ODDS[place] else value + _ADDED[place]
+
+
+@njit(error_model="numpy", fastmath={"contract"})
+def take_logarithms(signals: np.ndarray) -> None:
+    """Of positive numbers, and NaN stays. Unlike calls of `np.log`, this loop is vectorised."""
+    values, one = signals.reshape(-1), np.float32(1)
+    for at in range(len(values)):
+        bits = np.float32(values[at]).view(np.int32)
+        exponent = np.int32(np.int32(bits - _ROOT_OF_HALF) >> 23)
+        mantissa = np.int32(bits - np.int32(exponent << 23)).view(np.float32)  # from 0.71 to 1.41
+        ratio = (mantissa - one) / (mantissa + one)
+        square = ratio * ratio
+        series = ((_SERIES[3] * square + _SERIES[2]) * square + _SERIES[1]) * square + _SERIES[0]
+        values[at] = np.float32(exponent) * _LOG_2 + ratio * series + (values[at] - values[at])
 
 
 def in_plain_units(signals: np.ndarray) -> list[dict[str, float]]:

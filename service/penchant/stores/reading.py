@@ -1,12 +1,9 @@
 """A user's newest rows, as a request needs them."""
 
-import numpy as np
-
 from penchant.records.history import Activity, Event, HistoryRule
 from penchant.stores.base import Store
 from penchant.stores.encoding import MalformedHistory, distinct_events
 from penchant.stores.parsing import TIME, parse_events, parse_pages
-from penchant.system.hashing import keys_of
 from penchant.system.keyed_ids import KeyedIds
 
 
@@ -26,10 +23,10 @@ class ActivityReader:
         items, activity = await self.newest(user_id, events, shown)
         for rule in rules:
             while rule.behaviors is not None and events < most:
-                kept = np.isin(keys_of(activity.behaviors), keys_of(["", *rule.behaviors])).sum()
+                kept = len(rule.select(items, activity)[0])
                 if kept >= rule.events or len(items) < events:
                     break
-                events = min(most, 2 * events * rule.events // max(int(kept), 1))  # twice the estimated need
+                events = min(most, 2 * events * rule.events // max(kept, 1))  # twice the estimated need
                 items, activity = await self.newest(user_id, events, shown)
         return items, activity
 

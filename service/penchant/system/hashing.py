@@ -11,7 +11,7 @@ import numpy as np
 from numba import typeof, types
 
 from penchant.system.compiling import compile_kernel, inline
-from penchant.system.keyed_ids import KeyedIds
+from penchant.system.keyed_ids import KEYED
 
 ABSENT = -1
 
@@ -22,9 +22,9 @@ _MIXER, _HALF = np.uint64(0x9E3779B97F4A7C15), np.uint64(32)
 
 def keys_of(ids: Sequence[str]) -> np.ndarray:
     """[N] int64, the same in every process."""
-    if type(ids) is KeyedIds:
-        return ids.keys
-    keys = _hash("\0".join([*ids, ""]).encode(errors="surrogatepass"))
+    if type(ids) in KEYED:
+        return ids.keys  # type: ignore[attr-defined]
+    keys = _hash("\0".join(ids).encode(errors="surrogatepass") + b"\0" * bool(ids))
     if len(keys) == len(ids):
         return keys
     return keys_of([id_.replace("\0", "\udc00") for id_ in ids])  # one of them holds the separator
