@@ -9,10 +9,10 @@ from penchant.bundles.bundle import Bundle
 from penchant.bundles.features import BLANK, FIRST_VALUE, Feature
 from penchant.catalogue.items import Catalogue
 from penchant.engines.cpu_kernel import DenseKernel
+from penchant.engines.cpu_kernel.curves import CurvesKernel
 from penchant.engines.weights import Layer
 from penchant.errors import UserError
 from penchant.scoring.signal_reader import Reading, SignalReader
-from penchant.signals.curves import first_layer
 from penchant.signals.units import COLUMNS
 
 
@@ -23,7 +23,7 @@ class SignalNetwork:
         self._catalogue = catalogue
         tensors = bundle.tensors("signals")
         self._bias = tensors["bias"]
-        self._curves = tensors["grid"], tensors["curves"]
+        self._curves = CurvesKernel(tensors["grid"], tensors["curves"], COLUMNS["user"].stop)
         self._hidden = DenseKernel(Layer(tensors["hidden"].T, tensors["hidden_bias"], slope=0))
         output = Layer.without_bias(tensors["output"][None])
         if bundle.manifest.goals:
@@ -44,7 +44,7 @@ class SignalNetwork:
         for feature, table in self._features:
             values = features.get(feature.name)
             first += table[BLANK] if values is None or not len(rows) else _embedded(feature, values, table)
-        first_layer(reading.signals, reading.trust, first, self._bias + profile, *self._curves)
+        self._curves(reading.signals, reading.trust, first, self._bias + profile)
         return self._output(self._hidden(first))
 
 
