@@ -12,7 +12,8 @@ COPY pyproject.toml constraints.txt README.md ./
 COPY service service
 COPY model_export model_export
 COPY loadtest loadtest
-RUN --mount=type=secret,id=pip.conf,target=/etc/pip.conf pip install --constraint constraints.txt '.[reports,s3]'
+# Of the extra for text, a server needs only the tokenizer.
+RUN --mount=type=secret,id=pip.conf,target=/etc/pip.conf pip install --constraint constraints.txt '.[reports,s3]' tokenizers
 # So that a new container is ready at once. It takes a minute or two.
 RUN penchant compile --out /opt/penchant/kernels
 
@@ -31,7 +32,7 @@ FROM cpu-packages AS train-packages
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN --mount=type=secret,id=pip.conf,target=/etc/pip.conf \
     pip install --constraint constraints.txt --index-url "$TORCH_INDEX" --no-deps torch \
-    && pip install --constraint constraints.txt '.[train]'
+    && pip install --constraint constraints.txt '.[train,text]'
 
 # Only /tmp and /data are written to. /data holds the SQLite store, unless PENCHANT_STORE names another.
 FROM ${BASE} AS runtime
