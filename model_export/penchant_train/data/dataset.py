@@ -128,6 +128,11 @@ class Dataset:
         return self.shown if self.has_impressions else self.clicked
 
     @property
+    def counted_times(self) -> np.ndarray:
+        """Of the rows by which a log's size is told: its impressions, or else its events."""
+        return self.timestamp[self.shown] if self.has_impressions else self.timestamp
+
+    @property
     def predicted(self) -> tuple[str, ...] | None:
         """The behaviours that make the label. None for any."""
         return (self.target,) if self.target else self.feedback.clicks if self.feedback else None

@@ -181,7 +181,7 @@ def untrained_scorer(dataset: Dataset, recipe: Recipe, training: np.ndarray) -> 
         step_gaps=recipe.signals,
         popularity_prior=recipe.popularity_prior and not labels.are_rates,
         trained_on=(int(dataset.timestamp.min()), int(dataset.timestamp.max())),
-        rows=len(dataset.item),
+        rows=len(dataset.counted_times),
         **features,
     )
     scorer = Scorer(recipe, card, dataset.items, dataset.users)

@@ -40,13 +40,17 @@ class WarmStart(Training):
     ) -> None:
         assert old.card.trained_on
         began, ended = old.card.trained_on
-        first, last, rows = int(dataset.timestamp.min()), int(dataset.timestamp.max()), len(dataset.item)
+        first, last, rows = (
+            int(dataset.timestamp.min()),
+            int(dataset.timestamp.max()),
+            len(dataset.counted_times),
+        )
         self._span = min(began, first), max(ended, last)
         torch.manual_seed(recipe.seed)
         self._random = np.random.default_rng(recipe.seed)
 
         # A user who is missing from a log that holds most of the earlier rows has been deleted from it.
-        is_whole = first <= began or 2 * np.sum(dataset.timestamp <= ended) > (old.card.rows or rows)
+        is_whole = first <= began or 2 * np.sum(dataset.counted_times <= ended) > (old.card.rows or rows)
         absent = old.users.vocabulary.ids if recipe.user_width and not is_whole else []
         dataset = with_earlier_entities(dataset, old, set(absent) - deleted_among(absent, dataset.deletions))
         if not is_whole:  # the longer log showed the delays better
@@ -83,7 +87,7 @@ class WarmStart(Training):
                 "They are too few to judge a model by, so it stays as it is until there are more."
             )
             return self.scorer.cpu()
-        card.trained_on, card.rows, card.verdict = self._span, max(card.rows or 0, len(dataset.item)), None
+        card.trained_on, card.rows = self._span, max(card.rows or 0, len(dataset.counted_times))
         card.feedback, card.delays = dataset.feedback, dataset.delays
         return super().fit(serving)
 
@@ -129,9 +133,11 @@ class WarmSignalFit(SignalFit):
         super().take_in_newest(validation)
 
     def _first_model(self) -> SignalModel:
-        schedules = self.schedules if self._labels.are_rates else self.schedules[:1]
-        models = {each: self._continued(self._start, self._training, *each) for each in schedules}
-        self._schedule = min(schedules, key=lambda schedule: self._held_loss(models[schedule]))
+        if not self._labels.are_rates:
+            self._schedule = self.schedules[0]
+            return self._continued(self._start, self._training, *self._schedule)
+        models = {each: self._continued(self._start, self._training, *each) for each in self.schedules}
+        self._schedule = min(models, key=lambda schedule: self._held_loss(models[schedule]))
         return models[self._schedule]
 
     def _final_model(self, everything: np.ndarray) -> SignalModel:

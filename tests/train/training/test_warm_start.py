@@ -78,7 +78,8 @@ def test_a_new_behaviour_gets_weights_of_its_own(tmp_path):
         rows = [
             (*row[:3], behaviors[at % len(behaviors)]) for at, row in enumerate(pages(first, first + 300))
         ]
-        return Sources(write_csv(tmp_path / name, rows, ("user_id", "item_id", "timestamp", "behavior")))
+        path = write_csv(tmp_path / name, rows, ("user_id", "item_id", "timestamp", "behavior"))
+        return Sources(path, feedback={"clicks": ("view",)})
 
     made = train(log("old.csv", ["view", "cart"], 0), "fm", tmp_path, epochs=1, signals=False)
     old, later = Scorer.load(Path(made["checkpoint"])), load_dataset(log("new.csv", ["buy", "view"], 300))
