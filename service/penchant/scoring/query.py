@@ -40,6 +40,8 @@ class Query:
     def of(cls, fields: Mapping[str, Any]) -> Self:
         """From a request's fields, whose ids are text already. One that is None keeps its default."""
         given = {name: value for name, value in fields.items() if value is not None}
+        if "k" not in given and ("filter" in given or "exclude" in given):
+            raise UserError("k: `filter` and `exclude` are for a ranking, so give a k")
         if "filter" in given:
             given["filter"] = conditions_of(given["filter"])
         if given.get("features"):

@@ -96,7 +96,8 @@ class Shortlister:
             lists.append(best_under_caps(rules, catalogue, rows, merits[-1] if merits else products, k))
         if rules.explore:
             step = -(-len(rows) // TO_EXPLORE)
-            lists.append(np.arange(int(draws(query, 1)[0] * step), len(rows), step))
+            lot = draws(query, rules.explore + 1)[-1]  # none of the page's own, which must stay independent
+            lists.append(np.arange(int(lot * step), len(rows), step))
             lists.append(np.arange(max(len(rows) - TO_EXPLORE, 0), len(rows)))
         return lists
 

@@ -12,6 +12,7 @@ from time import perf_counter, process_time, thread_time
 from penchant.scoring.contributions import parts_of, runs_for
 from penchant.scoring.model import Model
 from penchant.scoring.query import Answer, Query
+from penchant.scoring.shortlist import SHORTLIST, SMALL
 from penchant.serving.read_limiter import ReadLimiter
 from penchant.serving.refusals import Refusal, overloaded, too_late
 
@@ -126,7 +127,7 @@ class Admission:
             work += WORK_TO_INDEX * model.catalogue.unindexed(each.name for each in query.filter)
         if query.rules:
             work += WORK_TO_INDEX * model.catalogue.unindexed(query.rules.attributes)
-            work += WORK_TO_ARRANGE * (query.k or 0) * (count or len(model.catalogue))
+            work += WORK_TO_ARRANGE * (query.k or 0) * (count or SMALL * SHORTLIST)
         lane = self._lane(model.engine_for(steps, count).device, work)
         return await lane.run(model, query, work, gone) if lane else model.answer(query)
 

@@ -100,7 +100,7 @@ class ModelRegistry:
         await asyncio.get_running_loop().run_in_executor(self._loader, self._find_successors)
         for name, successor in list(self._successors.items()):
             if successor.cursor is None:
-                await asyncio.to_thread(successor.model.catalogue.update, self._withdrawals())
+                await asyncio.to_thread(successor.model.catalogue.update, self.withdrawals())
             await self._catch_up([successor], successor.cursor)
             self._install(name, self._successors.pop(name))
             metrics.of_model(name).swaps.inc()
@@ -122,10 +122,7 @@ class ModelRegistry:
         for cursor in {loaded.cursor for loaded in serving}:
             await self._catch_up([loaded for loaded in serving if loaded.cursor == cursor], cursor)
 
-    def withdrawals(self) -> list[Item]:
-        return list(self._withdrawals())
-
-    def _withdrawals(self) -> Iterator[Item]:
+    def withdrawals(self) -> Iterator[Item]:
         yield from (Item(item_id, {}, available=False) for item_id in self._withdrawn.copy())
         yield from map(Item.deletion, self._deleted)
 

@@ -6,8 +6,6 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from penchant.errors import DeviceFault, StoreUnavailable
 from penchant.records.history import HistoryRule
 from penchant.scoring.model import Model
@@ -54,7 +52,7 @@ class Result(NamedTuple):
         if answer.goals:
             reply["goals"] = answer.goals
         if answer.values is not None:
-            reply["values"] = answer.values.astype(np.float32)
+            reply["values"] = answer.values
         if self.query.rules and self.query.rules.explore:
             reply["explored"] = list(answer.explored)
         if answer.shortlist is not None:

@@ -165,7 +165,7 @@ class Service(Collector):
         """Or a restart would bring back withdrawn items, and an older backup deleted users."""
         await Deletions(self.store).restore(self.recorder.deletions.all())
         await self.registry.follow_catalogue()  # some may be on sale again by now
-        await self.store.put_items(self.registry.withdrawals())
+        await self.store.put_items(list(self.registry.withdrawals()))
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         yield GaugeMetricFamily(
