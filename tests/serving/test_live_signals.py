@@ -16,14 +16,11 @@ from penchant.records.feedback import FeedbackRule
 from penchant.records.history import Event, Impression, Item
 from penchant.serving.refusals import Refusal
 from penchant.serving.request import Caller, ScoringRequest
-from penchant.serving.service import Service
-from penchant.serving.settings import Settings
 from penchant.signals import DAY, HOUR, IMPRESSION_WINDOW, MINUTE
 from penchant.signals.counters import CLICKED, EVENTS, FIRST, OVERALL, SHOWN, SPANS
 from penchant.signals.units import AT, NAMES
 from penchant.stores import StoreOptions, open_store
 from penchant.stores.ledger import Commit, share_of
-from penchant.system.hashing import keys_of
 from penchant_train.data.dataset import Sources, load_dataset
 from penchant_train.data.signals import SignalLog
 from penchant_train.export.publishing import export
@@ -32,6 +29,7 @@ from support.datasets import write_csv
 from support.redis_groups import cluster
 from support.servers import Server, eventually
 from support.stores import BlockingStore
+from support.workers import Worker, starting
 
 START = 1_772_366_400_000
 ITEMS = [f"i{number}" for number in range(12)]
@@ -52,45 +50,10 @@ def signal_models(scorer, tmp_path_factory):
     return folder
 
 
-class Worker:
-    """A `Service` without its chores, so that a test says when they happen."""
-
-    def __init__(self, runner, models, url, **settings):
-        self.run = runner.run
-        self.service = Service(
-            Settings(models, url, default_model="dien", queue_timeout=60, **{"store_timeout": 20} | settings)
-        )
-        self.run(self.service.open())
-
-    def write(self, row):
-        recorder = self.service.recorder
-        self.run(
-            recorder.add_events([row], []) if isinstance(row, Event) else recorder.add_impressions([row])
-        )
-
-    def exchange(self):
-        self.run(self.service.recorder.wait_until_counted())
-
-    def signals(self, user_id, items, timestamp):
-        request = ScoringRequest(user_id, items, explain=True, timestamp=timestamp)
-        return self.run(self.service.scorer.answer(request, Caller(time.perf_counter()))).answer.signals
-
-    def records(self, items=(*ITEMS, OVERALL)):
-        self.exchange()
-        return self.service.registry.serving["dien"].model.signals.reader.counters.take(keys_of(items))
-
-
 @pytest.fixture
 def start(signal_models):
-    workers = []
-    with asyncio.Runner() as runner:
-        yield (
-            lambda url, **settings: (
-                workers.append(Worker(runner, signal_models, url, **settings)) or workers[-1]
-            )
-        )
-        for worker in workers:
-            runner.run(worker.service.store.close())
+    with starting(signal_models, (*ITEMS, OVERALL)) as start:
+        yield start
 
 
 def random_log(seed, pages=150):
@@ -365,7 +328,7 @@ def test_one_read_serves_a_ranking_and_its_shadow(redis_url, scorer, tmp_path, m
     export(scorer, tmp_path, "signals")
     exchanges, offered = [], []
     with asyncio.Runner() as runner:
-        worker = Worker(runner, tmp_path, redis_url, shadow="signals")
+        worker = Worker(runner, tmp_path, redis_url, ITEMS, shadow="signals")
         worker.write(Impression("u", START, ["i1"]))
         worker.write(Event("u", START, "i0"))
         client, pipeline = worker.service.store._client, worker.service.scorer

@@ -49,7 +49,8 @@ def log_credits(dataset: Dataset, events: np.ndarray, rule: FeedbackRule) -> tup
     keys = keys_of([""] * RESERVED + dataset.items.vocabulary.ids)[dataset.item[rows]]
     behaviors = keys_of(dataset.behavior.values)[dataset.behavior.codes[rows]]
     behaviors[: len(shown)] = NO_BEHAVIOR
-    log = LogRows(dataset.user[rows].astype(np.int64), keys, dataset.timestamp[rows], behaviors, 0 * keys)
+    users, requests = (column[rows].astype(np.int64) for column in (dataset.user, dataset.request))
+    log = LogRows(users, keys, dataset.timestamp[rows], behaviors, requests)
     credits, places, _ = credits_of(log, rule)
     return credits, rows[places]
 

@@ -14,6 +14,8 @@ from penchant_train.models.embedding import Bags, EntityEmbedding, FeatureEmbedd
 
 WIDTHS = 64, 32
 SEGMENTS = 10
+# Their curves run on past the values seen, so that a better match than any in training still scores higher.
+OPEN_ENDED = AT.audience_lift, AT.audience_clickers, AT.audience_recent
 HIDDEN_IDS = 0.3
 HIDDEN_VALUES = 0.02
 
@@ -57,6 +59,8 @@ class SignalModel(nn.Module):
         for signal, values in enumerate(signals.T):
             if len(values := values[~np.isnan(values)]):
                 low, high = np.quantile(values, [0.002, 0.998])
+                if signal in OPEN_ENDED:
+                    high += (high - low) / 2
                 self.grid[signal] = torch.tensor([low, SEGMENTS / max(high - low, 0.1)])
         self.mean_code = _code(torch.from_numpy(signals), self.grid).mean(0)
 
@@ -80,6 +84,10 @@ class SignalModel(nn.Module):
         first = sum((part.view_as(first) for part in self.candidate(*features)), first)
         hidden = self.hidden(first.relu()).relu()
         return torch.cat([head(hidden) for head in (self.output, self.goals) if head], 2)
+
+    def bends(self) -> Tensor:
+        """How far the curves are from straight lines."""
+        return self.first.weight.unflatten(1, (COUNT, -1))[..., 1:].diff().square().sum()
 
     def made_up_signals(self, count: int, random: np.random.Generator) -> np.ndarray:
         """[count, COUNT], from all along each curve and a little beyond its ends"""

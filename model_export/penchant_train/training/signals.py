@@ -9,7 +9,8 @@ from scipy.special import logit
 from torch import Tensor
 
 from penchant.bundles.blend import Blend, Situation, Terms
-from penchant.signals.units import NAMES, is_repeat
+from penchant.catalogue.vocabulary import UNKNOWN
+from penchant.signals.units import COLUMNS, NAMES, is_repeat
 from penchant_train.data.signals import NEGATIVES, PLAIN_IDS, SignalLog
 from penchant_train.data.splitting import some_pages
 from penchant_train.evaluation.metrics import aucs_by_group
@@ -27,8 +28,12 @@ SECOND_PACE = 0.5  # of the rates, for the further epochs that include the held 
 LEAST_STEPS, MOST_STEPS = 300, 6000
 LASTING_ITEMS = 0.8  # ids are learned only if this share of the later rows is of items that training saw
 BATCH_ROWS = 512
+STIFF_ROWS = 1700  # a bend in a curve costs as the square of this over the rows: few rows bend it at random
 DAILY_SWING = 0.08  # in log-odds. The newest hours may differ this much from the rest, and it does not last
 PARTIAL_SHARE = 0.2  # of the targets, which are seen with signals stale or missing
+# One impression in so many is also seen as of a new item with no attributes. Where categories or ids explain
+# the clicks, a model would otherwise never learn to read the audience, which is all that such an item has.
+BARE_EVERY = 8
 
 
 class SignalFit:
@@ -71,7 +76,18 @@ class SignalFit:
             parts = np.stack(
                 [logits, sequence + prior, 0 * prior] if shares_prior else [logits, sequence, prior], 2
             )
-            new, repeat = fit_blend(parts[rows], repeats[rows], labels[rows], offsets[rows], self._shift)
+            rows = np.flatnonzero(rows)
+            if name == "complete" and are_rates:
+                some = rows[::BARE_EVERY]
+                items, signals = _bare(candidates[some], sample.complete[held[some]])
+                bare = (
+                    self.logits(model, targets[some], items, signals)[..., 0],
+                    *validation.parts(targets[some], items),
+                )
+                parts, rows = np.r_[parts, np.stack(bare, 2)], np.r_[rows, some]
+            else:
+                parts = parts[rows]
+            new, repeat = fit_blend(parts, repeats[rows], labels[rows], offsets[rows], self._shift)
             if shares_prior:
                 new, repeat = new._replace(prior=new.sequence), repeat._replace(prior=repeat.sequence)
             blend.rows[name] = new, repeat
@@ -178,7 +194,7 @@ class SignalFit:
     def _continued(self, start: SignalModel, chosen: np.ndarray, epochs: int, rates: Rates) -> SignalModel:
         model = copy.deepcopy(start)
         model.item.trained[self._sample.candidates[chosen, 0]] |= bool(model.item.trained.any())
-        return self._learned(model, chosen, epochs, rates, 0)
+        return self._learned(model, chosen, epochs, rates)
 
     def _trained(self, chosen: np.ndarray, epochs: int, rates: Rates) -> SignalModel:
         """chosen: places in the sample"""
@@ -193,10 +209,17 @@ class SignalFit:
             ).float()
         model.item.trained[:] = False
         model.item.trained[sample.candidates[chosen, 0]] = bool(self._learns_ids)
-        return self._learned(model, chosen, epochs, rates, LEAST_STEPS)
+        stiffness = min(STIFF_ROWS / sample.labels[chosen].size, 1) ** 2
+        return self._learned(model, chosen, epochs, rates, LEAST_STEPS, stiffness)
 
     def _learned(
-        self, model: SignalModel, chosen: np.ndarray, epochs: int, rates: Rates, least_steps: int
+        self,
+        model: SignalModel,
+        chosen: np.ndarray,
+        epochs: int,
+        rates: Rates,
+        least_steps: int = 0,
+        stiffness: float = 0,
     ) -> SignalModel:
         scorer, sample, dataset = self._scorer, self._sample, self._dataset
         per_epoch = -(-len(chosen) // max(BATCH_ROWS // sample.labels.shape[1], 128))
@@ -209,18 +232,20 @@ class SignalFit:
         optimiser = Optimiser(model.to(scorer.prior.device).train(), rates)
         is_score = np.eye(1 + len(dataset.goals), dtype=np.float32)[0]  # the goals have biases of their own
         for step, batch in enumerate(batches):
-            signals = sample.complete[batch]
+            items, signals = sample.candidates[batch], sample.complete[batch]
             short = round(len(batch) * PARTIAL_SHARE)
             signals[:short] = sample.partial[batch[:short]]
+            if self._labels.are_rates:
+                items[::BARE_EVERY], signals[::BARE_EVERY] = _bare(items[::BARE_EVERY], signals[::BARE_EVERY])
             targets, shifts = sample.targets[batch], sample.offsets[batch, :, None] + self._shift * is_score
-            logits = self._logits(model, targets, sample.candidates[batch], signals) + self._tensor(shifts)
+            logits = self._logits(model, targets, items, signals) + self._tensor(shifts)
             if scorer.recipe.position_bias:
                 logits = logits + model.position(self._tensor(dataset.position[targets, None, None]))
             labels = dataset.outcomes(targets)[:, None] if dataset.goals else sample.labels[batch, :, None]
             losses = outcome_losses(
                 logits, self._tensor(labels), self._tensor(dataset.observed[targets, None])
             )
-            losses.mean((0, 1)).sum().backward()
+            (losses.mean((0, 1)).sum() + stiffness * model.bends()).backward()
             optimiser.step((step + 0.5) / len(batches))
         return model.eval()
 
@@ -240,3 +265,9 @@ class SignalFit:
     ) -> Tensor:
         features = (self._contexts, targets), (self._features, targets)
         return model(self._tensor(signals), items, self._dataset.user[targets], *features)
+
+
+def _bare(items: np.ndarray, signals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    signals = signals.copy()
+    signals[..., COLUMNS["category"]] = signals[..., COLUMNS["text"]] = np.nan
+    return np.full_like(items, UNKNOWN), signals

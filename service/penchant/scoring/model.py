@@ -254,10 +254,7 @@ class Model:
         return Answer(items, scores, user.history, unknown, attention, signals=signals, goals=goals)
 
     def _rank_catalogue(self, query: Query, user: EncodedUser) -> Answer:
-        vocabulary, favoured = self.catalogue.vocabulary, np.zeros(0, np.intp)
-        if self.signals:
-            trending = vocabulary.rows_of_keys(self.signals.reader.counters.trending())
-            favoured = np.r_[vocabulary.rows(query.history), trending]
+        favoured = self.signals.reader.favoured(query) if self.signals else np.zeros(0, np.intp)
         rows = self.catalogue.on_sale_with(query.filter)
         rows, shortened = self.shortlister.choose(query, rows, _taste(user), favoured)
         # Without signals or rules, only the chosen rows' ids need to be looked up.
@@ -273,8 +270,8 @@ class Model:
     def _rank_similar(self, query: Query, user: EncodedUser) -> Answer:
         k = query.k or 1
         if not (query.rules or query.is_scored):
-            return self._similar.answer(query, k)
-        near = self._similar.answer(query, max(SIMILAR_POOL, 4 * k))
+            return self._similar.answer(query, k, self.counters)
+        near = self._similar.answer(query, max(SIMILAR_POOL, 4 * k), self.counters)
         candidates = Candidates.eligible(self.catalogue, near.items, query)
         if query.is_scored:
             closeness = np.exp2(np.arange(len(candidates.rows)) / -HALVING_PLACES)

@@ -12,17 +12,17 @@ from penchant.bundles.bundle import Card
 from penchant.catalogue.vocabulary import Vocabulary
 from penchant.records.history import Activity
 from penchant.scoring.query import Query
-from penchant.signals import CATEGORIES_OF_ITEM, EVENT_WINDOW, IMPRESSION_WINDOW
+from penchant.signals import CATEGORIES_OF_ITEM, EVENT_WINDOW, IMPRESSION_WINDOW, NEWEST_ITEMS
 from penchant.signals.counters import OVERALL_KEY, ItemCounters
 from penchant.signals.measure import Moment, flows, measure
 from penchant.signals.outcomes import Outcomes
-from penchant.signals.tastes import LASTING, MATCHES, Clicks, liked_among, match, parts_of, tastes_of
+from penchant.signals.tastes import LASTING, Clicks, liked_among, match, tastes_of
 from penchant.signals.text import measure_text
 from penchant.signals.units import AT, COLUMNS, COUNT, NAMES, is_repeat, leave_out
 from penchant.signals.window import Rows
 from penchant.system.hashing import keys_of
 
-FAVOURITES, NEWEST_ITEMS = 100, 10_000  # an audience brings so many to a shortlist, from so many
+FAVOURITES = 100  # new items that their audiences bring to a user's shortlist
 
 _AUDIENCE, _OF_SHOWINGS = COLUMNS["audience"], slice(AT.audience_lift, AT.audience_clickers)
 _NEEDS_IMPRESSIONS = np.array(
@@ -119,16 +119,6 @@ class SignalReader:
         return Reading(
             signals, *_fading(impressions_flow, events_flow, knows_user, uses_shown), query.without
         )
-
-    def history_parts(self, query: Query, items: Sequence[str]) -> np.ndarray:
-        """[history, C, MATCHES] each event's part in the audience's signals, which add up to them."""
-        events, parts = self._events(query), np.zeros((len(query.history), len(items), MATCHES), np.float32)
-        if found := self._clicks(events, keys_of(items)):
-            sums, clicks, places = found
-            liked = liked_among(events.times, events.marks) - len(events.keys)
-            for at, part in zip(liked, parts_of(sums, clicks), strict=True):
-                match(parts[at], sums, part, places)
-        return parts
 
     def favoured(self, query: Query) -> np.ndarray:
         """The rows of items that the signals may lift: the user's own, the trending, and some new ones."""

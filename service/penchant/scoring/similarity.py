@@ -1,6 +1,7 @@
-"""Items that go with others: first those that users took together, then those with the nearest vectors."""
+"""Items that go with others: first those that the same users take, then those with the nearest vectors."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -8,6 +9,12 @@ from penchant.bundles.bundle import Bundle
 from penchant.catalogue.items import Catalogue
 from penchant.scoring.query import Answer, Query
 from penchant.scoring.shortlist import best, places_among
+from penchant.signals import NEWEST_ITEMS
+
+if TYPE_CHECKING:
+    from penchant.signals.counters import ItemCounters
+
+MOST_ALIKE = 1000  # items whose audiences are like the given ones'
 
 
 class Neighbours(NamedTuple):
@@ -24,7 +31,7 @@ class SimilarItems:
         if bundle.has("neighbour_rows.npy"):  # an imported model has seen no log
             self._neighbours = Neighbours(*(bundle.table(f"neighbour_{name}") for name in Neighbours._fields))
 
-    def answer(self, query: Query, k: int) -> Answer:
+    def answer(self, query: Query, k: int, counters: "ItemCounters | None") -> Answer:
         """A neighbour scores its mean strength, above 0. Any other item scores (cosine - 1) / 2."""
         catalogue = self._catalogue
         basket = list(dict.fromkeys(query.similar_to or ()))
@@ -33,7 +40,13 @@ class SimilarItems:
         unknown, given = [basket[at] for at in is_unknown.nonzero()[0]], given[~is_unknown]
         barred = catalogue.vocabulary.rows([*basket, *query.exclude])
 
-        rows, scores = self._taken_with(given)
+        rows, strengths = self._taken_with(given)
+        if counters and len(given):
+            alike, likeness = self._alike(basket, given, counters)
+            # Never ahead of the best neighbour, whose strength has another scale.
+            rows, strengths = np.r_[rows, alike], np.r_[strengths, likeness * (strengths.max(initial=0) or 1)]
+        rows, places = np.unique(rows, return_inverse=True)
+        scores = (np.bincount(places, strengths) / max(len(given), 1)).astype(np.float32)
         kept = catalogue.eligible(rows, query.filter)
         kept = np.delete(kept, places_among(rows[kept], barred))
         kept = kept[best(scores[kept], k)]
@@ -47,12 +60,26 @@ class SimilarItems:
         return Answer(catalogue.vocabulary.ids_at(rows), scores, (), unknown)
 
     def _taken_with(self, given: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Ascending rows, and their scores."""
+        """Their neighbours' rows and strengths."""
         trained = given[given < len(self._neighbours.rows)]
         listed, strengths = (part[trained] for part in self._neighbours)
-        rows, places = np.unique(listed[strengths > 0], return_inverse=True)
-        sums = np.bincount(places, strengths[strengths > 0])
-        return rows.astype(np.intp), (sums / max(len(given), 1)).astype(np.float32)
+        return listed[strengths > 0].astype(np.intp), strengths[strengths > 0].astype(float)
+
+    def _alike(self, basket: Sequence[str], given: np.ndarray, counters: "ItemCounters") -> tuple[np.ndarray, np.ndarray]:
+        """The rows of items with like clickers, and how like, for the pairs that training has not seen."""
+        from penchant.system.hashing import keys_of  # Numba is slow to import
+
+        audiences, any_is_new = counters.audiences, self._is_new(given).any()
+        taste = audiences.tastes(keys_of(basket)).mean(0)
+        keys, likeness = audiences.closest(taste, MOST_ALIKE, None if any_is_new else NEWEST_ITEMS)
+        rows = self._catalogue.vocabulary.rows_of_keys(keys)
+        kept = (any_is_new | self._is_new(rows)) & ~self._catalogue.is_unknown(rows)
+        return rows[kept], likeness[kept]
+
+    def _is_new(self, rows: np.ndarray) -> np.ndarray:
+        is_new = rows >= len(self._neighbours.rows)
+        is_new[~is_new] = ~self._neighbours.strengths[rows[~is_new]].any(1)
+        return is_new
 
     def _nearness(self, given: np.ndarray, rows: np.ndarray) -> np.ndarray:
         from penchant.catalogue.inner_products import add_products  # Numba is slow to import

@@ -1,7 +1,9 @@
 """Live signals: decayed counts, click rates and ages, defined once for training and serving.
 
 `attribution` joins events to showings, `credits` picks the rows that count, and `counters` sums those.
-`measure` turns an item's counters and a user's recent rows into signals, which `network` reads.
+`audience` sums the users' `tastes` in order of time. `outcomes` picks the behaviours that a model reads.
+`measure` turns all that and a user's `window` into the signals that `units` names.
+`replay` does the same for a whole log, and `curves` is how a network reads them.
 The other modules load Numba, so this one holds only their constants.
 """
 
@@ -10,6 +12,7 @@ MINUTE, HOUR, DAY = 60_000, 3_600_000, 86_400_000  # in milliseconds, like every
 ATTRIBUTION_MINUTES = 30.0
 EVENT_WINDOW = 512  # a user's signals come from this many of their newest events,
 IMPRESSION_WINDOW = 256  # and from this many of the newest items that they were shown
+NEWEST_ITEMS = 10_000  # of those with an audience, which are searched for new ones that a list would miss
 CATEGORIES_OF_ITEM = 4  # further values of a multi-valued category are not counted
 # A row counts for its item unless the user has this many like it in the span before. That caps a bot's share.
 MOST_REPEATS, REPEAT_SPAN = 3, 7 * DAY

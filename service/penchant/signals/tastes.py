@@ -4,8 +4,6 @@ An item's vector is the mean taste of its clickers, and a taste is the sum of th
 clicks. Each improves the other, as in a power iteration, from a small seed that the item's id gives.
 """
 
-from collections.abc import Callable
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +27,7 @@ RECENT_CLICKS = 30
 COUNT = WIDTH
 MEAN, COVARIANCE, CROWD_ROWS = 0, 1, 1 + WIDTH
 SHOWN, CLICKED, CLICKERS, LANES = 0, 1, 2, 3  # CLICKED is of those who were shown it, CLICKERS of all
-LASTING, RECENT, UNDAMPED, UNCENTRED = range(4)  # the rows that `work_out_tastes` fills
+LASTING, RECENT, UNDAMPED, UNCENTRED = range(4)  # the rows that `work_out_taste` fills
 MATCHES = 4  # in the order of the group "audience"
 _TINY = np.float32(1e-9)
 
@@ -60,18 +58,16 @@ def _add_vector(tastes: np.ndarray, row: int, sums: np.ndarray, key: int, place:
 
 
 @subroutine
-def _to_unit(tastes: np.ndarray, row: int, into: int) -> np.float32:
-    """Returns what it was multiplied by."""
+def _to_unit(tastes: np.ndarray, row: int) -> None:
     scale = np.float32(1) / (np.sqrt(_dot(tastes, row, tastes, row)) + _TINY)
     for axis in range(WIDTH):
-        tastes[into, axis] = tastes[row, axis] * scale
-    return scale
+        tastes[row, axis] *= scale
 
 
 @subroutine
-def _centre(tastes: np.ndarray, row: int, sums: np.ndarray, share: float) -> None:
-    """From `UNCENTRED` to `UNDAMPED` and on to `row`. It is linear, so a part of a taste takes its share."""
-    size, weight = np.float32(0), share / (sums[MEAN, COUNT] + np.float32(1))
+def _centre(tastes: np.ndarray, row: int, sums: np.ndarray) -> None:
+    """From `UNCENTRED` to `UNDAMPED` and on to `row`: what sets this user apart from recent clickers."""
+    size, weight = np.float32(0), np.float32(1) / (sums[MEAN, COUNT] + np.float32(1))
     for axis in range(WIDTH):
         tastes[UNDAMPED, axis] = tastes[UNCENTRED, axis] - weight * sums[MEAN, axis]
         size += _dot(sums, COVARIANCE + axis, sums, COVARIANCE + axis)
@@ -96,17 +92,17 @@ def _weights(times: np.ndarray) -> np.ndarray:
 
 def _work_out_taste(
     tastes: np.ndarray, row: int, sums: np.ndarray, keys: np.ndarray, places: np.ndarray, weights: np.ndarray
-) -> tuple[float, float]:
-    """Fill a row of tastes [4, WIDTH]. Returns what the sum was multiplied by, before and after centring."""
+) -> None:
+    """Fill a row of tastes [4, WIDTH], and the two that lead up to it, each with a unit vector."""
     for axis in range(WIDTH):
         tastes[UNCENTRED, axis] = 0
     for at in range(len(keys)):
         if weights[at]:
             _add_vector(tastes, UNCENTRED, sums, keys[at], places[at], weights[at])
-    before = _to_unit(tastes, UNCENTRED, UNCENTRED)
-    _centre(tastes, row, sums, np.float32(1))
-    _to_unit(tastes, UNDAMPED, UNDAMPED)
-    return before, _to_unit(tastes, row, row)
+    _to_unit(tastes, UNCENTRED)
+    _centre(tastes, row, sums)
+    _to_unit(tastes, UNDAMPED)
+    _to_unit(tastes, row)
 
 
 def _liked_among(times: np.ndarray, marks: np.ndarray) -> np.ndarray:
@@ -120,20 +116,6 @@ def _tastes_of(sums: np.ndarray, clicks: Clicks) -> np.ndarray:
     work_out_taste(tastes, LASTING, sums, clicks.keys, clicks.places, even)
     work_out_taste(tastes, RECENT, sums, clicks.keys, clicks.places, recent_weights(clicks.times))
     return tastes
-
-
-def _parts_of(sums: np.ndarray, clicks: Clicks) -> np.ndarray:
-    """[T, 4, WIDTH] each click's part in the two tastes. They add up to `tastes_of`."""
-    keys, places, times = clicks
-    parts = np.zeros((len(keys), 4, WIDTH), np.float32)
-    for row, weights in ((LASTING, np.ones(len(keys), np.float32)), (RECENT, recent_weights(times))):
-        before, after = work_out_taste(np.empty((4, WIDTH), np.float32), row, sums, keys, places, weights)
-        total = weights.sum()
-        for at, part in enumerate(parts):
-            part[UNCENTRED] = 0
-            _add_vector(part, UNCENTRED, sums, keys[at], places[at], weights[at] * before * after)
-            _centre(part, row, sums, after * weights[at] / total)
-    return parts
 
 
 def _match(matches: np.ndarray, sums: np.ndarray, tastes: np.ndarray, places: np.ndarray) -> None:
@@ -159,13 +141,3 @@ work_out_taste = compile_kernel(
 )
 tastes_of = compile_kernel(_tastes_of, SUMS, CLICKS)
 match = compile_kernel(_match, types.float32[:, :], SUMS, SUMS, NUMBERS, reorder_sums=True)
-
-
-def parts_of(sums: np.ndarray, clicks: Clicks) -> np.ndarray:
-    return _compiled_parts()(sums, clicks)
-
-
-@cache
-def _compiled_parts() -> Callable[..., np.ndarray]:
-    """On first use, so that a server starts no later for what only `explain` needs."""
-    return compile_kernel(_parts_of, SUMS, CLICKS)
