@@ -11,7 +11,7 @@ import pytest
 import xlsxwriter
 
 from penchant.errors import UserError
-from penchant.files import Layout, connect, read_events, read_items
+from penchant.files import Layout, connect, read_events, read_items, read_users
 from penchant.files.reading import archives, ties
 from penchant.files.reading.files import OPENERS
 from penchant.records.amounts import plain_number
@@ -228,6 +228,11 @@ def test_a_blank_keeps_an_items_earlier_value(read, save):
         table.summary()
         == "read 2 rows; merged 2 more into another row of the same id; they come from 2 files"
     )
+
+
+def test_a_total_or_a_fence_is_not_a_user(read, save):
+    table, rows = read(save("```csv\nuser_id,age\nu,30\nTotal,30\n```\n"), read_users)
+    assert (rows, table.skipped) == ([("u", "30")], {"a total in place of a user": 1})
 
 
 def test_a_total_is_not_an_item(read, save):

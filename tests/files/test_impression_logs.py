@@ -184,6 +184,19 @@ def test_blank_labels_beside_ones_are_asked_about(save, showings):
     assert records_of(path, blank_labels="skip")[:2] == ([Event("u", T * 1000, "b")], [])
 
 
+def test_a_missing_request_id_or_value_is_none(save, showings):
+    path = save(f"{HEADER},label,request_id,value\nu,a,{T},0,None,\nu,a,{T + 5},1,None,nan\nu,b,{T},1,r,2\n")
+    assert showings(path) == "a@ a@* b@*"
+    assert [event[4:] for event in records_of(path)[0]] == [("r", 2), (None, None)]
+
+
+@pytest.mark.parametrize("format", ["mind", "metarank"])
+def test_a_dump_is_read_under_the_format_that_its_items_need(tmp_path, format):
+    events = [Event("u", T * 1000, "N1", "click", "r")]
+    write_dump(tmp_path / "dump.jsonl", store_log(events))
+    assert records_of(tmp_path / "dump.jsonl", format=format)[0] == events
+
+
 def test_a_position_may_be_unknown(save, showings):
     path = save(f"{HEADER},label,position\nu,a,{T},0,1.0\nu,b,{T},1,\nu,c,{T},0,-1\n")
     assert showings(path) == "a@1 b@* c@"
@@ -198,6 +211,18 @@ def test_a_position_may_be_unknown(save, showings):
         (f"{HEADER}\nu,a,1\n", {"columns": {"value": "sum"}}, "no column 'sum' for --column value"),
         (f"{HEADER},clicked\nu,a,1,\nu,b,1,1\n", {}, "--column label=clicked"),
         (f"{HEADER},seen\nu,b,1,a|b\n", {"columns": {"item_id": "seen"}}, "--column clicked=item_id"),
+        (
+            f"{HEADER},seen\nu,b,1,a b\n",
+            {"columns": {"item_id": "seen", "clicked": "item_id"}},
+            "such as 'a b'",
+        ),
+        (f"{HEADER},hit\nu,a,1,1\n", {"columns": {"clicked": "hit"}}, "--column label=hit"),
+        (
+            "user_id,in_view,timestamp\nu,a|b,1\n",
+            {"columns": {"item_id": "in_view"}},
+            "--column clicked=NAME",
+        ),
+        (f"{HEADER},Event Type\nu,a,1,AD_IMPRESSION\n", {}, "behavior=event_type --shown ad_impression"),
         (f"{HEADER}\nu,N1-0 N2-1,1\n", {}, "--format mind"),
         ("1\tU1\t11/12/2019 8:36:57 PM\tN1\tN3 N4\n", {"format": "mind"}, "does not say which items"),
     ],

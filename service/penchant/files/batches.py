@@ -31,19 +31,19 @@ def log_batches(db: Database, log: Log, impressions: bool) -> Iterator[LogBatch]
         'SELECT user_id, timestamp, item_id, behavior, "request id", "event value" FROM events ORDER BY 1, 2',
     )
     pages = _pages(db, log) if impressions and log.has_impressions else ()
-    batch: tuple[list[Event], list[Impression]] = [], []
-    size = 0
-    for record in heapq.merge(pages, itertools.starmap(Event, events), key=itemgetter(0)):
+    records: Iterator[Any] = heapq.merge(pages, itertools.starmap(Event, events), key=itemgetter(0))
+    some_events, some_pages, size = [], [], 0
+    for record in records:
         if isinstance(record, Event):
-            batch[0].append(record)
+            some_events.append(record)
             size += 1
         else:
-            batch[1].append(record)
+            some_pages.append(record)
             size += len(record.items)
         if size >= ROWS_PER_BATCH:
-            yield LogBatch(*batch, size)
-            batch, size = ([], []), 0
-    yield LogBatch(*batch, size)
+            yield LogBatch(some_events, some_pages, size)
+            some_events, some_pages, size = [], [], 0
+    yield LogBatch(some_events, some_pages, size)
 
 
 def _pages(db: Database, log: Log) -> Iterator[Impression]:

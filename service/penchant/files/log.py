@@ -12,7 +12,6 @@ a third. Each view also has the file's further columns, so ours have a space in 
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from penchant.errors import UserError
@@ -22,7 +21,8 @@ from penchant.files.dumps.decoding import Dump, decode
 from penchant.files.outcomes import USUAL_CLICKS, Warn, count_behaviors, find_owners, settle_clicks
 from penchant.files.reading.layout import EVENTS, Layout
 from penchant.files.reading.messages import explained
-from penchant.files.reading.paths import Paths, find_files, named
+from penchant.files.reading.paths import Paths, named
+from penchant.files.reading.rows import MISSING
 from penchant.files.reading.tables import LoadedTable, read_events
 from penchant.records.feedback import DAY, FeedbackRule
 from penchant.records.names import column_name
@@ -35,13 +35,16 @@ class Log:
     table: LoadedTable  # the rows as they were read
     dump: Dump
     has_impressions: bool
-    has_attributes: bool  # its files also list the items and the users
     columns: tuple[str, ...]  # the views' further columns
     unused: tuple[str, ...]  # those of them that nothing reads unless a flag names them
     context: Mapping[str, str]  # SQL over `shown`, by name: what was declared, and all that a dump holds
     features: Mapping[str, str]  # likewise, of the candidates
     labelled_clicks: tuple[str, ...]  # the behaviours of the user's own rows with the label 1
     usual_clicks: tuple[str, ...]  # those of the file's --format
+
+    @property
+    def has_attributes(self) -> bool:
+        return self.table.has_attributes
 
     @property
     def deletions(self) -> Sequence[str]:
@@ -91,7 +94,6 @@ def read_log(
         table,
         dump,
         has_impressions,
-        layout.preset.one_file and all(map(Path.is_file, find_files(paths))),  # a pipe is read only once
         tuple(cells),
         tuple(name for name in table.extras if name not in read),
         {name: quoted(f"context {at}") for at, name in enumerate(of_pages)},
@@ -126,7 +128,8 @@ def _make_views(
     kind = dump.column(dumps.KIND)
 
     def fact(name: str, type_: str, dumped: str = "") -> str:
-        ours = f"try_cast({name if name in table.facts else 'NULL'} AS {type_})"
+        cell = f"if({among(name, MISSING)}, NULL, {name})" if name in table.facts else "NULL"
+        ours = f"try_cast({cell} AS {type_})"
         return f"if({kind} IS NULL, {ours}, {dumped or dump.column(name, type_)})"
 
     # Outside a dump, a log with no label of 0 holds plain events.

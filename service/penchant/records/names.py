@@ -22,7 +22,7 @@ def is_identifier(name: str) -> bool:
 
 def folded(text: str) -> str:
     """One text for a value in any case and Unicode form. An identifier's values are never folded."""
-    return unicodedata.normalize("NFC", unicodedata.normalize("NFD", text).casefold())
+    return unicodedata.normalize("NFKC", unicodedata.normalize("NFKD", text).casefold())
 
 
 def is_code(name: str) -> bool:

@@ -38,13 +38,15 @@ def decode(db: Database, table: LoadedTable, wanted: Collection[str]) -> Dump:
         return Dump(deletions=deletions)
 
     form = dumps.FORM if dumps.FORM in table.extras else "NULL"
-    rules, features = [], {}
+    rules: list[FeedbackRule] = []
+    features: dict[str, str] = {}
     for (text,) in db.execute(f"""SELECT {form} FROM {table.name} WHERE {form} IS NOT NULL
             GROUP BY 1 ORDER BY max(timestamp), 1""").fetchall():
         rule, columns = _read_form(text)
         rules.append(rule)
         features |= {name: column for name, column in columns.items() if column in table.extras}
-    own, context = {}, {}
+    own: dict[str, str] = {}
+    context: dict[str, str] = {}
     for name in table.extras:
         cell = quoted(name)
         if name in dumps.NEWER_COLUMNS:

@@ -17,8 +17,10 @@ LABEL_NAME = re.compile(
 )
 SHOWING_NAME = (
     r".*impress(ions?|ed).*|(.*[ _.:-])?(imps?|impr|shown|displayed|exposures?|exposed)"
-    r"|show|display|expose|view_item_list|product list viewed"
+    r"|show|ranking|display|expose|view_item_list|product list viewed"
 )
+BEHAVIOR_NAME = re.compile(r"(event|action|act|activity|interaction|behaviou?r)(_?(type|name|kind))?")
+PAGE_NAME = re.compile(r"(?i)in.?view|impression|shown|slate")
 NOTHING_SHOWN = "none"  # as --shown, it says that every row is an event
 SAMPLE = 10_000  # rows
 
@@ -54,44 +56,74 @@ def settle_labels(db: Database, table: str, layout: Layout) -> None:
         db.execute(f"""UPDATE {table} SET "skipped for" = 'no label' WHERE {blank}""")
 
 
-def refuse_disguised_impressions(db: Database, table: str, unused: Sequence[str], layout: Layout) -> None:
+def refuse_disguised_impressions(
+    db: Database, table: str, unused: Sequence[str], layout: Layout, had_lists: bool
+) -> None:
     """For a log in which rows have no label, and so count as events."""
     events = f"(FROM {table} WHERE label IS NULL{f' AND {KIND} IS NULL' * (KIND in unused)})"
-    behaviors = db.execute(f"SELECT DISTINCT behavior FROM {events} ORDER BY 1").fetchall()
-    for (behavior,) in () if layout.shown else behaviors:
-        if re.fullmatch(SHOWING_NAME, behavior):
-            raise UserError(
-                f"the behaviour {behavior!r} looks like a showing, and would count as the user's act. "
-                f"Pass --shown {behavior} if it is one, or else --shown {NOTHING_SHOWN}."
-            )
     sample = f"(FROM {events} LIMIT {SAMPLE})"
+    for name in filter(LABEL_NAME.fullmatch, unused):
+        _refuse_label(db, events, name)
+    _refuse_pages(db, sample, unused, had_lists)
+    if layout.shown:
+        return
+    advice = f"or else --shown {NOTHING_SHOWN}."
+    for name in ("behavior", *filter(BEHAVIOR_NAME.fullmatch, unused)):
+        values = (
+            f"SELECT DISTINCT lower({quoted(name)}) AS act FROM {events if name == 'behavior' else sample}"
+        )
+        [act] = one_row(db, f"SELECT min(act) FROM ({values}) WHERE regexp_full_match(act, '{SHOWING_NAME}')")
+        if act:
+            mapping = "" if name == "behavior" else f"--column behavior={name} "
+            flags = "--format metarank" if (name, act) == ("event", "ranking") else f"{mapping}--shown {act}"
+            raise UserError(
+                f"the behaviour {act!r} looks like a showing, and would count as the user's act. "
+                f"Pass {flags} if it is one, {advice}"
+            )
+    if PAGE_NAME.search(items := layout.columns.get("item_id", "")) and not has_row(db, table, "label = 0"):
+        raise UserError(
+            f"the column {items} seems to list what was shown, and every item would count as a click. "
+            f"Pass --column clicked=NAME to say which were, {advice}"
+        )
+
+
+def _refuse_label(db: Database, events: str, name: str) -> None:
+    word = f"regexp_replace(lower({quoted(name)}), '\\.0+$', '')"
+    others = f"NOT {among(word, YES + NO + tuple(map(str.lower, MISSING)))}"
+    has_misses = has_row(db, events, among(word, NO)) or (
+        has_row(db, events, among(word, YES)) and has_row(db, events, f"{word} IS NULL")
+    )
+    if has_misses and not has_row(db, events, others):
+        raise UserError(
+            f"the column {name} looks like a label, and without one every row counts as a click. "
+            f"Pass --column label={name} if it is one, or else --ignore-column {name}."
+        )
+
+
+def _refuse_pages(db: Database, sample: str, unused: Sequence[str], had_lists: bool) -> None:
     if has_row(db, sample, r"regexp_full_match(item_id, '\S+-[01]( \S+-[01])+')"):
         raise UserError("the item_id column holds whole pages, such as 'N1-0 N2-1'. Pass --format mind.")
-    has_pages = has_row(db, sample, "contains(item_id, '|')")
-    for name in unused:
-        cell = quoted(name)
-        if LABEL_NAME.fullmatch(name):
-            word = f"regexp_replace(lower({cell}), '\\.0+$', '')"
-            others = f"NOT {among(word, YES + NO + tuple(map(str.lower, MISSING)))}"
-            has_misses = has_row(db, events, among(word, NO)) or (
-                has_row(db, events, among(word, YES)) and has_row(db, events, f"{cell} IS NULL")
-            )
-            if has_misses and not has_row(db, events, others):
-                raise UserError(
-                    f"the column {name} looks like a label, and without one every row counts as a click. "
-                    f"Pass --column label={name} if it is one, or else --ignore-column {name}."
-                )
-        elif not has_pages:
-            continue
-        among_items = (
-            rf"""list_has_any(string_split(item_id, '|'), regexp_split_to_array({cell}, '[|\[\]\s,"'']+'))"""
-        )
-        if has_row(db, sample, among_items) and has_row(db, sample, f"item_id IS DISTINCT FROM {cell}"):
-            name = name.replace("item_id_2", "item_id")
+    split = r"""regexp_extract_all({}, '[^|\[\]\s,"'']+')""".format
+    is_page = "true" if had_lists else "regexp_matches(item_id, '[|,]')"
+    # A column that was called item_id has made way for the one that a flag named.
+    for name in (name for name in unused if "click" in name or name == "item_id_2"):
+        if has_row(db, sample, f"{is_page} AND list_has_any({split('item_id')}, {split(quoted(name))})"):
+            name = name.removesuffix("_2")
             raise UserError(
                 f"the column {name} seems to say which items of a page were clicked. "
                 f"Pass --column clicked={name} if it does, or else --ignore-column {name}."
             )
+
+
+def check_clicked(db: Database, table: str, column: str) -> None:
+    """A few clicks may be off their pages. If all are, the column holds something else."""
+    if has_row(db, table, "label IS NULL") and not has_row(db, table, "label = 1"):
+        firsts = "min(item_id) FILTER (label = 0), min(item_id) FILTER (label IS NULL)"
+        page, click = one_row(db, f"SELECT {firsts} FROM {table}")
+        raise UserError(
+            f"no item in the column {column}, such as {click!r}, is among those shown, such as {page!r}. "
+            f"Join the items of a page by |. If the column holds 1 or 0, pass --column label={column}."
+        )
 
 
 def check_facts(db: Database, table: str, names: Sequence[str]) -> None:

@@ -43,7 +43,6 @@ class Preset:
     quoted: bool = True  # false where a quote is a character like any other
     clicks: tuple[str, ...] = ()  # behaviours that are clicks, beside the usual ones
     date_order: str | None = None
-    one_file: bool = False  # the file of events also holds the items and the users
 
 
 PRESETS = {
@@ -82,7 +81,7 @@ PRESETS = {
         quoted=False,
         date_order="mdy",
     ),
-    "metarank": Preset(one_file=True),
+    "metarank": Preset(spellings={"category": ("categories", "genres")}),
 }
 
 

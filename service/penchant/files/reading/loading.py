@@ -13,7 +13,7 @@ from penchant.files.reading.delimited import delimited_sources
 from penchant.files.reading.files import File, is_parquet
 from penchant.files.reading.layout import EVENTS, Kind, Layout, letters
 from penchant.files.reading.messages import explained, located
-from penchant.files.reading.metarank import metarank_source
+from penchant.files.reading.metarank import is_metarank, metarank_source
 from penchant.files.reading.nested import follow_paths, row_per_item
 from penchant.files.reading.pages import page_rows
 from penchant.files.reading.paths import named, partition_names
@@ -29,6 +29,7 @@ class Part:
     header: Sequence[str]
     followed: Sequence[str]  # the names that a path filled
     typed: bool
+    has_attributes: bool
     notes: Sequence[str]
 
 
@@ -65,7 +66,7 @@ def _sources(db: Database, file: File, run: list[Path], layout: Layout, kind: Ki
         return [parquet_source(db, [file.path, *run[1:]])]
     if file.is_delimited():
         return delimited_sources(file, layout, kind)
-    if layout.format == "metarank":
+    if layout.format == "metarank" and is_metarank(file):
         return [metarank_source(db, file, kind)]
     return [json_source(db, file, layout, kind)]
 
@@ -93,7 +94,8 @@ def _load(db: Database, table: str, source: Source, layout: Layout, kind: Kind) 
     header = [column.name for column in source.columns]
     columns = {name: source.columns[at] for name, at in layout.positions(header, kind).items()}
     followed = [name for name, column in columns.items() if column.root]
-    if kind is EVENTS and layout.lists_pages:
+    is_mind = layout.format == "mind" and not source.typed and source.is_header == "false"
+    if kind is EVENTS and (is_mind or "clicked" in layout.columns):
         source, columns = page_rows(source, columns, layout)
     try:
         db.execute(f"CREATE TABLE {table} AS {rows_query(source, columns, kind)}")
@@ -102,7 +104,7 @@ def _load(db: Database, table: str, source: Source, layout: Layout, kind: Kind) 
             raise
         source, columns = row_per_item(source, columns, layout)  # slower, so only for lists
         db.execute(f"CREATE TABLE {table} AS {rows_query(source, columns, kind)}")
-    return Part(list(columns), header, followed, source.typed, source.notes)
+    return Part(list(columns), header, followed, source.typed, source.has_attributes, source.notes)
 
 
 def _append(db: Database, table: str, part: str, names: Sequence[str]) -> None:

@@ -1,5 +1,7 @@
 """Metarank's events: rankings, interactions, items and users in one file of JSON."""
 
+import re
+
 from penchant.files.database import Database, literal
 from penchant.files.reading.files import File
 from penchant.files.reading.layout import EVENTS, Kind, letters
@@ -9,6 +11,11 @@ FIELDS = "STRUCT(name VARCHAR, value JSON)[]"
 COLUMNS = f"""{{event: 'VARCHAR', id: 'JSON', timestamp: 'JSON', "user": 'JSON', session: 'JSON',
     ranking: 'JSON', type: 'JSON', item: 'JSON', fields: '{FIELDS}',
     items: 'STRUCT(id JSON, relevancy JSON, fields {FIELDS})[]'}}"""
+
+
+def is_metarank(file: File) -> bool:
+    """One --format serves every file of a command, and another may be a dump."""
+    return any(re.search(r'"event"\s*:', line) for line in file.first_lines())
 
 
 def metarank_source(db: Database, file: File, kind: Kind) -> Source:
@@ -29,8 +36,9 @@ def metarank_source(db: Database, file: File, kind: Kind) -> Source:
         cells |= {"label": "label", "position": "position", "request_id": "ranking"}
     else:
         [key] = kind.required
-        rows = f"(FROM {records} WHERE event = '{key.removesuffix('_id')}')"
-        cells = {key: f'"{key.removesuffix("_id")}"'}
+        what = key.removesuffix("_id")
+        rows = f"(FROM {records} WHERE replace(event, 'metadata', 'item') = '{what}')"  # its older name
+        cells = {key: f'"{what}"'}
     found = f"SELECT DISTINCT unnest(fields).name FROM {rows} ORDER BY 1 LIMIT {MAX_COLUMNS + 1}"
     names = [name for (name,) in db.execute(found).fetchall() if name]
     check_width(names)
@@ -38,4 +46,6 @@ def metarank_source(db: Database, file: File, kind: Kind) -> Source:
     for name in names:
         value = f"list_filter(fields, lambda field: field.name = {literal(name)})[1].value"
         cells[f"{name}_2" if letters(name) in taken else name] = value
-    return Source(rows, [json_column(name, cell) for name, cell in cells.items()], has_events=True)
+    return Source(
+        rows, [json_column(name, cell) for name, cell in cells.items()], has_events=True, has_attributes=True
+    )

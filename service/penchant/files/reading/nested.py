@@ -9,6 +9,8 @@ from penchant.files.reading.layout import Layout, letters
 from penchant.files.reading.messages import refusal
 from penchant.files.reading.sources import Source, SourceColumn, json_column
 
+LISTS_NOTE = "each item of a list counts as a row"
+
 
 def _steps(path: str) -> list[str]:
     """`items[0].id` and `items.0.id` are the same, and so are `items[*].id` and `items.id`."""
@@ -75,4 +77,4 @@ def row_per_item(
     for name in lists:
         element = json_column(name, f"""nullif("{name} element", 'null')""")
         spread[name] = replace(element, rounded=f"({element.rounded}) OR ({columns[name].rounded})")
-    return replace(source, rows=rows, notes=[*source.notes, "each item of a list counts as a row"]), spread
+    return replace(source, rows=rows, notes=[*source.notes, LISTS_NOTE]), spread

@@ -17,7 +17,7 @@ def page_rows(
 ) -> tuple[Source, dict[str, SourceColumn]]:
     """A clicked item that is not on its page, or has none, becomes a plain event."""
     page, notes = columns["item_id"], ["each item of a page counts as a row"]
-    if "clicked" in columns:
+    if "clicked" in layout.columns:
         items, clicked = _listed(page, source.typed), _listed(columns["clicked"], source.typed)
     else:
         items, clicked = _of_mind(page.text)

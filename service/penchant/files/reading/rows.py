@@ -68,9 +68,13 @@ def _reason_to_skip(source: Source, columns: Mapping[str, SourceColumn], kind: K
     for name in kind.required:
         missing = "" if source.typed else f" OR {among(name, MISSING)}"
         reasons[f"{name} IS NULL{missing}"] = NEEDED[name]
-    if kind is ITEMS and not source.typed:
-        unnamed = "".join(f" AND {name} IS NULL" for name in ITEMS.optional if name in columns)
-        reasons[among("item_id", TOTALS) + unnamed] = "a total in place of an item"
+    if kind is not EVENTS and not source.typed:
+        [key] = kind.required
+        unnamed = "".join(f" AND {name} IS NULL" for name in kind.optional if name in columns)
+        reasons[among(key, TOTALS) + unnamed] = (
+            f"a total in place of {'an item' if kind is ITEMS else 'a user'}"
+        )
+        reasons[f"prefix({key}, '```')"] = ""  # the fence of a table that was pasted from Markdown
     return "CASE " + " ".join(f"WHEN {when} THEN '{reason}'" for when, reason in reasons.items()) + " END"
 
 

@@ -41,6 +41,7 @@ class Source:
     is_header: str = "false"  # SQL, where `rows` include the header
     notes: Sequence[str] = ()  # for the user
     has_events: bool = False  # the label is of our own making, and a blank one marks an event
+    has_attributes: bool = False  # the file lists items and users as well as events
 
 
 def tidied(text: str, blanks: Sequence[str]) -> str:

@@ -3,14 +3,21 @@
 import uuid
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from penchant.errors import UserError
 from penchant.files.database import Database, has_row, one_row, quoted, rewrite
 from penchant.files.dumps.columns import KIND
-from penchant.files.reading.labels import check_facts, refuse_disguised_impressions, settle_labels
+from penchant.files.reading.labels import (
+    check_clicked,
+    check_facts,
+    refuse_disguised_impressions,
+    settle_labels,
+)
 from penchant.files.reading.layout import EVENTS, FACTS, ITEMS, USERS, Kind, Layout
 from penchant.files.reading.lines import explained_with_line
 from penchant.files.reading.loading import Part, load_files
+from penchant.files.reading.nested import LISTS_NOTE
 from penchant.files.reading.numbers import gaps, settle_numbers
 from penchant.files.reading.paths import Paths, find_files
 from penchant.files.reading.rows import IDS
@@ -28,6 +35,7 @@ class LoadedTable:
     rows: int
     skipped: Mapping[str, int]  # reason -> rows left out
     facts: tuple[str, ...] = ()  # which of position, value and request_id the user's own rows give
+    has_attributes: bool = False  # its files also list the items and the users
     ignored: tuple[str, ...] = ()  # the columns that --ignore-column left out
     merged: int = 0  # rows that went into another row of the same item or user
     tied: int = 0  # clicks that share their user and time with another
@@ -64,7 +72,9 @@ def read_events(
         table, parts = _read(db, paths, layout, EVENTS)
         if not all("label" in part.names for part in parts):
             unused = [name for name in table.extras if name not in features]
-            refuse_disguised_impressions(db, table.name, unused, layout)
+            refuse_disguised_impressions(db, table.name, unused, layout, LISTS_NOTE in table.notes)
+        if "clicked" in layout.columns:
+            check_clicked(db, table.name, layout.columns["clicked"])
         latest = settle_times(
             db, table.name, layout.date_order or layout.preset.date_order, all(part.typed for part in parts)
         )
@@ -129,6 +139,7 @@ def _read(db: Database, paths: Paths, layout: Layout, kind: Kind) -> tuple[Loade
         extras=tuple(column for column in names if column not in ours),
         rows=one_row(db, f"SELECT count(*) FROM {name}")[0],
         skipped=skipped,
+        has_attributes=all(part.has_attributes for part in parts) and all(map(Path.is_file, files)),
         ignored=tuple(dict.fromkeys(map(column_name, filter(layout.ignores, headings)))),
         notes=(
             *([f"they come from {len(files):,} files"] if files[1:] else []),
