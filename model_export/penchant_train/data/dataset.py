@@ -106,9 +106,13 @@ class Dataset:
         return np.cumsum((np.diff(users, prepend=users[:1]) != 0) | (np.diff(times, prepend=times[:1]) != 0))
 
     def share_of_repeats(self) -> float:
-        """Of the first million events, those on an item that the same user has had before."""
-        users, items = self.user[self.in_history][:1_000_000], self.history[:1_000_000]
-        return 1 - len(np.unique(users.astype(np.int64) * self.items.vocabulary.size + items)) / len(items)
+        """Of the clicks among the first million events, those on an item that the user has had before."""
+        rows = np.flatnonzero(self.in_history)[:1_000_000]
+        pairs, is_click = (
+            self.user[rows].astype(np.int64) * self.items.vocabulary.size + self.item[rows],
+            self.is_click[rows],
+        )
+        return 1 - is_click[np.unique(pairs, return_index=True)[1]].sum() / max(is_click.sum(), 1)
 
     def basket_size(self) -> float:
         """The mean number of a user's events that share a time."""
