@@ -100,8 +100,10 @@ def bench(
 
 @WITH_OWN_FLAGS["clicks"].command()
 @options.reads_files
+@options.takes_feedback
 def clicks(
     layout: "Layout",
+    feedback: dict[str, Any],
     events: Annotated[
         list[Path],
         typer.Option(metavar="FILE", help="Impressions. Repeat it for earlier clicks and goals' events."),
@@ -120,6 +122,7 @@ def clicks(
     context: Features = None,
     item_feature: Features = None,
     user_feature: Features = None,
+    candidate_feature: Features = None,
     goal: Annotated[
         list[str] | None, typer.Option(metavar="BEHAVIOR", help="A further outcome to predict.")
     ] = None,
@@ -150,18 +153,21 @@ def clicks(
     _check_writable(out)
     _stop_cleanly_on_signals()
     sources = Sources(
-        events, items, users, layout, None, context or (), item_feature or (), user_feature or ()
+        events,
+        items,
+        users,
+        layout,
+        context=context or (),
+        item_features=item_feature or (),
+        user_features=user_feature or (),
+        candidate_features=candidate_feature or (),
+        goals=goal or (),
+        text=text or (),
+        text_model=text_model,
+        feedback=feedback,
     )
-    training = {
-        "model": kind,
-        "config": config,
-        "text": text,
-        "text_model": text_model,
-        "out": out / "models",
-    }
-    section = run(
-        Contest(sources, test, validate, side, goal or (), training, model, reference, http, wait, callers)
-    )
+    training = {"model": kind, "config": config, "out": out / "models"}
+    section = run(Contest(sources, test, validate, side, training, model, reference, http, wait, callers))
     print(section.text())
     print(f"wrote {Report('Penchant beside LightGBM', [section]).save(out)}", file=sys.stderr)
 

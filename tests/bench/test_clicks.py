@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from penchant.cli import build_app
 from penchant.errors import UserError
-from penchant.records.feedback import CLICK, DAY
+from penchant.records.feedback import DAY
 from penchant.simulation import SPAN, START, Shop, write
 from penchant_bench.peers.boosted_trees import ITEM_HALF_LIVES, click_counts, counters
 from penchant_bench.quality.split import split
@@ -23,6 +23,7 @@ EVENTS = ("past.csv", "earlier.csv", "purchases.csv")
 def files(tmp_path_factory):
     folder, log, earlier = tmp_path_factory.mktemp("clicks"), SHOP.impressions(5000), SHOP.events(500)
     log["timestamp"] -= log["timestamp"] % DAY  # so that pages form, and share their times
+    log["device"] = log["user_id"] % 2
     for name, rows in {"past": log["timestamp"] <= CUT, "test": log["timestamp"] > CUT}.items():
         write(folder / f"{name}.csv", {column: values[rows] for column, values in log.items()})
     write(folder / "earlier.csv", earlier | {"timestamp": earlier["timestamp"] - SPAN - DAY})
@@ -43,14 +44,16 @@ def bench(folder, *flags, events=EVENTS, test="test.csv"):
     named = [("events", name) for name in events] + [("test", test), ("items", "items.csv")]
     named += [("config", "brief.toml"), ("out", "report")]
     command = ["bench", "clicks", *(f"--{flag}={folder / name}" for flag, name in named), *flags]
-    result = CliRunner().invoke(build_app(), [*command, "--context=placement"], catch_exceptions=False)
+    result = CliRunner().invoke(
+        build_app(), [*command, "--context=device", "--candidate-feature=placement"], catch_exceptions=False
+    )
     assert result.exit_code == 0, result.output
     return json.loads((folder / "report" / "report.json").read_text())["sections"][0]["parts"]
 
 
 def test_the_peers_counters_hold_strictly_earlier_rows(files, tmp_path):
     parts = parts_of(files, tmp_path)
-    log, clicks = parts.log, parts.events_of(CLICK)
+    log, clicks = parts.log, parts.log.is_click
     on_pages = clicks & (log.timestamp >= START - DAY)
     found, counts = counters(log, on_pages, 0.2), np.column_stack(click_counts(log, clicks))
     category = log.items.attributes["category"].codes[log.item]
@@ -86,7 +89,7 @@ def test_training_gets_no_later_row_and_validation_no_row_of_the_test(
     judged, past = parts.log.timestamp[parts.rows], load_dataset(parts.past)
     assert (np.array([judged.min(), judged.max()]) - START) / SPAN == approx(shares, abs=0.03)
     assert past.timestamp.max() < judged.min() and "buy" in past.behavior.values
-    assert not validate or parts.log.timestamp.max() == judged.max()
+    assert not validate or parts.log.timestamp.max() < judged.max() + DAY  # when the next pages come
     assert (
         past.timestamp[past.shown].min() >= START - DAY > past.timestamp.min()
     )  # earlier clicks are no showings
@@ -99,13 +102,14 @@ def test_each_goal_has_its_own_trees(files):
         ("buy", "LightGBM"),
     ]
     assert sides["rows"][1]["AUC"] > sides["rows"][0]["AUC"] > 0.6  # only some items sell
-    with pytest.raises(UserError, match="--goal like: no impression led to it"):
+    with pytest.raises(UserError, match="--goal: no event is a 'like'"):
         bench(files, "--side=lightgbm", "--goal=like")
 
 
 def test_a_server_gives_the_scores_of_the_replay_and_both_sides_learn(files):
-    [sides] = bench(files)
-    aucs = {row["side"]: row["AUC"] for row in sides["rows"]}
+    [sides] = bench(files, "--goal=buy")
+    assert [row["outcome"] for row in sides["rows"]] == ["click"] * 3 + ["buy"] * 3
+    aucs = {row["side"]: row["AUC"] for row in sides["rows"][:3]}
     assert list(aucs) == ["Penchant, over HTTP", "Penchant", "LightGBM"]
     assert min(aucs.values()) > 0.6
     assert float(re.search(r"at most (\S+) from", sides["note"])[1]) < 1e-4
@@ -113,13 +117,15 @@ def test_a_server_gives_the_scores_of_the_replay_and_both_sides_learn(files):
     model = files / "report" / "models" / "dien"
     given = f"--model={model}", f"--reference={model}"
     sides, callers = bench(files, "--side=penchant", "--no-http", "--callers", *given)
-    assert [row["AUC"] for row in sides["rows"]] == [aucs["Penchant"]]
+    assert sides["rows"][0]["AUC"] == aucs["Penchant"]
     assert len({row["AUC"] for row in callers["rows"]} - set(aucs.values())) >= 3
 
 
 @pytest.mark.slow
 def test_two_servers_that_are_not_waited_for_lose_little(files):
-    served, in_process = bench(files, "--side=penchant", "--no-wait")[0]["rows"]
+    served, in_process = bench(
+        files, "--side=penchant", "--no-wait", "--callers", "--goal=buy", "--attribution-minutes=5"
+    )[0]["rows"][:2]
     assert served["AUC"] == approx(in_process["AUC"], abs=0.05)
 
 

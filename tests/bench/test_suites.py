@@ -26,7 +26,7 @@ from support.text_models import write_text_model
 # The first column of each table, in order.
 EXPECTED = {
     "page": [5, {"penchant train", "penchant ingest"}],
-    "fields": [{20}, {20}, 2],
+    "fields": [{20}, {20}, 4],
     "writes": [{1, 100}],
     "shapes": [{18}],
     "scan": [{3, 6, 60}],
@@ -34,7 +34,7 @@ EXPECTED = {
     "http": [{"reference", "small"}],
     "kinds": [{"reference", "small"}],
     "interfaces": [{"reference", "small"}] * 3,
-    "catalogue": [9, 2],
+    "catalogue": [9, 3],
     "latency": [{"reference", "small"}],
     "overload": [1, {"200", "503"}],
     "cores": [3, 2],

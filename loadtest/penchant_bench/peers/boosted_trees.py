@@ -158,11 +158,7 @@ def _named_columns(log: Dataset, past: np.ndarray) -> tuple[list[np.ndarray], li
     """The columns that Penchant was given, each [N], and the places of the categorical ones."""
     columns: list[np.ndarray] = []
     categorical = []
-    for what, attributes, rows in (
-        ("context", log.contexts, np.arange(len(past))),
-        ("item", log.items.attributes, log.item),
-        ("user", log.users.attributes, log.user),
-    ):
+    for what, (attributes, rows) in log.feature_columns().items():
         for name, declared in log.kinds[what].items():
             column = attributes[name]
             feature = fit_feature(name, declared, column, rows[past])

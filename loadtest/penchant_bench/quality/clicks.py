@@ -13,7 +13,6 @@ import numpy as np
 import orjson
 
 from penchant import Model
-from penchant.errors import UserError
 from penchant.records.feedback import CLICK, DAY
 from penchant.reports.report import Row, Section, Table
 from penchant.scoring.query import Query
@@ -37,7 +36,6 @@ class Contest:
     test: Path | None
     validate: bool
     side: str
-    goals: Sequence[str]
     training: Mapping[str, object]  # further flags of `penchant train`
     bundle: Path | None
     reference: Path | None
@@ -52,44 +50,41 @@ def run(contest: Contest) -> Section:
             _with_columns_of(load(contest.bundle), contest.sources) if contest.bundle else contest.sources
         )
         parts = split(sources, contest.test, contest.validate, Path(scratch))
-        if missing := [goal for goal in contest.goals if not parts.labels(goal).any()]:
-            raise UserError(f"--goal {missing[0]}: no impression led to it. Give its events with --events")
         scores: dict[str, Scores] = {}
         seconds: dict[str, float] = {}
         note, callers = "Both sides read the same columns, except that LightGBM reads no text.", []
         if contest.side != "lightgbm":
             bundle = contest.bundle
             if bundle is None:
-                bundle, seconds[OURS] = _train(parts.past, goal=contest.goals, **contest.training)
+                bundle, seconds[OURS] = _train(parts, **contest.training)
             _say("Replaying in this process.")
-            scores[OURS] = _in_process(parts, load(bundle), contest.goals)
+            scores[OURS] = _in_process(parts, load(bundle))
             if contest.http:
                 _say("Replaying over HTTP.")
-                scores = {
-                    SERVED: over_http(parts, bundle, contest.goals, contest.wait, Path(scratch))
-                } | scores
-                gap = max(np.abs(scores[SERVED][name] - found).max() for name, found in scores[OURS].items())
+                scores = {SERVED: over_http(parts, bundle, contest.wait, Path(scratch))} | scores
+                gap = np.abs(scores[SERVED] - scores[OURS]).max()
                 note += f" A score over HTTP is at most {gap:.1e} from that in the process."
                 note += " Two servers took turns, with late clicks and no waiting." * (not contest.wait)
             if contest.callers:
                 plain = {
                     **contest.training,
                     "out": Path(scratch, "reference"),
+                    "goal": None,
                     "text": None,
-                    "text_model": None,
+                    "candidate_feature": None,
                 }
-                reference = contest.reference or _train(parts.past, "--no-signals", **plain)[0]
+                reference = contest.reference or _train(parts, "--no-signals", **plain)[0]
                 _say("Replaying callers who send less.")
                 callers = list(_callers(parts, {"this": bundle, "reference": reference}))
         if contest.side != "penchant":
             _say("Fitting LightGBM.")
             started = process_time()
-            scores[PEER] = _by_lightgbm(parts, contest.goals)
+            scores[PEER] = _by_lightgbm(parts)
             seconds[PEER] = process_time() - started
     rows: list[Row] = [
-        {"outcome": outcome, "side": side, **parts.figures(scores[side][outcome], outcome)}
+        {"outcome": outcome, "side": side, **parts.figures(scores[side], outcome)}
         | {"CPU seconds to train": seconds.get(side) if outcome == CLICK else None}
-        for outcome in (CLICK, *contest.goals)
+        for outcome in parts.outcomes
         for side in scores
     ]
     title = f"{len(parts.rows):,} {'validation' if contest.validate else 'test'} impressions"
@@ -109,10 +104,16 @@ def _leads(rows: Sequence[Row]) -> str:
     return f"Penchant less LightGBM: {'; '.join(leads)}."
 
 
-def _train(past: Sources, *switches: str, **flags: object) -> tuple[Path, float]:
+def _train(parts: Split, *switches: str, **flags: Any) -> tuple[Path, float]:
     """The bundle, and the CPU seconds of the whole command."""
-    flags |= {"events": past.events, "items": past.items, "users": past.users, "context": past.context}
-    flags |= {"item_feature": past.item_features, "user_feature": past.user_features}
+    past = parts.past
+    flags = (
+        {"events": past.events, "items": past.items, "users": past.users, "context": past.context}
+        | {"item_feature": past.item_features, "user_feature": past.user_features, "goal": past.goals}
+        | {"candidate_feature": past.candidate_features, "text": past.text, "text_model": past.text_model}
+        | parts.feedback_flags
+        | flags
+    )
     started, command = childrens_cpu_seconds(), penchant("train", "--force", *switches, device="cpu", **flags)
     done = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE)
     if done.returncode:
@@ -122,16 +123,16 @@ def _train(past: Sources, *switches: str, **flags: object) -> tuple[Path, float]
     return bundle, childrens_cpu_seconds() - started
 
 
-def _by_lightgbm(parts: Split, goals: Sequence[str]) -> Scores:
-    peer = parts.peer(goals)
-    trees = {outcome: peer.fit(parts.labels(outcome)) for outcome in (CLICK, *goals)}
-    return {name: np.asarray(trees[name].predict(peer.table[parts.rows], num_threads=1)) for name in trees}
+def _by_lightgbm(parts: Split) -> Scores:
+    peer, outcomes = parts.peer(), parts.log.outcomes(np.arange(len(parts.later))).T
+    return np.transpose(
+        [peer.fit(labels).predict(peer.table[parts.rows], num_threads=1) for labels in outcomes]
+    )
 
 
 def _in_process(
     parts: Split,
     model: Model,
-    goals: Sequence[str] = (),
     caller: type[ServedModel] = ServedModel,
     **stored: Any,
 ) -> Scores:
@@ -140,11 +141,11 @@ def _in_process(
     if parts.past.items:
         add_new_items(model, log)
     served, ids = caller(model, replace(log, **stored)), item_ids(log)[log.item[rows]].tolist()
-    scores = {outcome: np.empty(len(rows)) for outcome in (CLICK, *goals)}
+    goals = [goal for goal in log.goals if goal in model.manifest.goals]  # a reference has none
+    scores = np.empty((len(rows), 1 + len(goals)))
     for page in requests(log, rows):
-        answer = model.answer(served.query(Visit.of(log, rows[page.start]), ids[page]))
-        for outcome, found in scores.items():
-            found[page] = answer.scores if outcome == CLICK else answer.goals[outcome]
+        answer = model.answer(served.query(Visit.of(log, rows[page]), ids[page]))
+        scores[page] = np.transpose([answer.scores, *(answer.goals[goal] for goal in goals)])
     return scores
 
 
@@ -158,7 +159,7 @@ def _callers(parts: Split, bundles: Mapping[str, Path]) -> Iterator[Row]:
     }
     for way, (caller, stored) in ways.items():
         for name, bundle in bundles.items():
-            scores = _in_process(parts, load(bundle), (), caller, **stored)[CLICK]
+            scores = _in_process(parts, load(bundle), caller, **stored)
             yield {"caller": way, "model": name} | parts.figures(scores)
 
 
@@ -175,13 +176,14 @@ class _MonthsLater(ServedModel):
 def _with_columns_of(model: Model, sources: Sources) -> Sources:
     """So that the peer reads just what the model does."""
     card = model.manifest
-    context, of_items, of_users = (
-        [f"{feature.name}:{feature.kind}" for feature in features]
-        for features in (card.context_features, card.given_item_features, card.user_features)
-    )
-    return replace(
-        as_trained(sources, [model]), context=context, item_features=of_items, user_features=of_users
-    )
+    features = {
+        "context": card.context_features,
+        "item_features": card.given_item_features,
+        "user_features": card.user_features,
+        "candidate_features": card.candidate_features,
+    }
+    declared: Row = {what: [f"{each.name}:{each.kind}" for each in features[what]] for what in features}
+    return replace(as_trained(sources, [model]), **declared)
 
 
 def _say(line: str) -> None:

@@ -1,9 +1,9 @@
 """A log cut in time: the past, which both sides learn from, and the later pages, on which they are judged."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +23,7 @@ VALIDATION_SHARE = 0.2  # of those before the test
 FIGURES = ("AUC", PAGE_AUC, "log loss", PREDICTED)
 NEVER = 2**62
 
-Scores = dict[str, np.ndarray]  # by outcome, for each later impression
+Scores = np.ndarray  # [later impressions, 1 + goals]
 
 
 @dataclass
@@ -37,43 +37,40 @@ class Split:
         """The places of the later impressions."""
         return np.flatnonzero(self.later & self.log.shown)
 
-    def events_of(self, outcome: str) -> np.ndarray:
-        """[N] bool"""
-        names = FeedbackRule().clicks if outcome == CLICK else (outcome,)
-        return self.log.in_history & np.isin(self.log.behavior.values, names)[self.log.behavior.codes]
+    @property
+    def outcomes(self) -> tuple[str, ...]:
+        return CLICK, *self.log.goals
 
-    @cached_property
-    def owners(self) -> np.ndarray:
-        """[N] for each event, the place of its showing. Otherwise NO_SHOWING."""
-        log, owners = self.log, np.full(len(self.later), NO_SHOWING)
-        shown, events = np.flatnonzero(log.shown), np.flatnonzero(log.in_history)
-        rows = np.r_[shown, events]
-        kinds = np.r_[np.full(len(shown), SHOWING), np.where(self.events_of(CLICK)[events], CLICKED, OTHER)]
-        found = attribute(log.pairs()[rows], log.timestamp[rows], kinds, 0 * rows, FeedbackRule())[
-            len(shown) :
-        ]
-        owners[events] = np.where(found == NO_SHOWING, NO_SHOWING, rows[found])
-        return owners
+    @property
+    def feedback_flags(self) -> dict[str, Any]:
+        """Those that were given, for a command."""
+        given = self.past.feedback
+        return {name: ",".join(value) if name == "clicks" else value for name, value in given.items()}
 
-    def labels(self, outcome: str) -> np.ndarray:
-        """[N] bool: the showings that led to it."""
-        if outcome == CLICK:
-            return self.log.clicked
-        return np.isin(np.arange(len(self.later)), self.owners[self.events_of(outcome)])
+    def peer(self) -> BoostedTrees:
+        log, has_showing = self.log, self._has_showing()
+        goals = [log.for_goal(goal).is_click for goal in log.goals]
+        credited = [events & has_showing for events in (log.is_click, *goals)]
+        return BoostedTrees(log, log.shown & ~self.later, log.is_click, credited)
 
-    def peer(self, goals: Sequence[str] = ()) -> BoostedTrees:
-        credited = [self.events_of(outcome) & (self.owners != NO_SHOWING) for outcome in (CLICK, *goals)]
-        return BoostedTrees(self.log, self.log.shown & ~self.later, self.events_of(CLICK), credited)
+    def _has_showing(self) -> np.ndarray:
+        """[N] bool, for events."""
+        log, rule = self.log, self.log.feedback or FeedbackRule()
+        is_click = np.isin(log.behavior.values, rule.clicks)[log.behavior.codes]
+        kinds = np.select([log.shown, is_click], [SHOWING, CLICKED], OTHER)
+        return attribute(log.pairs(), log.timestamp, kinds, log.request, rule) != NO_SHOWING
 
-    def figures(self, scores: np.ndarray, outcome: str = CLICK) -> dict[str, float]:
-        one_user, labels = np.zeros(len(self.rows), int), self.labels(outcome)[self.rows]
-        found = ClickMetrics(one_user, labels, scores, True, self.log.pages(self.rows))(np.ones(1))
+    def figures(self, scores: Scores, outcome: str = CLICK) -> dict[str, float]:
+        at, one_user = self.outcomes.index(outcome), np.zeros(len(self.rows), int)
+        labels, pages = self.log.outcomes(self.rows)[:, at], self.log.pages(self.rows)
+        found = ClickMetrics(one_user, labels, scores[:, at], True, pages)(np.ones(1))
         return {name: found[name] for name in FIGURES if name in found}
 
 
 def split(sources: Sources, test: Path | None, validate: bool, folder: Path) -> Split:
     """With `validate`, the test's pages are left out, and those just before them take their place."""
-    used = declared_columns((*sources.context, *sources.item_features, *sources.user_features, *sources.text))
+    features = (*sources.context, *sources.candidate_features, *sources.item_features, *sources.user_features)
+    used = declared_columns((*features, *sources.text))
     with files.connect() as db:
         tables = [files.read_events(db, path, sources.layout, used) for path in find_files(sources.events)]
         times, stop = _impression_times(db, tables, "--events"), NEVER

@@ -1,5 +1,6 @@
 """Ranking a whole catalogue: beside the bare NumPy product that it amounts to, and for a shop's pages."""
 
+import json
 from collections.abc import Callable
 
 import numpy as np
@@ -72,5 +73,10 @@ def _rank_users(fixtures: Fixtures) -> Table:
         folder, requests = fixtures.new_folder(), draw_requests(fixtures.items, fixtures.reference, count)
         flags = {"store": fill(f"sqlite:///{folder / 'users.db'}", requests), "out": folder / "best.csv"}
         commands[f"{count:,} users"] = penchant("rank", models=models, device="cpu", workers=1, **flags)
+    commands["the same, with a cap and diversity"] = [
+        *commands[f"{count:,} users"],
+        "--request",
+        json.dumps(RULES),
+    ]
     title = f"penchant rank from SQLite to CSV: DIEN's best {K} of {len(fixtures.items):,} items"
     return Table(title, list(as_commands(fixtures, commands).values()))

@@ -37,7 +37,11 @@ RULES["all rules"] = {name: value for rule in RULES.values() for name, value in 
 
 
 def fields(fixtures: Fixtures) -> Section:
-    scoring = {"explain": {"explain": True}}
+    scoring: dict[str, Row] = {
+        "explain": {"explain": True},
+        "goals": {"model": "goals"},
+        "features": {"model": "features"},
+    }
     return _compare(fixtures, "What each field adds", {"score": scoring, "rank": RULES})
 
 
