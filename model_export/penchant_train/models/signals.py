@@ -20,6 +20,29 @@ HIDDEN_IDS = 0.3
 HIDDEN_VALUES = 0.02
 
 
+class GoalHead(nn.Module):
+    """A goal's logit follows the score's, so that its few events need teach only how it differs."""
+
+    follows: Tensor  # [goals] its rise for each unit of the score's logit
+
+    def __init__(self, goals: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.zeros(goals, WIDTHS[1])), nn.Parameter(torch.zeros(goals))
+        self.register_buffer("follows", torch.zeros(goals))
+
+    @torch.no_grad()
+    def start_from(self, outcomes: np.ndarray, rates: np.ndarray) -> None:
+        """outcomes: [N, 1 + goals] bool; rates: [1 + goals]"""
+        clicked, reached = outcomes[:, :1], outcomes[:, 1:]
+        # How much likelier a click is where the goal is reached: the slope, if goals depend only on clicks.
+        self.follows[:] = torch.from_numpy((clicked & reached).sum(0) / reached.sum(0).clip(1) - rates[0])
+        self.bias[:] = torch.from_numpy(rates[1:]).logit()
+
+    def forward(self, hidden: Tensor, logits: Tensor) -> Tensor:
+        """hidden: [..., WIDTHS[1]]; logits: [..., 1] -> [..., goals]"""
+        return nn.functional.linear(hidden, self.weight, self.bias) + self.follows * logits
+
+
 class SignalModel(nn.Module):
     """Each signal enters the first layer as a piecewise-linear curve, so its effect can have any shape."""
 
@@ -42,7 +65,7 @@ class SignalModel(nn.Module):
         self.hidden = nn.Linear(*WIDTHS)
         self.output = nn.Linear(WIDTHS[1], 1, bias=False)
         self.candidate = FeatureEmbedding(card.candidate_features, width, HIDDEN_VALUES)
-        self.goals = nn.Linear(WIDTHS[1], len(card.goals)) if card.goals else None
+        self.goals = GoalHead(len(card.goals)) if card.goals else None
         self.register_buffer("grid", torch.zeros(COUNT, 2))
         self.register_buffer("mean_code", torch.zeros(COUNT, 1 + SEGMENTS))
 
@@ -83,7 +106,8 @@ class SignalModel(nn.Module):
         first = code.flatten(2) @ weight.T + self.item(items)[0] + profile.unsqueeze(1)
         first = sum((part.view_as(first) for part in self.candidate(*features)), first)
         hidden = self.hidden(first.relu()).relu()
-        return torch.cat([head(hidden) for head in (self.output, self.goals) if head], 2)
+        logits = self.output(hidden)
+        return torch.cat([logits, self.goals(hidden, logits)], 2) if self.goals else logits
 
     def bends(self) -> Tensor:
         """How far the curves are from straight lines."""
@@ -109,7 +133,8 @@ class SignalModel(nn.Module):
             "output": self.output.weight[0],
         }
         if self.goals:
-            tensors |= {"goals": self.goals.weight, "goal_bias": self.goals.bias}
+            weight = self.goals.weight + self.goals.follows[:, None] * self.output.weight
+            tensors |= {"goals": weight, "goal_bias": self.goals.bias}
         return {name: tensor.detach().contiguous().numpy() for name, tensor in tensors.items()}
 
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
-from scipy.special import logit
 from torch import Tensor
 
 from penchant.bundles.blend import Blend, Situation, Terms
@@ -204,9 +203,8 @@ class SignalFit:
         some = chosen[:: len(chosen) * sample.labels.shape[1] // 50_000 + 1]
         model.fit_grid(np.r_[sample.complete[some], sample.partial[some]].reshape(-1, len(NAMES)))
         if model.goals:
-            model.goals.bias.data = torch.from_numpy(
-                logit(self._dataset.rates(sample.targets[chosen])[1:])
-            ).float()
+            targets = sample.targets[chosen]
+            model.goals.start_from(self._dataset.outcomes(targets), self._dataset.rates(targets))
         model.item.trained[:] = False
         model.item.trained[sample.candidates[chosen, 0]] = bool(self._learns_ids)
         stiffness = min(STIFF_ROWS / sample.labels[chosen].size, 1) ** 2
