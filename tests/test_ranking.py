@@ -124,6 +124,14 @@ def test_a_shortlist_holds_the_best_products_and_scores_them_in_full(tmp_path, s
     assert exact.shortlist is None and len(set(exact.items) & set(short.items)) >= 9
 
 
+def test_a_shortlist_takes_the_favoured_items_whatever_their_products(tmp_path):
+    model = Model.load(publish_random(tmp_path, items=6000))
+    rows, taste = model.catalogue.on_sale, np.ones(model.catalogue.candidate.base.shape[1], np.float32)
+    usual, _ = model.shortlister.choose(Query(k=10), rows, taste, rows[:0])
+    favoured = np.setdiff1d(rows, usual)[:3]
+    assert set(model.shortlister.choose(Query(k=10), rows, taste, favoured)[0]) == {*usual, *favoured}
+
+
 def test_a_model_that_is_one_product_stays_exact_on_a_large_catalogue(tmp_path):
     model = Model.load(publish_random(tmp_path, "rtcn", items=6000))
     model.update_items([Item(f"i{at}", {"category": "c0"}, at % 2 == 0) for at in range(0, 900, 3)])

@@ -68,7 +68,7 @@ class Shortlister:
             return np.delete(rows, excluded), False
         products = self._products(rows, taste)
         products[excluded] = -np.inf
-        lists = [best(products, planned), places_among(rows, self._catalogue.vocabulary.rows(favoured))]
+        lists = [best(products, planned), places_among(rows, favoured)]
         if query.rules:
             lists += self._for_rules(query, query.rules, rows, products, planned)
         places = np.unique(np.concatenate(lists))
