@@ -22,7 +22,7 @@ EVENTS = ("past.csv", "earlier.csv", "purchases.csv")
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder, log, earlier = tmp_path_factory.mktemp("clicks"), SHOP.impressions(5000), SHOP.events(500)
-    log["timestamp"] -= log["timestamp"] % DAY  # so that pages form, and share their times
+    log["timestamp"] -= log["timestamp"] % DAY - 1000 * log["user_id"]  # a page a day for each user
     log["device"] = log["user_id"] % 2
     for name, rows in {"past": log["timestamp"] <= CUT, "test": log["timestamp"] > CUT}.items():
         write(folder / f"{name}.csv", {column: values[rows] for column, values in log.items()})
@@ -89,7 +89,7 @@ def test_training_gets_no_later_row_and_validation_no_row_of_the_test(
     judged, past = parts.log.timestamp[parts.rows], load_dataset(parts.past)
     assert (np.array([judged.min(), judged.max()]) - START) / SPAN == approx(shares, abs=0.03)
     assert past.timestamp.max() < judged.min() and "buy" in past.behavior.values
-    assert not validate or parts.log.timestamp.max() < judged.max() + DAY  # when the next pages come
+    assert not validate or parts.log.timestamp.max() == judged.max()
     assert (
         past.timestamp[past.shown].min() >= START - DAY > past.timestamp.min()
     )  # earlier clicks are no showings

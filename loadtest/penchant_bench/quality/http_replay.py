@@ -1,7 +1,7 @@
 """Play a log's later pages through real servers, as a site would."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import cycle
 from pathlib import Path
@@ -15,6 +15,7 @@ from penchant.reports.timing import usable_cores
 from penchant_bench.processes import link_models, penchant, run_to_end, serve
 from penchant_bench.quality.split import Scores, Split
 from penchant_bench.speed.generator import Generator, Target, post
+from penchant_train.data.dataset import Dataset
 from penchant_train.evaluation.replay import Visit, item_ids, requests
 
 PATIENCE_SECONDS = 60  # on a busy machine, wait rather than score without history
@@ -24,15 +25,14 @@ LATE_CLICK = 2000  # milliseconds of the log's time
 def over_http(split: Split, bundle: Path, wait: bool, folder: Path) -> Scores:
     """Without `wait`, two servers take turns, no write is waited for, and events are posted late."""
     store, cores = f"sqlite:///{folder / 'store.db'}", usable_cores()
+    past = split.past
+    kept: dict[str, Any] = {
+        "items": past.items,
+        "context": past.context,
+        "candidate_feature": past.candidate_features,
+    }
     run_to_end(
-        penchant(
-            "ingest",
-            *find_files(split.past.events),
-            items=split.past.items,
-            store=store,
-            **split.feedback_flags,
-        ),
-        cores,
+        penchant("ingest", *find_files(past.events), store=store, **kept, **split.feedback_flags), cores
     )
     models = link_models(folder / "served", bundle)
     with ExitStack() as stack:
@@ -52,27 +52,36 @@ def _play(split: Split, connections: Iterator[Generator], wait: bool) -> Scores:
 
     log, rows, ids = split.log, split.rows, item_ids(split.log)
     scores = np.empty((len(rows), len(split.outcomes)))
-    pages, events = defaultdict[int, list[slice]](list), _events_by_time(split, 0 if wait else LATE_CLICK)
+    pages = defaultdict[int, list[slice]](list)
     for page in requests(log, rows):
         pages[int(log.timestamp[rows[page.start]])].append(page)
-    for moment in sorted({*pages, *events}):
-        impressions = []
-        for page in pages[moment]:
-            visit, items = Visit.of(log, rows[page])._asdict(), ids[log.item[rows[page]]].tolist()
-            reply = send("/v1/score", visit | {"candidates": items})
+    # An event goes out with the last pages before it, so that one wait serves both.
+    acts = np.flatnonzero(split.later & log.in_history)
+    acts = acts[log.timestamp[acts].argsort(kind="stable")]
+    batches = np.split(acts, (log.timestamp[acts] + (0 if wait else LATE_CLICK)).searchsorted([*pages][1:]))
+    for together, events in zip(pages.values(), batches, strict=True):
+        for page in together:
+            visit = Visit.of(log, rows[page])._asdict()
+            reply = send("/v1/score", visit | {"candidates": ids[log.item[rows[page]]].tolist()})
             scores[page] = np.transpose([reply["scores"], *(reply["goals"][goal] for goal in log.goals)])
-            impressions.append(visit | {"items": items})
-        writes: dict[str, Sequence[object]] = {"impressions": impressions, "events": events[moment]}
-        routes = [route for route in writes if writes[route]]
-        for route in routes:
-            send(f"/v1/{route}" + "?wait=true" * (wait and route == routes[-1]), {route: writes[route]})
+        shown = [each for page in together for each in _impressions(log, ids, rows[page])]
+        send("/v1/impressions" + "?wait=true" * (wait and not len(events)), {"impressions": shown})
+        if len(events):
+            send("/v1/events" + "?wait=true" * wait, {"events": [_event(log, ids, row) for row in events]})
     return scores
 
 
-def _events_by_time(split: Split, delay: int) -> defaultdict[int, list[dict[str, object]]]:
-    log, ids, events = split.log, item_ids(split.log), defaultdict[int, list[dict[str, object]]](list)
-    for row in np.flatnonzero(split.later & log.in_history).tolist():
-        user_id, timestamp, *_ = Visit.of(log, row)
-        what = {"item_id": ids[log.item[row]], "behavior": log.behavior.values[log.behavior.codes[row]]}
-        events[timestamp + delay].append({"user_id": user_id, "timestamp": timestamp} | what)
-    return events
+def _impressions(log: Dataset, ids: np.ndarray, page: np.ndarray) -> Iterator[dict[str, object]]:
+    for request in dict.fromkeys(log.request[page].tolist()):
+        rows = page[log.request[page] == request]
+        yield Visit.of(log, rows)._asdict() | {"items": ids[log.item[rows]].tolist()} | _named(request)
+
+
+def _event(log: Dataset, ids: np.ndarray, row: int) -> dict[str, object]:
+    user_id, timestamp, *_ = Visit.of(log, row)
+    what = {"item_id": ids[log.item[row]], "behavior": log.behavior.values[log.behavior.codes[row]]}
+    return {"user_id": user_id, "timestamp": timestamp} | what | _named(log.request[row])
+
+
+def _named(request: int) -> dict[str, object]:
+    return {"request_id": str(request)} if request else {}
