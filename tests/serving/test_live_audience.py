@@ -1,6 +1,9 @@
 """The audience from end to end: a trained model, a store, and an item that neither has seen."""
 
 import asyncio
+from functools import cache
+from itertools import groupby
+from operator import itemgetter
 
 import numpy as np
 import pytest
@@ -24,37 +27,39 @@ HEADER = ("user_id", "item_id", "timestamp", "label")
 AUDIENCE = COLUMNS["audience"]
 
 
-def feed(pages):
-    """Users click mostly the items of their own kind, a number's remainder. Later items are better."""
+def live_items(page, last):
+    """Items that last have categories, so training has no need of their audiences. Others have none."""
+    return np.arange(ITEMS) if last else np.arange(30) + page // 25
+
+
+def feed(pages, items_last=False):
+    """Users click mostly the items of their own kind, which is a number's remainder."""
     random = np.random.default_rng(0)
+    appeal = random.uniform(0.2, 0.6, 200)
     for page in range(pages):
         user = random.integers(USERS)
-        for item in random.choice(ITEMS, 4, replace=False):
-            is_clicked = random.random() < (
-                0.2 + 0.4 * item / ITEMS if item % KINDS == user % KINDS else 0.05
-            )
+        for item in random.choice(live_items(min(page, PAGES), items_last), 4, replace=False):
+            is_clicked = random.random() < (appeal[item] if item % KINDS == user % KINDS else 0.05)
             yield f"u{user}", f"i{item}", START + page * STEP, int(is_clicked)
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    """The categories tell the kinds apart too, so training has no need of the audience."""
-    folder = tmp_path_factory.mktemp("site")
-    categories = [(f"i{item}", f"c{item % KINDS}") for item in range(ITEMS)]
-    items = write_csv(folder / "items.csv", categories, ("item_id", "category"))
-    train(
-        Sources(write_csv(folder / "log.csv", feed(PAGES), HEADER), items),
-        "dien",
-        folder / "models",
-        device="cpu",
-    )
-    return folder
+    @cache
+    def trained(items_last):
+        folder = tmp_path_factory.mktemp("site")
+        categories = [(f"i{item}", f"c{item % KINDS}") for item in range(ITEMS)]
+        items = write_csv(folder / "items.csv", categories, ("item_id", "category")) if items_last else None
+        log = write_csv(folder / "log.csv", feed(PAGES, items_last), HEADER)
+        train(Sources(log, items), "dien", folder / "models", device="cpu", epochs=2)
+        return folder
+
+    return trained
 
 
-@pytest.fixture
-def start(site):
-    with starting(site / "models") as start:
-        yield start
+def pages_of(rows):
+    for (user_id, timestamp), page in groupby(rows, itemgetter(0, 2)):
+        yield user_id, timestamp, {item_id: label for _, item_id, _, label in page}
 
 
 def show(worker, user_id, timestamp, clicks):
@@ -67,34 +72,41 @@ def show(worker, user_id, timestamp, clicks):
 
 
 @pytest.mark.slow
-def test_a_new_item_soon_leads_for_the_kind_of_user_who_clicks_it(site, start, tmp_path):
-    url, now = f"sqlite:///{tmp_path / 'store.db'}", START + PAGES * STEP
-    asyncio.run(ingest_files(open_store(url), [site / "log.csv"], [], Layout(), ()))
-    worker, random = start(url), np.random.default_rng(1)
-    worker.run(worker.service.store.put_items([Item("new", {})]))
-    worker.run(worker.service.registry.follow_catalogue())
-    for showing in range(200):
-        user = showing % (USERS - 30)  # the last 30 never see it
-        show(
-            worker,
-            f"u{user}",
-            now + showing * STEP // 4,
-            {"new": user % KINDS == 0 and random.random() < 0.9},
-        )
+@pytest.mark.parametrize(("items_last", "best_place"), [(False, 0), (True, 3)])
+def test_a_new_item_soon_leads_for_the_kind_of_user_who_clicks_it(site, items_last, best_place, tmp_path):
+    folder, url, random = site(items_last), f"sqlite:///{tmp_path / 'store.db'}", np.random.default_rng(1)
+    asyncio.run(ingest_files(open_store(url), [folder / "log.csv"], [], Layout(), ()))
+    rows, others = (
+        list(feed(PAGES + 200, items_last))[4 * PAGES :],
+        [f"i{n}" for n in live_items(PAGES, items_last)],
+    )
+    with starting(folder / "models") as start:
+        worker = start(url)
+        worker.run(worker.service.store.put_items([Item("new", {})]))
+        worker.run(worker.service.registry.follow_catalogue())
+        for user_id, timestamp, clicks in pages_of(rows):
+            if (user := int(user_id[1:])) < USERS - 30:  # the last 30 never see it
+                clicks["new"] = user % KINDS == 0 and random.random() < 0.9
+            show(worker, user_id, timestamp, clicks)
 
-    def place(user):
-        ranking = worker.answer(f"u{user}", k=ITEMS + 1, exclude_seen=False, timestamp=now + 50 * STEP)
-        return list(ranking.items).index("new")
+        scores = [
+            worker.answer(f"u{user}", ["new", *others], timestamp=timestamp).scores
+            for user in range(USERS - 30, USERS)
+        ]
+        places = np.reshape([(own > own[0]).sum() for own in scores], (-1, KINDS))
+        assert np.median(places[:, 0]) <= best_place, places.T
+        assert places[:, 1:].min() >= len(others) // KINDS, places.T  # behind all that are of their own kind
 
-    places = np.reshape([place(user) for user in range(USERS - 30, USERS)], (-1, KINDS))
-    print(places.T)
-    assert np.median(places[:, 0]) == 0
-    assert places[:, 1:].min() >= 10
+        alike = worker.answer(similar_to=["new"], k=5).items
+        assert [int(item[1:]) % KINDS for item in alike] == [0] * 5
+        assert "new" in worker.answer(similar_to=others[:1], k=len(others) // KINDS).items
+        assert "new" not in worker.answer(similar_to=others[1:2], k=len(others) // KINDS).items
 
-    for given, among in (("new", range(0, ITEMS, KINDS)), ("i0", ["new", *range(0, ITEMS, KINDS)])):
-        similar = worker.answer(similar_to=[given], k=20 if given == "i0" else 5).items
-        assert set(similar) <= {each if each == "new" else f"i{each}" for each in among}
-        assert given == "new" or "new" in similar
+
+@pytest.fixture
+def start(site):
+    with starting(site(False) / "models") as start:
+        yield start
 
 
 @pytest.mark.slow
@@ -102,15 +114,14 @@ def test_the_served_audience_is_that_of_training_and_outlasts_a_restart_and_a_re
     site, start, store_url, tmp_path
 ):
     rows, worker, served = list(feed(120)), start(store_url), {}
-    for first in range(0, len(rows), 4):
-        (user_id, _, timestamp, _), clicks = rows[first], {row[1]: row[3] for row in rows[first : first + 4]}
+    for user_id, timestamp, clicks in pages_of(rows):
         found = worker.signals(user_id, list(clicks), timestamp)[:, AUDIENCE]
         served |= {(timestamp, item_id): signals for item_id, signals in zip(clicks, found, strict=True)}
         show(worker, user_id, timestamp, clicks)
 
     log, card = (
         load_dataset(Sources(write_csv(tmp_path / "log.csv", rows, HEADER))),
-        Model.load(site / "models/dien").manifest,
+        Model.load(site(False) / "models/dien").manifest,
     )
     training, targets = (
         SignalLog(log, card, np.zeros((log.items.vocabulary.size, 4), np.int32)),
