@@ -13,13 +13,13 @@ from penchant.signals import DAY, HOUR, MINUTE
 from penchant.signals.audience import Audiences
 from penchant.signals.credits import NO_BEHAVIOR, Additions, Credits
 from penchant.system.compiling import compile_kernel, inline
-from penchant.system.hashing import ABSENT, KeyIndex, keys_of
+from penchant.system.hashing import ABSENT, KEY_OF_EMPTY_ID, KeyIndex
 
 HALF_LIVES = {"15m": 15 * MINUTE, "2h": 2 * HOUR, "1d": DAY, "14d": 14 * DAY}
 SPANS = len(HALF_LIVES)
 IDLE_LIMIT = 90 * DAY  # an item with no row for this long starts afresh, so that it can be forgotten
 OVERALL = ""  # in place of an item's id: the sums over all items
-[OVERALL_KEY] = keys_of([OVERALL])
+OVERALL_KEY = KEY_OF_EMPTY_ID
 TRENDING = 256
 
 # A record is the times of its newest and first rows, then three sums for each half-life, as of the newest.

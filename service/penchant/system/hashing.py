@@ -18,6 +18,7 @@ ABSENT = -1
 # Stores keep counters by key, so a change to these, or to `key_at`, is a change of format.
 _SEED = np.uint64(0x243F6A8885A308D3)
 _MIXER, _HALF = np.uint64(0x9E3779B97F4A7C15), np.uint64(32)
+KEY_OF_EMPTY_ID = np.int64(_SEED)  # stated, because `penchant compile` must run no kernel at import
 
 
 def keys_of(ids: Sequence[str]) -> np.ndarray:
