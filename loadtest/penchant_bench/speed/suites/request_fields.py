@@ -8,6 +8,7 @@ import numpy as np
 
 from penchant import Model
 from penchant.reports.report import Row, Section, Table
+from penchant.serving.scoring import MOST_SIGNAL_SETS
 from penchant.simulation import Shop, write
 from penchant_bench.processes import penchant, redis_server
 from penchant_bench.speed.fixtures import Fixtures
@@ -85,6 +86,7 @@ def _route(
     fixtures: Fixtures, pages: Pages, models: Mapping[str, Model], route: str, ways: Mapping[str, Row]
 ) -> Iterator[Row]:
     for count in fixtures.size((20, 500, 5000), quick=(20,)):
+        ways = {way: more for way, more in ways.items() if way != "explain" or count <= MOST_SIGNAL_SETS}
         usual: Row = {"model": PLAIN} | ({"k": K} if route == "rank" else {})
         bodies = [pages.body(user_id, count) | usual for user_id in pages.users[:REQUESTS]]
         bids = {"features": {"bid": np.linspace(0, 1, count).tolist()}}
