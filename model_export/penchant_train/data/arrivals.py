@@ -12,12 +12,14 @@ LEAST_RATE = 2 / 3  # of the usual one. A day with less has lost some of its out
 
 
 def end_of(times: np.ndarray) -> int:
-    """When a log ends. A few rows that lie far beyond the pace of the others had a wrong clock."""
+    """When a log ends. A few rows after a far longer gap than the usual ones had a wrong clock."""
     strays = max(FEWEST_STRAYS, round(STRAY_SHARE * len(times)))
     newest = np.unique(times[times >= np.quantile(times, max(0, 1 - 50 * strays / len(times)))])[::-1]
     if len(newest) <= 5 * strays:
         return int(newest[0])
-    return int(newest[newest <= 2 * newest[strays] - newest[5 * strays]][0])
+    gaps = -np.diff(newest[: 5 * strays])
+    beyond = np.flatnonzero(gaps[:strays] > 3 * gaps[strays:].max())
+    return int(newest[beyond.max(initial=-1) + 1])
 
 
 def recorded_shares(ages: np.ndarray, outcomes: np.ndarray, arrived: np.ndarray) -> np.ndarray:

@@ -113,25 +113,30 @@ def _as_events(pairs: Pairs, past: Dataset) -> Dataset:
 
 
 def _joined(past: Dataset, future: Dataset) -> tuple[Dataset, np.ndarray]:
-    """One log of both, and which of its rows are the future's. An event that both hold counts once."""
+    """One log of both, and which of its rows are the future's. A row that both hold is the future's."""
     items, users = past.items.merged(future.items), past.users.merged(future.users)
     later = {name: getattr(future, name) for name in ROW_FIELDS}
     later |= {
         "item": items.rows_of(future.items)[future.item],
         "user": users.rows_of(future.users)[future.user],
     }
-    rows = {name: np.r_[getattr(past, name), later[name]] for name in ROW_FIELDS}
+    rows: dict[str, Any] = {name: np.r_[getattr(past, name), later[name]] for name in ROW_FIELDS}
     behavior = past.behavior + future.behavior
+    contexts = {name: column + future.contexts[name] for name, column in past.contexts.items()}
+    features = {
+        name: each + future.candidate_features[name] for name, each in past.candidate_features.items()
+    }
     ties = np.r_[[0] * RESERVED, tie_ranks(items.vocabulary.ids)][rows["item"]]
-    event = behavior.codes, rows["item"], ties, rows["timestamp"], rows["user"]
-    order = np.lexsort((~rows["acted"], *event))
-    rows = {name: column[order] for name, column in rows.items()}
-    rows["again"] = rows["acted"] & np.all([np.diff(key[order], prepend=-1) == 0 for key in event], axis=0)
-    for part in ("contexts", "candidate_features"):
-        rows[part] = {
-            name: (column + getattr(future, part)[name])[order]
-            for name, column in getattr(past, part).items()
-        }
+    keys = [
+        rows["request"] * rows["shown"],
+        *(each.codes * rows["shown"] for each in contexts.values()),
+        rows["position"],
+    ]
+    keys += [rows["shown"], behavior.codes, rows["item"], ties, rows["timestamp"], rows["user"]]
+    order = np.lexsort(keys)
+    order = order[np.any([np.diff(key[order].astype(int), append=-1) for key in keys], axis=0)]
+    rows = {name: column[order] for name, column in rows.items()} | {"again": np.zeros(len(order), bool)}
+    rows |= {"contexts": _taken(contexts, order), "candidate_features": _taken(features, order)}
     log = replace(past, items=items, users=users, ends=future.ends, behavior=behavior[order], **rows)
     return log, order >= len(past.item)
 

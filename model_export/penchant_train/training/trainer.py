@@ -65,13 +65,13 @@ def fit(
             )
             raise UserError(f"{flag} needs {need}")
     refuse_blanks(dataset)
-    if not recipe.allow_varying_context:
-        refuse_varying_context(dataset)
     training, held = labels.split(recipe.signals, np.random.default_rng(recipe.seed))
     scorer = untrained_scorer(dataset, recipe, training)
     observer.say(_describe_features(scorer.card))
     if not recipe.allow_leak:
         refuse_leaks(dataset, scorer.card, training, held)
+        if not recipe.allow_varying_context:
+            refuse_varying_context(dataset)
     return Training(scorer.to(device), dataset, training, held, observer, resume).fit(serving)
 
 

@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -99,7 +98,7 @@ def test_two_files_make_the_log_that_one_would(tmp_path):
         return item, behavior, Visit.of(log, row).context, log.clicked[row], log.in_history[row]
 
     assert rows(holdout.log) == rows(load_dataset(Sources(files, context=["slot"])))
-    held = [described(holdout.log, row)[0] for row in np.flatnonzero(holdout.held)]
+    held = [described(holdout.log, row)[0] for row in np.flatnonzero(holdout.held & holdout.log.shown)]
     assert sorted(held) == list("abef")
 
 
@@ -176,9 +175,10 @@ def test_the_recent_click_rate_follows_the_future_but_not_the_page_itself(tmp_pa
 
 
 def test_baselines_count_a_click_that_came_after_its_impression(tmp_path):
-    rows = " ".join(f"u{n},a,{n},0 u{n},b,{n},0 u{n},a,{n + 5},1" for n in range(50))
-    log = load_dataset(Sources(log_file(tmp_path / "e.csv", rows, "user_id,item_id,timestamp,label")))
-    log = replace(log, shown=~log.acted, clicked=~log.acted & (log.item == log.items.vocabulary.row("a")))
+    rows = " ".join(f"u{n},a,{n},,0 u{n},b,{n},,0 u{n},a,{n + 5},click," for n in range(50))
+    log = load_dataset(
+        Sources(log_file(tmp_path / "e.csv", rows, "user_id,item_id,timestamp,behavior,label"))
+    )
     holdout = Holdout(log, log.user == log.users.vocabulary.row("u49"), "as in a dump")
     visit = Visit("u49", int(log.timestamp.max()) + 1, {})
     for baseline in (RecentClicks, BuyAgain):
@@ -268,7 +268,7 @@ def test_two_models_are_compared_on_the_same_rows(shop):
     assert gap.low == gap.high == 0 and "The second model cannot be told from the first" in same.verdict
 
     placed.manifest.target = "buy"
-    with pytest.raises(UserError, match="predict different things: any behaviour and buy"):
+    with pytest.raises(UserError, match="predict different things: clicks and buy"):
         evaluate([blind, placed], Sources(folder / "all.parquet"))
 
 
