@@ -46,16 +46,17 @@ def reader_of(counters, items=ITEMS):
     return reader
 
 
-def test_deltas_of_any_size_add_up_to_one_walk():
-    credits, stepwise = two_kinds(), Audiences()
-    for start, stop in zip([0, 1, 40, 700], [1, 40, 700, CLICKS], strict=True):
-        known = credits.at(credits.times < stop * MINUTE)
-        stepwise.add(stepwise.learn(known, np.flatnonzero(known.times >= start * MINUTE)))
-    found, expected = (
-        rows[np.lexsort((rows["lane"], rows["key"]))]
-        for rows in (stepwise.all(), counted(credits).audiences.all())
-    )
-    np.testing.assert_allclose(found["sums"], expected["sums"], rtol=1e-3, atol=1e-2)
+def test_deltas_add_up_to_one_walk_and_so_do_sums_of_them():
+    credits, stepwise, later, twofold = two_kinds(), Audiences(), Audiences(), Audiences()
+    credits = credits.at(credits.times < 300 * MINUTE)
+    for minute in range(300):
+        delta = stepwise.learn(credits, np.flatnonzero(credits.times == minute * MINUTE))
+        stepwise.add(delta)
+        (twofold if minute < 100 else later).add(delta)
+    twofold.add(later.all())
+    expected = counted(credits).audiences.all()["sums"]
+    for audiences in (stepwise, twofold):
+        np.testing.assert_allclose(audiences.all()["sums"], expected, rtol=1e-3, atol=1e-2)
 
 
 def test_a_user_matches_the_items_of_their_own_kind_and_a_dislike_shapes_no_taste():

@@ -125,7 +125,7 @@ class SignalReader:
         keys = [keys_of(query.history), self.counters.trending()]
         if self.reads_audience and (found := self._clicks(self._events(query), keys[0][:0])):
             taste = tastes_of(*found[:2])[LASTING]
-            keys.append(self.counters.audiences.closest(taste, FAVOURITES, NEWEST_ITEMS)[0])
+            keys.append(self.counters.audiences.closest(taste, FAVOURITES, NEWEST_ITEMS))
         return self._items.rows_of_keys(np.concatenate(keys))
 
     def _events(self, query: Query) -> Rows:

@@ -14,7 +14,7 @@ from penchant.signals import NEWEST_ITEMS
 if TYPE_CHECKING:
     from penchant.signals.counters import ItemCounters
 
-MOST_ALIKE = 1000  # items whose audiences are like the given ones'
+MOST_ALIKE, LEAST_COSINE = 1000, 0.5  # of the items whose audiences are like the given ones'
 
 
 class Neighbours(NamedTuple):
@@ -65,16 +65,20 @@ class SimilarItems:
         listed, strengths = (part[trained] for part in self._neighbours)
         return listed[strengths > 0].astype(np.intp), strengths[strengths > 0].astype(float)
 
-    def _alike(self, basket: Sequence[str], given: np.ndarray, counters: "ItemCounters") -> tuple[np.ndarray, np.ndarray]:
+    def _alike(
+        self, basket: Sequence[str], given: np.ndarray, counters: "ItemCounters"
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The rows of items with like clickers, and how like, for the pairs that training has not seen."""
         from penchant.system.hashing import keys_of  # Numba is slow to import
 
         audiences, any_is_new = counters.audiences, self._is_new(given).any()
-        taste = audiences.tastes(keys_of(basket)).mean(0)
-        keys, likeness = audiences.closest(taste, MOST_ALIKE, None if any_is_new else NEWEST_ITEMS)
-        rows = self._catalogue.vocabulary.rows_of_keys(keys)
-        kept = (any_is_new | self._is_new(rows)) & ~self._catalogue.is_unknown(rows)
-        return rows[kept], likeness[kept]
+        taste = _unit(_unit(audiences.tastes(keys_of(basket))).sum(0))
+        keys = audiences.closest(taste, MOST_ALIKE, None if any_is_new else NEWEST_ITEMS)
+        rows, cosines = self._catalogue.vocabulary.rows_of_keys(keys), _unit(audiences.tastes(keys)) @ taste
+        kept = (
+            (cosines > LEAST_COSINE) & (any_is_new | self._is_new(rows)) & ~self._catalogue.is_unknown(rows)
+        )
+        return rows[kept], cosines[kept] ** 2
 
     def _is_new(self, rows: np.ndarray) -> np.ndarray:
         is_new = rows >= len(self._neighbours.rows)

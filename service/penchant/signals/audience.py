@@ -46,6 +46,7 @@ from penchant.system.hashing import KeyIndex
 MEMORY = np.float32(1000)  # each new taste in a sum fades the earlier ones by one part in this many
 DAILY_CLICKS = 50  # of one user. Their further ones move their items, but not what all tastes are set against
 LEAST_LIKENESS = 0.05  # chance gives this much
+FEWEST_CLICKERS = 10
 CROWD = 0  # in place of an item's key
 IN_CROWD = LANES  # a further column of `Steps.lanes`
 FIRST_ITEM = CROWD_ROWS + LANES  # the lanes before it stay empty, for the items that are absent
@@ -77,10 +78,8 @@ class Audiences:
             rows = self._index.add(keys)
             if len(self) > len(self._keys):
                 room = len(self) * 5 // 4 - len(self._keys)
-                self._keys, self._sums = (
-                    np.pad(self._keys, (0, room)),
-                    np.pad(self._sums, [(0, LANES * room), (0, 0)]),
-                )
+                self._keys = np.pad(self._keys, (0, room))
+                self._sums = np.pad(self._sums, [(0, LANES * room), (0, 0)])
             self._keys[rows] = keys
             return self._sums, _places(rows)
 
@@ -106,36 +105,26 @@ class Audiences:
         kept.add(rows[np.isin(rows["key"], np.append(keys, CROWD))])
         self.replace(kept)
 
-    def closest(
-        self, taste: np.ndarray, count: int, newest: int | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Keys of the items whose clickers are most like `taste`, and how like. newest: how many to search"""
+    def closest(self, taste: np.ndarray, count: int, newest: int | None = None) -> np.ndarray:
+        """The keys of the items whose clickers are most like `taste`. newest: how many items to search"""
         with self._lock:
             first = max(len(self) - (newest or len(self)), 0)
-            keys, sums = (
-                self._keys[first : len(self)],
-                self._sums[FIRST_ITEM + LANES * first + CLICKERS :: LANES],
-            )
-        likeness = sums[: len(keys), :WIDTH] @ taste / (sums[: len(keys), COUNT] + PRIOR)
-        best = np.argpartition(-likeness, min(count, len(keys) - 1))[:count] if len(keys) else keys
-        best = best[likeness[best] > LEAST_LIKENESS]
-        return keys[best], likeness[best]
+            keys = self._keys[first : len(self)]
+            sums = self._sums[FIRST_ITEM + LANES * first + CLICKERS :: LANES][: len(keys)]
+        likeness = sums[:, :WIDTH] @ taste / (sums[:, COUNT] + PRIOR)
+        alike = np.flatnonzero(likeness > LEAST_LIKENESS)
+        return keys[alike[np.argpartition(-likeness[alike], count)[:count]] if len(alike) > count else alike]
 
     def tastes(self, keys: np.ndarray) -> np.ndarray:
-        """[N, WIDTH] the mean of each item's clickers'"""
+        """[N, WIDTH] each item's clickers', summed. Zero where they are too few to tell."""
         sums, places = self.find(keys)
-        return sums[places + CLICKERS, :WIDTH] / (sums[places + CLICKERS, COUNT:] + PRIOR)
+        return sums[places + CLICKERS, :WIDTH] * (sums[places + CLICKERS, COUNT:] >= FEWEST_CLICKERS)
 
     def learn(self, credits: Credits, new: np.ndarray) -> np.ndarray:
         """What the credits at the places `new` would add, as [N] of SUM. The others are their users' past."""
-        scratch = Audiences()
-        walk = Walk(scratch, credits, new)
-        keys = scratch._keys[: len(scratch)]
-        sums, places = self.find(keys)
-        tables = np.zeros((2, FIRST_ITEM + LANES * len(keys), WIDTH + 1), np.float32)
-        tables[0] = sums[np.r_[np.arange(FIRST_ITEM), (places[:, None] + np.arange(LANES)).ravel()]]
-        take_steps(tables, walk.steps, walk.clicks, 0, np.inf)
-        return _rows_of(keys, tables[1])
+        delta = Audiences()
+        Walk(self, credits, new, delta).until(np.inf)
+        return delta.all()
 
 
 class Steps(NamedTuple):
@@ -149,9 +138,15 @@ class Steps(NamedTuple):
 
 
 class Walk:
-    """Adds credits to `audiences`, in order of time. Nothing else may add to those meanwhile."""
+    """Adds credits to `audiences`, or `into` others, in order of time, as their only writer."""
 
-    def __init__(self, audiences: Audiences, credits: Credits, new: np.ndarray | None = None) -> None:
+    def __init__(
+        self,
+        audiences: Audiences,
+        credits: Credits,
+        new: np.ndarray | None = None,
+        into: Audiences | None = None,
+    ) -> None:
         users, keys, times, behaviors, flags = credits
         is_click = flags & IS_CLICK != 0
         clicks = np.flatnonzero(is_click)
@@ -169,14 +164,15 @@ class Walk:
         starts = np.maximum(clock.real.searchsorted(users[rows]), stops - EVENT_WINDOW)
         order = np.lexsort((users[rows], times[rows]))
         rows = rows[order]
-        self.sums, places = audiences.make_room(keys[np.concatenate([rows, clicks])])
-        self.steps = Steps(times[rows], places[: len(rows)], lanes[rows], starts[order], stops[order])
-        self.clicks = Clicks(keys[clicks], places[len(rows) :], times[clicks])
+        self._target, places = (audiences if into is None else into).make_room(keys[rows])
+        self.steps = Steps(times[rows], places, lanes[rows], starts[order], stops[order])
+        self._source, places = audiences.find(keys[clicks])
+        self.clicks = Clicks(keys[clicks], places, times[clicks])
         self._done = 0
 
     def until(self, time: float) -> None:
         """Add the credits that are strictly earlier."""
-        self._done = take_steps(self.sums[None], self.steps, self.clicks, self._done, time)
+        self._done = take_steps(self._source, self._target, self.steps, self.clicks, self._done, time)
 
 
 def _places(rows: np.ndarray) -> np.ndarray:
@@ -201,16 +197,17 @@ def _merge_sums(sums: np.ndarray, places: np.ndarray, others: np.ndarray) -> Non
 
 
 @inline
-def _add(tables: np.ndarray, place: int, tastes: np.ndarray, row: int, weight: float) -> None:
+def _add(sums: np.ndarray, place: int, tastes: np.ndarray, row: int, weight: float) -> None:
     kept = np.float32(1) - np.float32(1) / MEMORY
-    for table in range(len(tables)):
-        for axis in range(WIDTH):
-            tables[table, place, axis] = tables[table, place, axis] * kept + weight * tastes[row, axis]
-        tables[table, place, COUNT] = tables[table, place, COUNT] * kept + np.float32(1)
+    for axis in range(WIDTH):
+        sums[place, axis] = sums[place, axis] * kept + weight * tastes[row, axis]
+    sums[place, COUNT] = sums[place, COUNT] * kept + np.float32(1)
 
 
-def _take_steps(tables: np.ndarray, steps: Steps, clicks: Clicks, done: int, until: float) -> int:
-    """Tastes come from the first of the tables, and go into all. Returns how many steps are then done."""
+def _take_steps(
+    source: np.ndarray, target: np.ndarray, steps: Steps, clicks: Clicks, done: int, until: float
+) -> int:
+    """Tastes come from one table and go into another, or the same. Returns how many steps are then done."""
     times, starts, stops, one = steps.times, steps.starts, steps.stops, np.float32(1)
     even = np.ones(EVENT_WINDOW, np.float32)
     while done < len(times) and times[done] < until:
@@ -227,22 +224,22 @@ def _take_steps(tables: np.ndarray, steps: Steps, clicks: Clicks, done: int, unt
             own = owners[step - done] = 4 * (step - done)
             if first < last:
                 keys, places = clicks.keys[first:last], clicks.places[first:last]
-                work_out_taste(tastes[own : own + 4], LASTING, tables[0], keys, places, even)
+                work_out_taste(tastes[own : own + 4], LASTING, source, keys, places, even)
             else:
                 tastes[own : own + 4] = 0
         for step in range(done, stop):
             own = owners[step - done]
             for lane in range(LANES):
                 if steps.lanes[step, lane]:
-                    _add(tables, steps.places[step] + lane, tastes, own + LASTING, one)
+                    _add(target, steps.places[step] + lane, tastes, own + LASTING, one)
             if steps.lanes[step, IN_CROWD] and starts[step] < stops[step]:
-                _add(tables, MEAN, tastes, own + UNCENTRED, one)
+                _add(target, MEAN, tastes, own + UNCENTRED, one)
                 for axis in range(WIDTH):
-                    _add(tables, COVARIANCE + axis, tastes, own + UNDAMPED, tastes[own + UNDAMPED, axis])
+                    _add(target, COVARIANCE + axis, tastes, own + UNDAMPED, tastes[own + UNDAMPED, axis])
         done = stop
     return done
 
 
 STEPS = types.NamedTuple((TIMES, NUMBERS, types.boolean[:, ::1], NUMBERS, NUMBERS), Steps)
 _merge = compile_kernel(_merge_sums, SUMS, NUMBERS, SUMS)
-take_steps = compile_kernel(_take_steps, types.float32[:, :, ::1], STEPS, CLICKS, types.int64, types.float64)
+take_steps = compile_kernel(_take_steps, SUMS, SUMS, STEPS, CLICKS, types.int64, types.float64)

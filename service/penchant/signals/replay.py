@@ -79,9 +79,9 @@ def _replay_audience(
     keys: np.ndarray,
     places: np.ndarray,
 ) -> None:
-    done, tables = 0, sums.reshape(1, *sums.shape)
+    done = 0
     for page, time in enumerate(pages.times):
-        done = take_steps(tables, steps, clicks, done, time)
+        done = take_steps(sums, sums, steps, clicks, done, time)
         first, last = pages.events[page]
         liked = first + liked_among(events.times[first:last], events.marks[first:last])
         if len(liked):
