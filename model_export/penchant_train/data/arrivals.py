@@ -41,8 +41,8 @@ def delay_notes(delays: Mapping[str, Delays], span: int) -> Iterator[str]:
         half, most = np.quantile(found.quantiles, [0.5, 0.9])
         if most > HOUR:
             yield (
-                f"Half of the {outcome} events come within {half / HOUR:.1f} hours of their page, and nine in "
-                f"ten within {most / HOUR:.1f}. Those still to come are allowed for."
+                f"Half of the {outcome} events come within {half / HOUR:.1f} hours of their page, and nine "
+                f"in ten within {most / HOUR:.1f}. Those still to come are allowed for."
             )
         if 2 * most > span:
             yield (

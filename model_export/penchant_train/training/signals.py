@@ -186,7 +186,7 @@ class SignalFit:
 
     def _final_model(self, everything: np.ndarray) -> SignalModel:
         (epochs, rates), first = self._schedule, self._scorer.signals
-        if first and self._labels.are_rates and len(everything) > LARGE_LOG:
+        if first and self._schedule is LONG and len(everything) > LARGE_LOG:  # too long to run twice
             return self._continued(first, everything, epochs // 3, rates.times(SECOND_PACE))
         return self._trained(everything, epochs, rates)
 
