@@ -137,7 +137,7 @@ def _close(item: int, page: np.ndarray, is_open: np.ndarray, keys: np.ndarray, l
 
 
 @inline
-def _product(vectors: np.ndarray, first: int, second: int) -> float:
+def _product(vectors: np.ndarray, first: int, second: int) -> np.float32:
     total = np.float32(0)
     for place in range(vectors.shape[1]):
         total += vectors[first, place] * vectors[second, place]

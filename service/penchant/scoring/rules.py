@@ -44,7 +44,8 @@ def at_most(most: int) -> BeforeValidator:
 def _weight(value: Any) -> float | str:
     if isinstance(value, str) and 0 < len(value) <= LONGEST_NAME:
         return column_name(value)
-    if isinstance(value, Real) and not isinstance(value, bool) and abs(value) <= LARGEST_WEIGHT:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if is_number and -LARGEST_WEIGHT <= value <= LARGEST_WEIGHT:
         return float(value)
     raise ValueError(
         f"expected a finite number up to {LARGEST_WEIGHT:g}, or an attribute's or feature's name"
