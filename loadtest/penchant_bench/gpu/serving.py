@@ -20,7 +20,7 @@ def main(
     from penchant import Client
     from penchant.reports.timing import check_agreement, usable_cores
     from penchant_bench.processes import link_models, penchant, run_to_end, serve
-    from penchant_bench.speed.pages import Pages
+    from penchant_bench.speed.log_requests import LogRequests
     from penchant_bench.speed.rates import compare_rates
     from penchant_train.data.dataset import Sources, load_dataset
 
@@ -34,7 +34,7 @@ def main(
             server = stack.enter_context(
                 serve(models, cores, store=store, store_timeout=60, device=on, workers=count)
             )
-            pages = Pages(log, server)
+            pages = LogRequests(log, server)
             targets[name] = pages.asking("/v1/score", pages.users, CANDIDATES)
             scores[name] = []
             for user_id in pages.users[:CONNECTIONS]:

@@ -14,7 +14,7 @@ from penchant_bench.processes import penchant, redis_bytes, redis_server
 from penchant_bench.quality.split import Split
 from penchant_bench.speed.fixtures import Fixtures
 from penchant_bench.speed.generator import Generator, Target, post
-from penchant_bench.speed.pages import Pages
+from penchant_bench.speed.log_requests import LogRequests
 from penchant_bench.speed.rates import Turn
 from penchant_bench.speed.runners import as_commands, over_http
 from penchant_train.data.dataset import Dataset, Sources, load_dataset
@@ -40,7 +40,7 @@ def page(fixtures: Fixtures) -> Section:
     with redis_server(fixtures.other_core) as store:
         setup = as_commands(fixtures, commands | {"penchant ingest": penchant("ingest", *files, store=store)})
         with fixtures.serve(bundle, store=store) as server:
-            pages = Pages(log, server)
+            pages = LogRequests(log, server)
             with Generator(Target(pages.port, [], pages.last)) as generator:
                 generator.catch_up()
             crowds = {f"{len(users):,} users": users for users in (pages.users[:REGULARS], pages.users)}
@@ -105,7 +105,7 @@ def _predicting(fixtures: Fixtures, log: Dataset) -> Turn:
     return turn
 
 
-def _bytes_an_item(fixtures: Fixtures, pages: Pages, store: str) -> float:
+def _bytes_an_item(fixtures: Fixtures, pages: LogRequests, store: str) -> float:
     """New users are each shown some pages, a minute apart."""
     users = [f"{10**9 + user}" for user in range(fixtures.size(REGULARS, quick=5))]
     with Generator(Target(pages.port, [], pages.last)) as generator:

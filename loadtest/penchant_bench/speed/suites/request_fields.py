@@ -13,7 +13,7 @@ from penchant.simulation import Shop, write
 from penchant_bench.processes import penchant, redis_server
 from penchant_bench.speed.fixtures import Fixtures
 from penchant_bench.speed.generator import Target, post
-from penchant_bench.speed.pages import Pages
+from penchant_bench.speed.log_requests import LogRequests
 from penchant_bench.speed.runners import Contenders, as_commands, in_process, over_http
 from penchant_bench.speed.workloads import load
 from penchant_train.data.dataset import Sources, load_dataset
@@ -69,7 +69,7 @@ def _compare(fixtures: Fixtures, title: str, routes: Mapping[str, Mapping[str, R
         setup = list(as_commands(fixtures, commands).values())
         models = {name: load(folder / name) for name in names}
         with fixtures.serve(*(folder / name for name in names), store=store) as server:
-            pages = Pages(load_dataset(Sources(events[0])), server)
+            pages = LogRequests(load_dataset(Sources(events[0])), server)
             tables = [
                 Table(
                     f"/v1/{route} with Redis, and Model.{route}",
@@ -83,7 +83,7 @@ def _compare(fixtures: Fixtures, title: str, routes: Mapping[str, Mapping[str, R
 
 
 def _route(
-    fixtures: Fixtures, pages: Pages, models: Mapping[str, Model], route: str, ways: Mapping[str, Row]
+    fixtures: Fixtures, pages: LogRequests, models: Mapping[str, Model], route: str, ways: Mapping[str, Row]
 ) -> Iterator[Row]:
     for count in fixtures.size((20, 500, 5000), quick=(20,)):
         ways = {way: more for way, more in ways.items() if way != "explain" or count <= MOST_SIGNAL_SETS}

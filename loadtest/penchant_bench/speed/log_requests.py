@@ -13,7 +13,7 @@ from penchant_train.data.dataset import Dataset
 MOST_USERS, MESSAGES = 20_000, 2000
 
 
-class Pages:
+class LogRequests:
     """They carry the log's last time. `users` begins with those who were shown most."""
 
     def __init__(self, log: Dataset, server: Server) -> None:
