@@ -7,7 +7,7 @@ import pytest
 
 from penchant.errors import UserError
 from penchant_bench.load.api import check_url, key_headers
-from penchant_bench.load.outcome import GeneratorUsage, Outcome, Tally, bucket, percentile
+from penchant_bench.load.outcome import GeneratorUsage, Outcome, Replies, bucket, percentile
 from penchant_bench.load.population import Plan
 from penchant_bench.load.profile import Profile
 from penchant_bench.load.stages import mean_milliseconds
@@ -22,7 +22,7 @@ GOOD = {"model": "dien", "scores": [0.9, 0.1], "items": ["b", "a"], "history_len
 
 
 def outcome(latencies, failed=0, **usage):
-    tallies = {name: Tally(Counter(counts), failed) for name, counts in latencies.items()}
+    tallies = {name: Replies(Counter(counts), failed) for name, counts in latencies.items()}
     return Outcome(tallies, [], [GeneratorUsage(**{"seconds": 1.0} | usage)])
 
 

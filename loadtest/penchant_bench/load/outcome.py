@@ -25,7 +25,7 @@ def percentile(histogram: Counter[float], percent: float) -> float | None:
 
 
 @dataclass
-class Tally:
+class Replies:
     latencies: Counter[float] = field(default_factory=Counter)
     failed: int = 0
 
@@ -34,7 +34,7 @@ class Tally:
         return self.latencies.total()
 
     @classmethod
-    def of(cls, parts: Iterable["Tally"]) -> "Tally":
+    def of(cls, parts: Iterable["Replies"]) -> "Replies":
         total = cls()
         for part in parts:
             total.latencies += part.latencies
@@ -61,18 +61,18 @@ class GeneratorUsage:
 
 @dataclass
 class Outcome:
-    tallies: dict[str, Tally]  # by the name of the call
+    tallies: dict[str, Replies]  # by the name of the call
     faults: list[tuple[str, str, int]]  # the call, what was wrong, and how often
     usages: list[GeneratorUsage]
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Outcome":
-        tallies = {name: Tally(Counter(dict(times)), failed) for name, times, failed in plain["tallies"]}
+        tallies = {name: Replies(Counter(dict(times)), failed) for name, times, failed in plain["tallies"]}
         return cls(tallies, plain["faults"], list(map(GeneratorUsage.from_plain, plain["usages"])))
 
     @property
-    def total(self) -> Tally:
-        return Tally.of(self.tallies.values())
+    def total(self) -> Replies:
+        return Replies.of(self.tallies.values())
 
     @property
     def seconds(self) -> float:
@@ -83,10 +83,10 @@ class Outcome:
         """Successes a second."""
         return (self.total.requests - self.total.failed) / self.seconds
 
-    def by_model(self) -> dict[str, Tally]:
+    def by_model(self) -> dict[str, Replies]:
         model_of = {name: name.partition(" ")[2] for name in self.tallies}
         return {
-            model: Tally.of(tally for name, tally in self.tallies.items() if model_of[name] == model)
+            model: Replies.of(tally for name, tally in self.tallies.items() if model_of[name] == model)
             for model in sorted(filter(None, set(model_of.values())))
         }
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from penchant.reports.report import Row, Table
-from penchant_bench.load.outcome import Tally, percentile
+from penchant_bench.load.outcome import Replies, percentile
 from penchant_bench.load.stages import STAGES
 from penchant_bench.load.thresholds import Thresholds
 from penchant_bench.load.trial import LoadTrial
@@ -47,7 +47,7 @@ def _pace(trial: LoadTrial) -> str:
     return f"at {trial.rate:,.1f} requests a second" if trial.rate else "as fast as replies come"
 
 
-def _cells(tally: Tally, seconds: float) -> Row:
+def _cells(tally: Replies, seconds: float) -> Row:
     return {
         "requests": tally.requests,
         "failed": tally.failed,
