@@ -38,7 +38,7 @@ def test_bundles_and_checkpoints_give_the_scores_that_they_gave(model, tmp_path)
             )
 
 
-def live_scores(model):
+def live_answer(model):
     """Every signal has a value here, so a change in the meaning of any would show."""
     pairs, is_event = np.arange(600) // 3, np.arange(600) % 3 == 2
     credits = credits_for(pairs, [f"i{n}" for n in pairs % 5], NOW - 9000.0 * np.arange(600)[::-1], is_event)
@@ -48,14 +48,19 @@ def live_scores(model):
     query = Query(
         "u1", REQUEST["candidates"], ["i3", "i2", "i7"], activity=activity, timestamp=NOW, explain=True
     )
+    query.features = {name: [0.5, None, -1] for name in model.feature_names}
     answer = model.answer(query)
     assert not np.isnan(answer.signals[0, : AT.audience_lift]).any()
-    return answer.scores
+    return answer
 
 
-def test_live_signals_mean_what_they_meant():
-    expected = json.loads((STORED / "format-2" / "scores.json").read_text())["dien, live"]
-    np.testing.assert_allclose(live_scores(Model.load(STORED / "format-2" / "dien")), expected, atol=1e-5)
+@pytest.mark.parametrize("folder", ["format-2", "format-3"])
+def test_live_signals_mean_what_they_meant(folder):
+    expected = json.loads((STORED / folder / "scores.json").read_text())
+    answer = live_answer(Model.load(STORED / folder / "dien"))
+    np.testing.assert_allclose(answer.scores, expected["dien, live"], atol=1e-5)
+    for goal, chances in expected.get("dien, live goals", {}).items():
+        np.testing.assert_allclose(answer.goals[goal], chances, atol=1e-5)
 
 
 def test_a_sqlite_store_opens_whole(tmp_path):
