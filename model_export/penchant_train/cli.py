@@ -124,15 +124,21 @@ def train(
     from penchant_train.models.recipe import read_choices
     from penchant_train.training import pipeline
 
-    features = context or (), item_feature or (), user_feature or ()
-    predicted: dict[str, Any] = {"target": target, "goals": goal or (), "feedback": feedback}
-    columns: dict[str, Any] = {
-        "text": text or (),
-        "text_model": text_model,
-        "candidate_features": candidate_feature or (),
-    }
     sources = Sources(
-        events, items, users, layout, quality.listed(behaviors), *features, **predicted, **columns
+        events,
+        items,
+        users,
+        layout,
+        behaviors=quality.listed(behaviors),
+        context=context or (),
+        item_features=item_feature or (),
+        user_features=user_feature or (),
+        target=target,
+        text=text or (),
+        text_model=text_model,
+        candidate_features=candidate_feature or (),
+        goals=goal or (),
+        feedback=feedback,
     )
     flags = {
         "history_length": history_length,

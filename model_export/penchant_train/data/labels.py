@@ -103,7 +103,7 @@ class ImpressionLabels(LabelKind):
         return self.dataset.item[targets, None].astype(np.int64), self.dataset.clicked[targets, None]
 
     def negatives_for(self, targets: np.ndarray) -> float:
-        return np.count_nonzero(~self.dataset.clicked[targets])
+        return float(np.sum(~self.dataset.clicked[targets]))
 
     def figures(self, targets: np.ndarray, logits: np.ndarray, labels: np.ndarray) -> Figures:
         as_one_user, scores = np.zeros(len(targets), int), expit(logits.ravel().astype(float))

@@ -137,7 +137,8 @@ class SignalFit:
         """Set each goal's level on the held rows, and return its AUC there."""
         if not model.goals:
             return {}
-        dataset, sample, held, aucs = self._dataset, self._sample, self._held, {}
+        dataset, sample, held = self._dataset, self._sample, self._held
+        aucs: dict[str, float] = {}
         targets, kept = sample.targets[held], self._scorer.recipe.nonclicks_kept
         logits = self.logits(model, targets, sample.candidates[held], sample.complete[held])[:, 0]
         click_rate = dataset.rates(targets)[0]

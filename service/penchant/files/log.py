@@ -210,7 +210,7 @@ def _find_twins(db: Database, context: Sequence[str], by_day: bool) -> None:
 
 
 def credit_events(
-    db: Database, log: Log, rule: FeedbackRule, warn: Warn, behaviors: Collection[str] | None = None
+    db: Database, log: Log, rule: FeedbackRule, warn: Warn | None, behaviors: Collection[str] | None = None
 ) -> FeedbackRule:
     """Leaves the view `credited`. Returns the rule, as `settle_clicks` leaves it.
 

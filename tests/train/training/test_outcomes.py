@@ -103,6 +103,7 @@ def test_purchases_that_are_still_to_come_are_allowed_for(tmp_path, signals):
     log = load_dataset(sources)
     rows, scores = newest_answers(model, log)
     assert log.clicked[rows].mean() < 0.5 * truth["buy"].mean()
+    print(f"predicted over final purchases: {scores['buy'].mean() / truth['buy'].mean():.3f}")
     assert scores["buy"].mean() == pytest.approx(truth["buy"].mean(), rel=0.15)
     assert model.manifest.arrived_share("buy", DAY) == pytest.approx(1 - np.exp(-1), abs=0.05)
 
