@@ -56,7 +56,7 @@ class Outcomes:
         for behavior, source, target in moves:
             series = credits.additions([behaviors[behavior]])
             amounts[series.rows, _kind(target)] = series.amounts[:, _kind(source)]
-        counted = amounts.any(1)
+        counted = amounts.sum(1) > 0
         counted[own.rows] = True  # which gives the item its age
         rows = np.flatnonzero(counted)
         rows = rows[credits.times[rows].argsort(kind="stable")]
