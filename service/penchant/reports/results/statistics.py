@@ -9,7 +9,7 @@ import numpy as np
 ERROR_RATE = 0.05
 MISFIT_ERROR_RATE = 0.001
 LEAST_USERS = 20  # in each arm. With fewer, an interval is too rough for a verdict
-USUAL_LIFT = 0.15  # a sequential interval is tightest for lifts of about this size, and holds for all
+USUAL_LIFTS = np.array([0.05, 0.35])  # a sequential interval holds for any lift, and is tightest near these
 
 Interval = tuple[float, float]
 Verdict = Literal["better", "worse", "not known yet"]
@@ -53,21 +53,32 @@ def mean_interval(sample: Sample) -> Interval:
 
 
 def sequential_interval(arm: Sample, baseline: Sample, comparisons: int = 1) -> Interval:
-    """For the arm's rate less the baseline's. It holds at every look at once, and for all the comparisons.
-
-    This is Robbins's normal mixture: the differences that the data do not make 1 / ERROR_RATE times less
-    likely than a bell curve of lifts around them.
-    """
+    """For the arm's rate less the baseline's. It holds at every look at once, and for all the comparisons."""
     both = Sample(*map(np.concatenate, zip(arm, baseline, strict=True)))
     # A small arm seldom holds one of the few heavy users, and then its own variance is far too low.
     pooled = both.variance * both.users * (1 / arm.users + 1 / baseline.users)
-    variance = max(arm.variance + baseline.variance, pooled)
-    prior = (USUAL_LIFT * np.abs(both.amounts).sum() / both.sizes.sum()) ** 2
-    if not prior:  # nothing has happened in either arm
+    error = math.sqrt(max(arm.variance + baseline.variance, pooled))
+    usual_rate = float(np.abs(both.amounts).sum() / both.sizes.sum())
+    if not usual_rate:  # nothing has happened in either arm
         return -1.0, 1.0
-    evidence = 2 * math.log(comparisons / ERROR_RATE) + (math.log1p(prior / variance) if variance else 0)
-    gap, reach = arm.rate - baseline.rate, math.sqrt(variance * (1 + variance / prior) * evidence)
+    gap, reach = arm.rate - baseline.rate, error and error * _boundary(error / usual_rate, comparisons)
     return gap - reach, gap + reach
+
+
+def _boundary(relative_error: float, comparisons: int) -> float:
+    """In standard errors, by Robbins's normal mixture.
+
+    There a gap is so much likelier under bell curves of lifts than under no lift, that equal arms ever reach
+    it with a chance of ERROR_RATE at most.
+    """
+    ratios = (USUAL_LIFTS / relative_error) ** 2
+    slopes, costs = ratios / (1 + ratios) / 2, np.log1p(ratios) / 2 + math.log(len(ratios))
+    needed = math.log(comparisons / ERROR_RATE)
+    square = ((needed + costs) / slopes).min()  # as if one curve had to do it alone, which is a little high
+    for _ in range(2):  # Newton's steps come down from there, and never pass the exact value
+        odds = np.exp(slopes * square - costs)
+        square -= (math.log(odds.sum()) - needed) * odds.sum() / (odds @ slopes)
+    return math.sqrt(square)
 
 
 def verdict_of(interval: Interval, fewest_users: int) -> Verdict:
