@@ -1,12 +1,16 @@
 """Going on from a trained model, mainly with the rows that are later than its log."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from scipy.special import expit
 
-from penchant.records.feedback import DAY
+from penchant.bundles.bundle import Verdict
+from penchant.records.feedback import CLICK, DAY
 from penchant.records.timestamps import iso_time
 from penchant.stores.deletions import deleted_among
+from penchant_train.data.arrivals import LEAST_RATE
 from penchant_train.data.dataset import Dataset
 from penchant_train.data.learned import LearnedPages
 from penchant_train.data.neighbours import neighbours_in
@@ -16,7 +20,7 @@ from penchant_train.export.gate import Serving
 from penchant_train.models.recipe import Recipe
 from penchant_train.models.scorer import Scorer
 from penchant_train.models.signals import SignalModel
-from penchant_train.training.comparison import can_judge
+from penchant_train.training.comparison import FEWEST_CLICKS, can_judge
 from penchant_train.training.growing import grown, with_earlier_entities, with_earlier_neighbours
 from penchant_train.training.losses import Objective
 from penchant_train.training.optimiser import Rates
@@ -25,6 +29,7 @@ from penchant_train.training.trainer import Observer, Training, enable_ids, fine
 from penchant_train.training.validation import Validation
 
 HELD_SHARE = 0.5  # of the new rows
+USUAL_RATE_DAYS = 14
 # For the signals' network: epochs and rates. Validation picks the second where behaviour has changed.
 GENTLE = 1, Rates(6e-4, 6e-4, 1.2e-3, decay=0.1)
 BRISK = 2, Rates(3e-3, 2e-3, 4e-3, decay=0.1)
@@ -60,7 +65,14 @@ class WarmStart(Training):
         targets = np.flatnonzero(capped(dataset, self._random)).astype(np.int32)
         scorer.learned = learned = old.learned or LearnedPages(ended, ended)
         is_new = ~learned.holds(dataset, targets)
-        self._older, self._new, times = targets[~is_new], targets[is_new], dataset.timestamp[targets[is_new]]
+        self._older, new = targets[~is_new], targets[is_new]
+        # After a tracker is mended, such a day would be the whole training half, and make the model worse.
+        is_short = dataset.shown[new] & (dataset.observed[new, 0] < LEAST_RATE * dataset.arrived(new)[:, 0])
+        if is_short.any():
+            observer.say(
+                f"Leaving out {is_short.sum():,} rows, from days that have lost many of their clicks."
+            )
+        self._new, times = new[~is_short], dataset.timestamp[new[~is_short]]
         observer.say(
             f"Going on with {len(times):,} new rows. The last log ended at {iso_time(learned.ends)}."
         )
@@ -86,10 +98,25 @@ class WarmStart(Training):
             self.observer.say(
                 "They are too few to judge a model by, so it stays as it is until there are more."
             )
+            if serving and (reasons := tuple(self._missing_clicks())):
+                card.verdict = Verdict(outcome="held", against=serving.version, reasons=reasons)
             return self.scorer.cpu()
         card.trained_on, card.rows = self._span, max(card.rows or 0, len(dataset.counted_times))
         card.feedback, card.delays = dataset.feedback, dataset.delays
         return super().fit(serving)
+
+    def _missing_clicks(self) -> Iterator[str]:
+        """A tracker that loses enough leaves too few clicks for the gate to see the fall."""
+        dataset = self.dataset
+        recent = self._older[dataset.timestamp[self._older] > dataset.ends - USUAL_RATE_DAYS * DAY]
+        if dataset.has_impressions and len(recent):
+            expected = dataset.rates(recent)[0] * dataset.observed[self._new, 0].sum()
+            found, outcome = dataset.clicked[self._new].sum(), dataset.target or CLICK
+            if expected >= FEWEST_CLICKS and found < expected / 2:
+                yield (
+                    f"the new rows have {found:,} {outcome} events, where about {expected:,.0f} are usual. "
+                    "Check that none are being lost"
+                )
 
     def _learn(self, validation: Validation) -> dict[str, float]:
         epochs = self.scorer.recipe.epochs

@@ -74,11 +74,17 @@ def test_rows_that_arrive_late_are_learned_once(night):
 def test_a_broken_tracker_is_held_until_it_is_mended(night, tmp_path):
     done = night(PAST + broken(day(3)))
     assert done.code == 3 and "click scores on the same pages have fallen" in done.err
-    assert night(PAST + broken(day(3)) + day(4)).code == 0
+    done = night(PAST + broken(day(3)) + day(4))
+    assert done.code == 0 and "lost many of their clicks" in done.err
     log = load_dataset(Sources(write_log(tmp_path / "later.csv", PAST + broken(day(3)) + day(4) + day(5))))
     rows = np.flatnonzero(log.shown & (log.timestamp >= day(5)[0][2] * 1000))
     scores = replay(Model.load("models/lr"), log, rows)
     assert scores.mean() == pytest.approx(log.clicked[rows].mean(), rel=0.12)
+
+
+def test_a_tracker_that_loses_every_click_is_held_too(night):
+    done = night(PAST + with_labels(day(3), [0] * len(day(3))))
+    assert done.code == 3 and "the new rows have 0 click events" in done.err
 
 
 def test_a_real_fall_passes_once_it_is_promoted(night, penchant):
