@@ -21,14 +21,14 @@ SNAPSHOTS = "snapshots"  # a further queue, for the parts of the counters' snaps
 LIVE, QUIET = "L", "Q"  # a mark starts with one. Rows that are only loaded or moved stay out of the metrics
 
 
-class Entry(NamedTuple):
+class QueueEntry(NamedTuple):
     place: int  # in its queue: nanoseconds on the store's clock, which always rise
     content: bytes
 
 
 class Pending(NamedTuple):
     head: int  # the place of the share's last delta, or 0
-    marks: list[Entry]  # oldest first, and none while the share is held
+    marks: list[QueueEntry]  # oldest first, and none while the share is held
 
 
 class CountedUser(NamedTuple):
@@ -70,7 +70,7 @@ def marks_for(users: Iterable[str], kind: str) -> dict[int, str]:
     return {share: kind + "\0".join(ids) for share, ids in shares.items()}
 
 
-def marked_users(marks: Iterable[Entry]) -> dict[str, bool]:
+def marked_users(marks: Iterable[QueueEntry]) -> dict[str, bool]:
     """Each user once, and whether all their marks are live."""
     kinds: dict[bool, list[bytes]] = {True: [], False: []}
     for _, content in marks:
@@ -112,7 +112,7 @@ class Ledger(ABC):
     async def append(self, queue: str, content: bytes) -> int: ...
 
     @abstractmethod
-    async def entries(self, after: Mapping[str, int], most: int = ENTRIES_PER_READ) -> list[list[Entry]]:
+    async def entries(self, after: Mapping[str, int], most: int = ENTRIES_PER_READ) -> list[list[QueueEntry]]:
         """For each queue, those after a place."""
 
     @abstractmethod

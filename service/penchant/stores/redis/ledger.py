@@ -11,9 +11,9 @@ from penchant.stores.ledger import (
     SNAPSHOTS,
     USERS_PER_PAGE,
     Commit,
-    Entry,
     Ledger,
     Pending,
+    QueueEntry,
     marks_for,
     marks_queue,
     share_of,
@@ -122,7 +122,7 @@ class RedisLedger(Ledger):
         place = await self._client.call(*even_if_full(("XADD", self._key(queue), "*", "entry", content)))
         return _place(place.encode())
 
-    async def entries(self, after: Mapping[str, int], most: int = ENTRIES_PER_READ) -> list[list[Entry]]:
+    async def entries(self, after: Mapping[str, int], most: int = ENTRIES_PER_READ) -> list[list[QueueEntry]]:
         reads = [self._reading(queue, place, most) for queue, place in after.items()]
         return list(map(_entries, await self._client.pipeline(reads)))
 
@@ -144,5 +144,5 @@ def _id(place: int) -> str:
     return "{}-{}".format(*divmod(place, PER_MILLISECOND))
 
 
-def _entries(reply: list[Any]) -> list[Entry]:
-    return [Entry(_place(id_), fields[b"entry"]) for id_, fields in reply]
+def _entries(reply: list[Any]) -> list[QueueEntry]:
+    return [QueueEntry(_place(id_), fields[b"entry"]) for id_, fields in reply]

@@ -12,9 +12,9 @@ from penchant.stores.ledger import (
     SHARES,
     USERS_PER_PAGE,
     Commit,
-    Entry,
     Ledger,
     Pending,
+    QueueEntry,
     deltas_queue,
     marks_for,
     marks_queue,
@@ -93,10 +93,10 @@ class SqliteLedger(Ledger):
         [(place,)] = db.execute(APPEND, (self._namespace, queue, max(time.time_ns(), after + 1), content))
         return place
 
-    async def entries(self, after: Mapping[str, int], most: int = ENTRIES_PER_READ) -> list[list[Entry]]:
+    async def entries(self, after: Mapping[str, int], most: int = ENTRIES_PER_READ) -> list[list[QueueEntry]]:
         query = f"SELECT place, content FROM queues WHERE {QUEUE} AND place > ?3 ORDER BY place LIMIT ?4"
         found = (self._file.read(query, (self._namespace, *start, most)) for start in after.items())
-        return [list(map(Entry._make, rows)) for rows in found]
+        return [list(map(QueueEntry._make, rows)) for rows in found]
 
     async def trim(self, through: Mapping[str, int]) -> None:
         await self._file.write(
