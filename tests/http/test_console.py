@@ -242,6 +242,26 @@ def test_an_item_shows_its_signals_and_companions_and_falls_when_passed_over(bro
         expect(inspector).to_be_hidden()
 
 
+def test_weights_a_cap_and_diversity_arrange_the_page_and_each_goal_is_shown(browser, demo):
+    rules = {"weights": {"click": 0.5, "buy": "price"}, "cap": {"category": 3}, "diversity": 0.2}
+    plain, arranged = (demo.post("/v1/rank", user_id="shopper-17", **more) for more in ({}, rules))
+    assert plain["items"] != arranged["items"]
+    with console(browser, demo) as page:
+        pick(page, "shopper-17")
+        dien = card(page, "dien")
+        for label, text in (("Weights", "click=0.5, buy = price"), ("Cap", "category=3"), ("Diversity", "0.2")):
+            page.get_by_label(label).fill(text)
+        page.keyboard.press("Enter")
+        page.reload()
+        expect(dien.locator(".name")).to_have_text(titles(demo, arranged["items"]))
+        shown = dict(text.split() for text in dien.locator("li").first.locator(".goal").all_inner_texts())
+        expected = {"worth": arranged["values"][0], "buy": arranged["goals"]["buy"][0]}
+        assert {name: float(text) for name, text in shown.items()} == pytest.approx(expected, rel=0.05)
+        page.get_by_label("Weights").fill("like=2")
+        page.keyboard.press("Enter")
+        expect(dien).to_contain_text("weights.like: dien predicts only click, buy")
+
+
 def test_models_stand_side_by_side_or_stacked_and_follow_the_colour_scheme(browser, demo):
     with console(browser, demo) as page:
         for width, side_by_side in ((1280, True), (960, True), (340, False)):

@@ -32,7 +32,7 @@ def import_text_model(source: str) -> tuple[bytes, bytes]:
         tokenizer.enable_truncation(MOST_TOKENS)
         graph = _exported(folder, tokenizer) if weights.name == WEIGHTS else weights.read_bytes()
         found = graph, tokenizer.to_str().encode()
-        Transformer(*found)(PROBE)
+        Transformer(*found)(PROBE * MOST_TOKENS)  # so that no long text fails later, in a server
     except Exception as error:  # each library has errors of its own, for the network and for foreign files
         cause = (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
         raise UserError(

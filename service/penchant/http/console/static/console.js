@@ -141,11 +141,16 @@ async function labelsOf(ids) {
   return new Map(items.map((item) => [item.item_id, item]));
 }
 
+const explain = (user, model, candidates) => call("v1/score", { user_id: user, model: model.name, candidates, explain: true });
+
 async function rank(model, user) {
   const rules = rulesOf(inUrl());
-  const request = { user_id: user, model: model.name, k: SHOWN, candidates: state.candidates, explain: true };
+  const request = { user_id: user, model: model.name, k: SHOWN, candidates: state.candidates };
   try {
-    return { ...(await call("v1/rank", { ...request, ...rules })), info: model, weighted: Boolean(rules.weights) };
+    const ranked = await call("v1/rank", { ...request, ...rules });
+    // Apart, because explaining takes many times as long, and the card shows the ranking's own times.
+    const { history, contributions } = ranked.items.length ? await explain(user, model, ranked.items) : {};
+    return { ...ranked, history, contributions, info: model, weighted: Boolean(rules.weights) };
   } catch (error) {
     return { info: model, error: error.message, tooLarge: error.status === 413 && !request.candidates };
   }
@@ -193,7 +198,7 @@ async function refreshInspector() {
   if (!inspected) return;
   const [model, ids] = [inspected.info.name, [inspected.item.item_id]];
   const [scored, similar] = await Promise.all([
-    call("v1/score", { user_id: user, model, candidates: ids, explain: true }),
+    explain(user, inspected.info, ids),
     call("v1/similar", { item_ids: ids, model, k: SIMILAR }),
   ]);
   const labels = await labelsOf([...similar.items, ...scored.history]);
