@@ -72,7 +72,7 @@ def test_the_examples_on_its_docs_page_name_what_it_knows(shop, path, schema):
     [example] = shop.http.get("/openapi.json").json()["components"]["schemas"][schema]["examples"]
     reply = shop.post(path, **example)
     assert reply["history_length"] > 0 and reply["unknown_items"] == []
-    assert len(set(reply["scores"])) > 1
+    assert len(set(reply["scores"])) > 1 and reply["scores"][0] > 0.2  # a good match
 
 
 def test_the_quickstart_is_true(shop):

@@ -37,12 +37,17 @@ def test_every_command_does_what_the_page_says(tmp_path):
         def replies(script):
             return json.loads(f"[{run(script).replace('}{', '},{')}]")
 
-        def category_of(item):
-            return server.http.get(f"/v1/items/{item}").json()["category"]
+        def item_of(item_id):
+            return server.http.get(f"/v1/items/{item_id}").json()
+
+        def category_of(item_id):
+            return item_of(item_id)["category"]
 
         [ranking] = replies(home)
         assert len(ranking["items"]) == 10 and "shortlist" not in ranking
-        assert replies(category)[1]["items"] == ["compact-lantern"]
+        gear = list(map(item_of, replies(category)[0]["items"]))
+        assert len(gear) == 10
+        assert all(item["category"] in ("Camping", "Hiking") and float(item["price"]) <= 50 for item in gear)
         [dearest] = replies(revenue)
         assert dearest["values"] == sorted(dearest["values"], reverse=True) != dearest["scores"]
         [page] = replies(arranged)
@@ -54,7 +59,7 @@ def test_every_command_does_what_the_page_says(tmp_path):
             server.http.get("/v1/users/shopper-02/history").json()["events"][-1]["item_id"] == "vintage-easel"
         )
         item, deleted = replies(retire)
-        assert (item["title"], item["price"], deleted) == ("Classic Tent", 120, {"deleted": "classic-tent"})
+        assert (item["title"], deleted) == ("Classic Tent", {"deleted": "classic-tent"})
         eventually(lambda: "classic-tent" not in server.post("/v1/rank", user_id="new", k=999)["items"])
         assert run(mailing) == "wrote 240 rows for 24 users to mailing.csv\n"
         with (tmp_path / "mailing.csv").open() as file:

@@ -103,7 +103,7 @@ def weights_shown(page):
     rows = page.locator("#events li").evaluate_all(
         "rows => rows.map(r => [r.children[1].innerText, r.lastChild.innerText])"
     )
-    return sorted((title, float(weight.replace("\N{MINUS SIGN}", "-"))) for title, weight in rows if weight)
+    return sorted((title, float(weight)) for title, weight in rows if weight)
 
 
 def weights_of(server, reply, place):

@@ -78,7 +78,7 @@ def _invite(url: str, user_id: str, has_keys: bool) -> None:
     url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
     key = ' -H "Authorization: Bearer $KEY"' if has_keys else ""
     body = json.dumps(
-        {"user_id": user_id, "candidates": ["classic-tent", "compact-grinder", "vintage-easel"]}
+        {"user_id": user_id, "candidates": ["everyday-fountain-pen", "vintage-easel", "classic-tent"]}
     )
     print(f"\nOpen the console at {url}/ or paste this line. Ctrl-C stops the demo.\n", file=sys.stderr)
     print(f"curl -s {url}/v1/score{key} -H 'Content-Type: application/json' -d '{body}'", flush=True)

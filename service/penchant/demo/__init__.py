@@ -16,4 +16,5 @@ NAMESPACE = "demo"  # always, so that made-up shoppers never mix with real ones 
 
 def events() -> list[Event]:
     with EVENTS.open(encoding="utf-8", newline="") as file:
-        return [Event(row["user_id"], int(row["timestamp"]), row["item_id"]) for row in csv.DictReader(file)]
+        _, *rows = csv.reader(file)
+    return [Event(user, int(time), item, behavior) for user, item, time, behavior in rows]

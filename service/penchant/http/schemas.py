@@ -95,7 +95,7 @@ class ScoringBody(Body):
 class ScoreRequest(ScoringBody):
     model_config = ConfigDict(
         json_schema_extra={
-            "examples": [{"user_id": "shopper-01", "candidates": ["classic-tent", "vintage-easel"]}]
+            "examples": [{"user_id": "shopper-01", "candidates": ["everyday-fountain-pen", "classic-tent"]}]
         }
     )
 

@@ -27,7 +27,7 @@ def parts_of(card: Card) -> list[str]:
     features = (*card.given_item_features, *card.context_features, *card.candidate_features)
     parts = ["sequence", *(feature.name for feature in features)]
     if card.signals:
-        parts += ["user", "pair", "item", "audience"]
+        parts += ["user", "pair", "item", "audience", *(["goal"] if card.goals else [])]
     optional = {"text": card.text, "popularity": card.popularity_prior, "profile": card.user_features}
     return list(dict.fromkeys([*parts, *(part for part, is_there in optional.items() if is_there)]))
 

@@ -30,12 +30,12 @@ function historyRow(event, item) {
 export function weighEvents(reply, place, item) {
   const weights = reply.contributions[place].history;
   const most = Math.max(FAINT, ...weights.map(Math.abs));
-  const rows = rowsRead(reply);
-  const steps = weights.map((weight, step) => ({ id: reply.history[step], weight, heat: weight / most, row: rows[step] }));
+  const events = eventsRead(reply);
+  const steps = weights.map((weight, step) => ({ ...events[step], item_id: reply.history[step], weight, heat: weight / most }));
   return { item, steps };
 }
 
-function rowsRead({ info, history }) {
+function eventsRead({ info, history }) {
   const kept = drawn.filter(({ behavior }) => !behavior || !info.behaviors || info.behaviors.includes(behavior));
   const unread = new Set(kept);
   return history.map((item, step) => {
@@ -43,7 +43,7 @@ function rowsRead({ info, history }) {
     const time = kept[kept.length - history.length + step]?.timestamp;
     const event = kept.find((event) => unread.has(event) && event.timestamp === time && event.item_id === item);
     unread.delete(event);
-    return event?.row;
+    return event;
   });
 }
 

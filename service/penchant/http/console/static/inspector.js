@@ -7,12 +7,13 @@ const EVENTS_NAMED = 3;
 const NOTABLE = 0.005; // log-odds
 // The parts of a score, and the first words of the signals' names. Any other part is a feature.
 const PARTS = {
-  sequence: "The history, read as a sequence",
-  pair: "This user and this item",
+  sequence: "The history as a sequence",
+  pair: "This user's past with it",
   category: "Its category",
   audience: "Who else clicks it",
   text: "Its text",
-  item: "This item, for everyone",
+  item: "Its recent traffic",
+  goal: "How often goals follow",
   popularity: "Its popularity in training",
   user: "This user's activity",
   profile: "This user's trained profile",
@@ -36,8 +37,9 @@ export function drawInspector({ info, item, scores, scored, steps, similar, labe
     passOver && element("button", { id: "pass-over", className: "records", onclick: passOver }, "Record an impression, with no click"),
     element("button", { onclick: close }, "Close"),
   );
-  const why = element("div", { className: "why" }, eventsInWords(steps, labels), partBars(scored.contributions[0].parts));
-  const behind = scored.signals ? signalGroups(scored.signals[0]) : element("p", { className: "quiet" }, "This model reads no live signals.");
+  const parts = Object.entries(scored.contributions[0].parts).toSorted(([, a], [, b]) => b - a);
+  const why = element("div", { className: "why" }, inWords(parts, steps, labels), partBars(parts));
+  const behind = scored.signals ? signalGroups(scored.signals[0], info.outcomes) : element("p", { className: "quiet" }, "This model reads no live signals.");
   const offers = similar.map((other) => offer(labels.get(other), choose));
   const together = offers.length && element("div", { className: "controls" }, element("h3", {}, "Goes with"), ...offers);
   $("inspector").replaceChildren(...[heading, why, behind, together].filter(Boolean));
@@ -45,43 +47,49 @@ export function drawInspector({ info, item, scores, scored, steps, similar, labe
   if (hadFocus) $("pass-over").focus();
 }
 
-function eventsInWords(steps, labels) {
+const partName = (part) => PARTS[part] ?? `The feature ${part}`;
+
+function inWords([[part, most]], steps, labels) {
   const sentence = (sign, className, opening) => {
     const strongest = steps.filter(({ weight }) => sign * weight >= NOTABLE).toSorted((a, b) => sign * (b.weight - a.weight));
-    const named = strongest.slice(0, EVENTS_NAMED).flatMap(({ id, weight }) => [", ", name(labels.get(id)), ` (${signed(weight)})`]);
+    const named = strongest
+      .slice(0, EVENTS_NAMED)
+      .flatMap(({ item_id, behavior, weight }) => [", ", name(labels.get(item_id)), ` (${behavior ? `${behavior}, ` : ""}${signed(weight)})`]);
     return named.length && element("p", { className }, opening, ...named.slice(1), ".");
   };
-  const sentences = [sentence(1, "raised", "Raised most by "), sentence(-1, "lowered", "Held back most by ")].filter(Boolean);
+  const sentences = [sentence(1, "raised", "Of the events, it is raised most by "), sentence(-1, "lowered", "It is held back most by ")].filter(Boolean);
   const method = "Each figure is how far the log-odds fall without that event or part. They overlap, so they do not add up.";
   return element(
     "div",
     {},
     element("h3", {}, "Why this score"),
-    ...(sentences.length ? sentences : [element("p", {}, "No event of this user moves it.")]),
+    most >= NOTABLE && element("p", {}, element("strong", {}, partName(part)), ` counts most (${signed(most)}).`),
+    ...(sentences.length ? sentences : [element("p", {}, "No single event moves it.")]),
     element("p", { className: "quiet" }, method),
   );
 }
 
 function partBars(parts) {
-  const notable = Object.entries(parts).filter(([, weight]) => Math.abs(weight) >= NOTABLE);
+  const notable = parts.filter(([, weight]) => Math.abs(weight) >= NOTABLE);
   const most = Math.max(...notable.map(([, weight]) => Math.abs(weight)));
   const bar = ([part, weight]) =>
-    element("div", {}, element("dt", {}, PARTS[part] ?? `The feature ${part}`), element("dd", {}, heated(span("bar"), weight / most), signed(weight)));
-  return element("dl", { className: "parts" }, ...notable.toSorted(([, a], [, b]) => b - a).map(bar));
+    element("div", {}, element("dt", {}, partName(part)), element("dd", {}, heated(span("bar"), weight / most), signed(weight)));
+  return element("dl", { className: "parts" }, ...notable.map(bar));
 }
 
-function signalGroups(signals) {
+function signalGroups(signals, outcomes) {
   const groups = Map.groupBy(Object.entries(signals), ([signal]) => signal.split("_")[0]);
   const lists = [...groups].map(([group, own]) =>
-    element("div", {}, element("h3", {}, PARTS[group] ?? group), element("dl", {}, ...own.map((signal) => signalRow(...signal)))),
+    element("div", {}, element("h3", {}, PARTS[group] ?? group), element("dl", {}, ...own.map((signal) => signalRow(...signal, outcomes)))),
   );
   const note = element("p", { className: "quiet" }, "An estimate starts from the usual figure, and moves as evidence arrives.");
   return element("div", {}, element("div", { className: "signals" }, ...lists), note);
 }
 
-function signalRow(signal, value) {
+/** A goal's signals have its place among the model's outcomes in their names. */
+function signalRow(signal, value, outcomes) {
   const words = signal.split("_").slice(1).filter((word) => word !== "seconds");
-  const label = words.map((word) => WORDS[word] ?? word.replace(/^\d.*/, "($&)")).join(" ");
+  const label = words.map((word) => WORDS[word] ?? (/^\d+$/.test(word) ? `${outcomes[word]}:` : word).replace(/^\d.*/, "($&)")).join(" ");
   return element("div", { title: signal }, element("dt", {}, label, ESTIMATE.test(signal) && ", estimated"), element("dd", {}, formatted(signal, value)));
 }
 
