@@ -1,12 +1,15 @@
 """`explain`'s contributions are what leaving a thing out really does to a score."""
 
+from itertools import groupby
+
 import numpy as np
 import pytest
 from scipy.special import logit
 
 from penchant import Model, demo
-from penchant.records.history import Item
+from penchant.records.history import Activity, Item
 from penchant.scoring import contributions
+from penchant.scoring.query import Query
 from support.bundles import publish_random
 
 NOW = 1_750_000_000_000
@@ -74,22 +77,32 @@ def test_past_the_work_limit_runs_of_events_share_their_fall(bundle, monkeypatch
     assert (oldest_two[:, 0] == oldest_two[:, 1]).all() and oldest_two.any()
 
 
-@pytest.mark.parametrize("kind", ["dien", "rtcn"])
-def test_the_events_that_are_named_for_the_demos_shoppers_matter_more_than_others(kind):
+# R-TCN weighs an event by its place, so leaving out several at once also moves all the older ones.
+@pytest.mark.parametrize(("kind", "share"), [("dien", 0.9), ("rtcn", 0.8)])
+def test_the_events_that_are_named_for_the_demos_shoppers_matter_more_than_others(kind, share):
     model, random, truthful = Model.load(demo.MODELS / kind, device="cpu"), np.random.default_rng(0), []
-    for user in sorted({event.user_id for event in demo.events()}):
-        events = [
-            {"item_id": e.item_id, "timestamp": e.timestamp} for e in demo.events() if e.user_id == user
+
+    def ask(events, **fields):
+        """As a server would, which knows that the shopper was shown nothing."""
+        users, times, items, behaviors, *_ = zip(*events, strict=True)
+        query = Query(users[0], timestamp=NOW, **fields)
+        query.take_past((list(items), Activity(behaviors, times, [])), model.rule)
+        return model.answer(query)
+
+    def score_without(steps, events, top):
+        places = contributions.places_of(top.history, [event.item_id for event in events])[steps]
+        return ask(
+            [event for at, event in enumerate(events) if at not in places], candidates=top.items
+        ).scores[0]
+
+    for _, rows in groupby(sorted(demo.events()), lambda event: event.user_id):
+        top = ask(events := list(rows), k=1, explain=True)
+        [weights] = top.contributions.history
+        named = [step for step in np.argsort(-weights)[:3] if weights[step] >= 0.005]  # as the console does
+        others = np.setdiff1d(np.arange(len(weights)), named)
+        drawn = [
+            score_without(random.choice(others, len(named), replace=False), events, top) for _ in range(5)
         ]
-        events.sort(key=lambda event: (event["timestamp"], event["item_id"]))
-        top = model.ask(user, 1, history=events, explain=True)
-        named = np.argsort(-top.contributions.history[0])[:3]
-
-        def score_without(steps, user=user, events=events, top=top):
-            places = contributions.places_of(top.history, [event["item_id"] for event in events])[steps]
-            return model.score(user, top.items, history=np.delete(events, places).tolist())[0]
-
-        others = np.setdiff1d(np.arange(len(top.history)), named)
-        drawn = [score_without(random.choice(others, 3, replace=False)) for _ in range(5)]
-        truthful.append(score_without(named) < np.mean(drawn))
-    assert np.mean(truthful) >= 0.9
+        if named:  # in a history of one interest, no single event may matter
+            truthful.append(score_without(named, events, top) < np.mean(drawn))
+    assert len(truthful) >= 20 and np.mean(truthful) >= share

@@ -129,7 +129,8 @@ def test_the_python_examples_run(shop, tmp_path):
     scripts = examples("quickstart.md", "python", shop) + examples("clients.md", "python", shop)
     output = run([sys.executable, "-c", "".join(each for each in scripts if "kserve" not in each)], tmp_path)
     by_client, _, by_triton = (re.findall(r"\d\.\d+(?:e-\d+)?", line) for line in output.splitlines())
-    assert list(map(float, by_triton)) == pytest.approx(list(map(float, by_client)), abs=1e-6)
+    # The event that the first example adds has aged a moment by the second.
+    assert list(map(float, by_triton)) == pytest.approx(list(map(float, by_client)), rel=1e-3)
     assert len(by_client) == 2
     assert (tmp_path / "impressions.csv").exists()
 

@@ -249,7 +249,11 @@ def test_weights_a_cap_and_diversity_arrange_the_page_and_each_goal_is_shown(bro
     with console(browser, demo) as page:
         pick(page, "shopper-17")
         dien = card(page, "dien")
-        for label, text in (("Weights", "click=0.5, buy = price"), ("Cap", "category=3"), ("Diversity", "0.2")):
+        for label, text in (
+            ("Weights", "click=0.5, buy = price"),
+            ("Cap", "category=3"),
+            ("Diversity", "0.2"),
+        ):
             page.get_by_label(label).fill(text)
         page.keyboard.press("Enter")
         page.reload()
