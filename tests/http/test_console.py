@@ -321,7 +321,7 @@ def test_a_double_click_does_not_confirm(browser, live, second_count):
     with console(browser, live, "full", viewport={"width": 390, "height": 1000}) as page:
         pick(page, "hasty")
         writes, dialog = writes_from(page), page.get_by_role("dialog")
-        item = card(page, "rtcn").locator(".item").nth(4)
+        item = card(page, "rtcn").locator(".item").first
         item.press("Enter")
         x, y = centre(page.get_by_role("button", name="Record the event"))
         page.keyboard.press("Escape")
