@@ -339,7 +339,8 @@ def _describe_features(card: Card) -> str:
         for what in features
         for feature in features[what]
     )
-    return f"Features: {', '.join(described) or 'none'}."
+    texts = [f"{column} (item, text)" for column in (card.text.columns if card.text else ())]
+    return f"Features: {', '.join([*described, *texts]) or 'none'}."
 
 
 def _describe(epoch: dict[str, float]) -> str:
