@@ -23,7 +23,7 @@ def test_results_finds_that_ranking_by_revenue_earns_more_for_each_user(penchant
         client = client_of(server)
         for _ in range(3):
             events = []
-            for user, at, candidates in site.visits(900):
+            for user, at, candidates in site.visits(1500):
                 arm, weights = ARMS[user % 2]
                 fields = {"candidates": candidates, "weights": weights, "timestamp": at}
                 page = client.rank(user, PAGE_SIZE, record=True, test="ranking", arm=arm, **fields)
