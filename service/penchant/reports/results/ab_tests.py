@@ -17,7 +17,7 @@ LEAST_SERVED = 0.2  # of its share of an hour's pages. With less, an arm's pages
 
 
 @dataclass
-class Estimate:
+class OutcomeRate:
     """Of an outcome for each item shown, or of the value for each user."""
 
     total: float
@@ -31,7 +31,7 @@ class Arm:
     versions: dict[str, list[int]]  # by model
     users: int
     impressions: int
-    outcomes: dict[str, Estimate]
+    outcomes: dict[str, OutcomeRate]
 
 
 @dataclass
@@ -111,9 +111,9 @@ def read_test(
     return test
 
 
-def _estimate(sample: Sample, outcome: str) -> Estimate:
+def _estimate(sample: Sample, outcome: str) -> OutcomeRate:
     interval = statistics.mean_interval(sample) if outcome == VALUE else statistics.rate_interval(sample)
-    return Estimate(float(sample.amounts.sum()), sample.rate, interval)
+    return OutcomeRate(float(sample.amounts.sum()), sample.rate, interval)
 
 
 def _difference(users: ArmUsers, pair: tuple[str, str], outcome: str, comparisons: int) -> Difference:

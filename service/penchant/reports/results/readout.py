@@ -9,7 +9,7 @@ from penchant.records.feedback import CLICK, FeedbackRule
 from penchant.records.names import behavior_name
 from penchant.reports.results.ab_tests import ABTest, ArmComparison, adopt_older_pages, read_test
 from penchant.reports.results.tallies import MOST_OUTCOMES, VALUE, spans, tally
-from penchant.reports.results.traffic import ModelTraffic, Period, Timeline, model_traffic, timeline
+from penchant.reports.results.traffic import ModelTraffic, Period, PeriodSeries, model_traffic, timeline
 
 MOST_MODELS = 50  # the largest
 MOST_TESTS = 50  # the newest
@@ -36,7 +36,7 @@ class Readout:
 
 def read_out(
     db: Database, rule: FeedbackRule, now: int, question: Question
-) -> tuple[Readout, Timeline, Timeline | None]:
+) -> tuple[Readout, PeriodSeries, PeriodSeries | None]:
     """From the tables of `load_store_log`. With the models over time, and the newest test's arms."""
     tally(db, now)
     sizes = db.execute("SELECT model FROM sums GROUP BY 1 ORDER BY sum(shown) DESC, 1").fetchall()

@@ -11,7 +11,7 @@ from penchant.reports.results.ab_tests import ABTest, Arm, ArmComparison, Differ
 from penchant.reports.results.readout import Readout
 from penchant.reports.results.statistics import ERROR_RATE, LEAST_USERS, Interval
 from penchant.reports.results.tallies import VALUE
-from penchant.reports.results.traffic import ModelTraffic, Period, Timeline
+from penchant.reports.results.traffic import ModelTraffic, Period, PeriodSeries
 from penchant.reports.table import shown
 
 NO_MODEL = "(no model)"
@@ -23,7 +23,7 @@ NO_TEST = (
 )
 
 
-def report_of(readout: Readout, by_model: Timeline, by_arm: Timeline | None, command: str) -> Report:
+def report_of(readout: Readout, by_model: PeriodSeries, by_arm: PeriodSeries | None, command: str) -> Report:
     warnings = [f"Warning: {text}." for text in readout.warnings]
     if by_arm:
         test, *earlier = readout.tests
@@ -209,7 +209,7 @@ def _rate(outcome: str) -> Callable[[Period], float]:
 def _plot(
     name: str,
     title: str,
-    timeline: Timeline,
+    timeline: PeriodSeries,
     lines: list[str | None] | list[str],
     value: Callable[[Period], float | None],
     reference: float | None = None,

@@ -51,7 +51,7 @@ class Period:
 
 
 @dataclass
-class Timeline:
+class PeriodSeries:
     since: int
     until: int
     length: int  # of a period
@@ -94,7 +94,7 @@ def _traffic(db: Database, name: str | None, version: int | None) -> ModelTraffi
     return traffic
 
 
-def timeline(db: Database, span: Span, outcome: str = CLICK, test: str | None = None) -> Timeline:
+def timeline(db: Database, span: Span, outcome: str = CLICK, test: str | None = None) -> PeriodSeries:
     """By model, or for a test by arm."""
     duration = span.until - span.since
     length = next((each for each in PERIODS if duration < each * MOST_POINTS), duration // MOST_POINTS)
@@ -108,4 +108,4 @@ def timeline(db: Database, span: Span, outcome: str = CLICK, test: str | None = 
         WHERE $2::VARCHAR IS NULL OR test = $2 GROUP BY 1, 2 ORDER BY 2, 1""",
         [outcome, test],
     ).fetchall()
-    return Timeline(*span, length, [Period(name, iso_time(start), *rest) for name, start, *rest in rows])
+    return PeriodSeries(*span, length, [Period(name, iso_time(start), *rest) for name, start, *rest in rows])
