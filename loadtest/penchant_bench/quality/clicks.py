@@ -64,7 +64,7 @@ def run(contest: Contest) -> Section:
                 scores = {SERVED: over_http(parts, bundle, contest.wait, Path(scratch))} | scores
                 gap = np.abs(scores[SERVED] - scores[OURS]).max()
                 note += f" A score over HTTP is at most {gap:.1e} from that in the process."
-                note += " Two servers took turns, with late clicks and no waiting." * (not contest.wait)
+                note += " Two servers took turns, with late clicks and late counting." * (not contest.wait)
             if contest.callers:
                 plain = {
                     **contest.training,

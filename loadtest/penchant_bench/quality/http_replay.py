@@ -19,11 +19,11 @@ from penchant_train.data.dataset import Dataset
 from penchant_train.evaluation.replay import Visit, item_ids, requests
 
 PATIENCE_SECONDS = 60  # on a busy machine, wait rather than score without history
-LATE_CLICK = 2000  # milliseconds of the log's time
+LATE_CLICK = LAG = 2000  # milliseconds of the log's time
 
 
 def over_http(split: Split, bundle: Path, wait: bool, folder: Path) -> Scores:
-    """Without `wait`, two servers take turns, no write is waited for, and events are posted late."""
+    """Without `wait`, two servers take turns, their counters lag, and events are posted late."""
     store, cores = f"sqlite:///{folder / 'store.db'}", usable_cores()
     past = split.past
     kept: dict[str, Any] = {
@@ -59,15 +59,22 @@ def _play(split: Split, connections: Iterator[Generator], wait: bool) -> Scores:
     acts = np.flatnonzero(split.later & log.in_history)
     acts = acts[log.timestamp[acts].argsort(kind="stable")]
     batches = np.split(acts, (log.timestamp[acts] + (0 if wait else LATE_CLICK)).searchsorted([*pages][1:]))
-    for together, events in zip(pages.values(), batches, strict=True):
+    for together, events, pause in zip(
+        pages.values(), batches, np.diff([*pages], append=np.inf), strict=True
+    ):
         for page in together:
             visit = Visit.of(log, rows[page])._asdict()
             reply = send("/v1/score", visit | {"candidates": ids[log.item[rows[page]]].tolist()})
             scores[page] = np.transpose([reply["scores"], *(reply["goals"][goal] for goal in log.goals)])
         shown = [each for page in together for each in _impressions(log, ids, rows[page])]
-        send("/v1/impressions" + "?wait=true" * (wait and not len(events)), {"impressions": shown})
-        if len(events):
-            send("/v1/events" + "?wait=true" * wait, {"events": [_event(log, ids, row) for row in events]})
+        last = "events" if len(events) else "impressions"
+        bodies = {"impressions": shown, "events": [_event(log, ids, row) for row in events]}
+        if last == "events":
+            send("/v1/impressions", {"impressions": shown})
+        # A replay runs far faster than the log did, so both servers are given the pauses that they had.
+        is_waited_for = wait or pause > LAG
+        for _ in range(2 if is_waited_for and not wait else 1):
+            send(f"/v1/{last}" + "?wait=true" * bool(is_waited_for), {last: bodies[last]})
     return scores
 
 
