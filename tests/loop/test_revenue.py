@@ -30,6 +30,8 @@ def test_results_finds_that_ranking_by_revenue_earns_more_for_each_user(penchant
                 events += site.events(user, at, page.items, request_id=page.request_id)
             client.add_events(events, wait=True)
 
-    [comparison] = penchant("results --json --target value").json["comparisons"]
+    results = penchant("results --json --target value").json
+    [comparison], [model] = results["comparisons"], results["models"]
+    assert model["predictions"]["buy"]["predicted_over_real"] == pytest.approx(1, abs=0.2)
     assert (comparison["model"], comparison["verdict"]) == ("revenue", "better")
     assert comparison["outcomes"]["click"]["verdict"] == "worse"

@@ -1,5 +1,7 @@
 """From a file to a store's records, and from those to a dump, with no store between."""
 
+from itertools import chain
+
 import orjson
 
 from penchant.files import Layout, StoreLog, connect, read_log
@@ -18,4 +20,4 @@ def records_of(paths, context=(), per_item=(), **layout):
     with connect() as db:
         log = read_log(db, paths, Layout(**layout), context=context, per_item=per_item)
         events, pages, _ = zip(*log_batches(db, log, impressions=True), strict=True)
-    return sorted(sum(events, []), key=lambda event: event[:4]), sum(pages, []), log.rule({})
+    return sorted(chain(*events), key=lambda event: event[:4]), list(chain(*pages)), log.rule({})

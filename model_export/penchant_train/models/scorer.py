@@ -155,8 +155,9 @@ class Scorer(nn.Module):
             }
             inputs = (contexts, places), (bags_of(of_candidates, given), np.arange(len(wanted)))
             outputs = self.signals(torch.from_numpy(reading.signals[None]), wanted[None], users, *inputs)
-            own, values["goals"] = outputs[..., 0].numpy(), outputs[..., 1:].sigmoid()
-            logits = self.card.blend(sequence, prior, own, reading.is_repeat, reading.situations)
+            own = outputs.numpy()
+            logits = self.card.blend(sequence, prior, own[..., 0], reading.is_repeat, reading.situations)
+            values["goals"] = torch.from_numpy(self.card.blend.of_goals(own, logits)).sigmoid()
         else:
             logits = self.card.blend(sequence, prior)
         return values | {"scores": torch.from_numpy(logits).sigmoid()}

@@ -99,8 +99,9 @@ class Review:
         if not (signals and scorer.signals):
             return {self._outcomes[0]: expit(scorer.card.blend(*parts))}
         measured = signals.log.signals(*asked)
-        own, *goals = np.moveaxis(signals.logits(scorer.signals, *asked, measured), 2, 0)
-        logits = scorer.card.blend(*parts, own, is_repeat(measured)), *goals
+        own, blend = signals.logits(scorer.signals, *asked, measured), scorer.card.blend
+        blended = blend(*parts, own[..., 0], is_repeat(measured))
+        logits = blended, *np.moveaxis(blend.of_goals(own, blended), 2, 0)
         return dict(zip(self._outcomes, map(expit, logits), strict=True))
 
     def _served_scores(self) -> dict[str, np.ndarray]:

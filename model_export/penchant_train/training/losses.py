@@ -215,7 +215,7 @@ class LogSumExp(torch.autograd.Function):
 
 
 def outcome_losses(logits: Tensor, labels: Tensor, observed: Tensor) -> Tensor:
-    """Cross-entropy, where the log holds only the share `observed` of the outcomes that the logits predict."""
+    """Cross-entropy, where the log holds only the share `observed` of the outcomes that are predicted."""
     logits = observed.log() - torch.logaddexp(-logits, (1 - observed).log())
     return functional.binary_cross_entropy_with_logits(logits, labels.float(), reduction="none")
 

@@ -93,7 +93,7 @@ class SignalFit:
         blend.rows["no_store"] = blend.rows["stale"]
         if are_rates:
             self._fit_no_store(validation)
-        goals = self._calibrate_goals(model)
+        goals = self._calibrate_goals(model, sequence, prior)
         own, repeats = self._predict(model, held, sample.complete), is_repeat(sample.complete[held])
 
         drawn = slice(1 + NEGATIVES)  # the user's own items are harder negatives than the figures are for
@@ -123,7 +123,6 @@ class SignalFit:
         )
         swing = float(np.clip(recent - overall, -DAILY_SWING, DAILY_SWING))
         self._fit_no_store(validation, blend.rows["no_store"][0].sequence)
-        self._calibrate_goals(model)
         for name, logits, repeats, rows in self._cases(model):
             labels = sample.labels[held][rows]
             if labels.any() and not labels.all():
@@ -131,21 +130,30 @@ class SignalFit:
                 blend.shift(self._shift_on(held[rows], blended[rows]) - swing, only=name)
         if self._features:
             blend.rows["no_store"] = blend.rows["stale"]
+        self._calibrate_goals(model, *parts)
 
-    @torch.no_grad()
-    def _calibrate_goals(self, model: SignalModel) -> dict[str, float]:
+    def _calibrate_goals(self, model: SignalModel, *parts: np.ndarray) -> dict[str, float]:
         """Set each goal's level on the held rows, and return its AUC there."""
         if not model.goals:
             return {}
         dataset, sample, held = self._dataset, self._sample, self._held
         aucs: dict[str, float] = {}
         targets, kept = sample.targets[held], self._scorer.recipe.nonclicks_kept
-        logits = self.logits(model, targets, sample.candidates[held], sample.complete[held])[:, 0]
+        own, blend = (
+            self.logits(model, targets, sample.candidates[held], sample.complete[held]),
+            self._scorer.card.blend,
+        )
+        blended = blend(*parts, own[..., 0], is_repeat(sample.complete[held])) + np.log(
+            kept
+        )  # as it will end
+        blend.goals = [(follows, 0.0) for follows in model.goals.follows.tolist()]
+        logits = blend.of_goals(own, blended)[:, 0]
         click_rate = dataset.rates(targets)[0]
         for at, goal in enumerate(dataset.goals, 1):
             rate = recent_rate(dataset, targets, at) / (click_rate + (1 - click_rate) / kept)
-            model.goals.bias[at - 1] += shift_for(rate, logits[:, at], dataset.observed[targets, at])
-            [auc] = aucs_by_group(np.zeros_like(held), dataset.reached[targets, at - 1], logits[:, at])
+            constant = shift_for(rate, logits[:, at - 1], dataset.observed[targets, at])
+            blend.goals[at - 1] = blend.goals[at - 1][0], constant
+            [auc] = aucs_by_group(np.zeros_like(held), dataset.reached[targets, at - 1], logits[:, at - 1])
             aucs |= {} if np.isnan(auc) else {f"goal_{goal}_auc": float(auc)}
         return aucs
 

@@ -33,6 +33,7 @@ class Blend(BaseModel):
     """A row for each situation, as validation found it. A model without signals has only the first."""
 
     rows: dict[Situation, BlendRow] = {"complete": (Terms(), Terms())}
+    goals: list[tuple[float, float]] = [(0.0, 0.0)]  # for each: how far it follows the score, and a constant
 
     @classmethod
     def of_sequence(cls, scale: float, shift: float) -> "Blend":
@@ -50,6 +51,14 @@ class Blend(BaseModel):
         """The parts' logits, all of one shape -> log-odds. situations: each one's share, in all 1"""
         weights = self.mixed(situations).take(is_repeat, axis=1)
         return weights[0] * signals + weights[1] * sequence + weights[2] * prior + weights[3]
+
+    def of_goals(self, network: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        """The signals' network's outputs [..., 1 + goals], and the blended logits [...] -> [..., goals]
+
+        That network alone gives the goals, so they take their share of what the other parts add to the score.
+        """
+        follows, constants = np.array(self.goals, np.float32).T
+        return network[..., 1:] + follows * (logits - network[..., 0])[..., None] + constants
 
     def mixed(self, situations: Mapping[Situation, float]) -> np.ndarray:
         """[terms, 2], for new items and for repeats"""

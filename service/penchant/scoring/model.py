@@ -362,7 +362,8 @@ class Model:
         outputs, goals = self.signals(reading, rows, user.signal_profile, query.features), {}
         logits = blend(sequence, prior, outputs[:, 0], reading.is_repeat, reading.situations)
         if self.manifest.goals:
-            chances = _probabilities(outputs.T[1:].ravel()).reshape(len(self.manifest.goals), -1)
+            by_goal = blend.of_goals(outputs, logits).T
+            chances = _probabilities(by_goal.ravel()).reshape(by_goal.shape)
             goals = dict(zip(self.manifest.goals, chances, strict=True))
         return Finished(logits, goals, reading.signals if query.explain else None)
 
