@@ -10,6 +10,9 @@ from penchant import Model, demo
 from penchant.records.history import Activity, Item
 from penchant.scoring import contributions
 from penchant.scoring.query import Query
+from penchant.simulation import Shop, write
+from penchant_train.data.dataset import Sources
+from penchant_train.evaluation.evaluate import evaluate
 from support.bundles import publish_random
 
 NOW = 1_750_000_000_000
@@ -75,6 +78,19 @@ def test_past_the_work_limit_runs_of_events_share_their_fall(bundle, monkeypatch
     model = Model.load(bundle, device="cpu")
     oldest_two = explained(model).contributions.history[:, :2]
     assert (oldest_two[:, 0] == oldest_two[:, 1]).all() and oldest_two.any()
+
+
+def test_evaluate_says_how_much_auc_each_part_earns(tmp_path):
+    """Clicks here follow the category, and have nothing to do with the price."""
+    shop, model = Shop(users=60), Model.load(demo.MODELS / "dien", device="cpu")
+    ids = {model.catalogue.attributes(item)["title"]: item for item in model.catalogue.vocabulary.ids}
+    log = shop.pages(400)
+    log["item_id"] = np.array([ids[title] for title in shop.catalogue()["title"]])[log["item_id"]]
+    sources, start = Sources(write(tmp_path / "log.csv", log)), int(log["timestamp"].min())
+    found = evaluate([model], sources, test_from=start + 86_400_000, ranked_users=5)
+    earned = {part: figures["AUC"].value for part, figures in found.earnings.parts.items()}
+    assert earned["category"] > 0.02 > abs(earned["price"])
+    assert "What each part earns" in found.text() and '"earnings"' in found.json()
 
 
 # R-TCN weighs an event by its place, so leaving out several at once also moves all the older ones.

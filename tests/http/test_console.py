@@ -325,7 +325,7 @@ def test_a_double_click_does_not_confirm(browser, live, second_count):
         item.press("Enter")
         x, y = centre(page.get_by_role("button", name="Record the event"))
         page.keyboard.press("Escape")
-        page.evaluate("down => document.body.style.paddingTop = `${20 + down}px`", y - centre(item)[1])
+        page.evaluate("down => document.body.style.marginTop = `${down}px`", y - centre(item)[1])
         page.mouse.click(x, y)
         page.mouse.down(click_count=second_count)
         page.mouse.up(click_count=second_count)
