@@ -132,7 +132,9 @@ class SignalFit:
             blend.rows["no_store"] = blend.rows["stale"]
         self._calibrate_goals(model, *parts)
 
-    def _calibrate_goals(self, model: SignalModel, *parts: np.ndarray) -> dict[str, float]:
+    def _calibrate_goals(
+        self, model: SignalModel, sequence: np.ndarray, prior: np.ndarray
+    ) -> dict[str, float]:
         """Set each goal's level on the held rows, and return its AUC there."""
         if not model.goals:
             return {}
@@ -143,7 +145,7 @@ class SignalFit:
             self.logits(model, targets, sample.candidates[held], sample.complete[held]),
             self._scorer.card.blend,
         )
-        blended = blend(*parts, own[..., 0], is_repeat(sample.complete[held])) + np.log(
+        blended = blend(sequence, prior, own[..., 0], is_repeat(sample.complete[held])) + np.log(
             kept
         )  # as it will end
         blend.goals = [(follows, 0.0) for follows in model.goals.follows.tolist()]

@@ -175,7 +175,8 @@ class ModelRegistry:
     def _successor(self, folder: Path, starting: bool = False) -> Loaded | None:
         """The best sound version, unless it serves already. One of mostly deleted items is loaded anew."""
         name = folder.name
-        before, rejected, chosen = self.rejected.get(name, {}), {}, None
+        before, chosen = self.rejected.get(name, {}), None
+        rejected: dict[int, Fingerprint | None] = {}
         current = self.serving.get(name)
         for version in self._wanted(folder):
             path = folder / str(version)

@@ -1,5 +1,7 @@
 """The first layer of the signals' network, which reads each signal as a learned curve."""
 
+from typing import Any
+
 import numpy as np
 from numba import types
 
@@ -58,7 +60,7 @@ def _summed(
         signal = np.uint64(read[index])
         value = signals[at, signal]
         if value == value:
-            place = min(max((value - grid[signal, 0]) * grid[signal, 1], zero), np.float32(knots - 1))
+            place: Any = min(max((value - grid[signal, 0]) * grid[signal, 1], zero), np.float32(knots - 1))
             knot = min(np.int64(place), knots - 2)
             upper, row = trust[signal] * (place - np.float32(knot)), read[index] * knots + knot
             below = fma(load(points, row, 0, 1, VECTORS), trust[signal] - upper, below)
