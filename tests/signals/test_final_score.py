@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -60,6 +61,17 @@ def test_a_model_tells_how_much_of_the_counters_it_reads(bundle, quiet_minutes, 
     model = Model.load(bundle)
     fill_counters(model, time.time() * 1000 - quiet_minutes * MINUTE)
     assert model.signals.reader.readable() == pytest.approx(readable, abs=0.02)
+
+
+@pytest.mark.parametrize("quiet_minutes", [0, 52, 100])
+def test_a_sequence_model_without_weight_changes_no_score_by_being_left_out(bundle, quiet_minutes):
+    model = Model.load(bundle)
+    model.manifest.blend.rows["complete"] = (Terms(1, 0, 0, -1), Terms(1, 0, 0, -1))
+    fill_counters(model, 0)
+    activity = Activity([], [], [], [])
+    query = Query("u1", ITEMS, activity=activity, timestamp=quiet_minutes * MINUTE)
+    always_run = model.answer(replace(query, explain=True))
+    assert model.answer(query).scores == pytest.approx(always_run.scores, abs=1e-6)
 
 
 def test_the_probes_check_the_signals_network(bundle, tmp_path):

@@ -6,7 +6,7 @@ import numpy as np
 from numba import types
 
 from penchant.signals import EVENT_WINDOW, counters, window
-from penchant.signals.counters import IDLE_LIMIT, RECORDS, SPANS, kept_share
+from penchant.signals.counters import IDLE_LIMIT, RECORDS, SPANS, kept_shares
 from penchant.signals.units import AT, COUNT, odds, put, subroutine, take_logarithms
 from penchant.signals.window import FIRST_GOAL, NOTHING, ROWS, USER, Rows, first_kept, tally, tally_of
 from penchant.system.compiling import compile_kernel
@@ -41,9 +41,8 @@ def _rate(clicked: float, shown: float, prior: float) -> float:
 def _faded(record: np.ndarray, now: float) -> np.ndarray:
     """A record's sums as of `now`, [kinds, SPANS]: shown, clicked, events, and any goals."""
     sums = np.empty(((len(record) - counters.SHOWN) // SPANS, SPANS))
-    for span in range(SPANS):
+    for span, share in enumerate(kept_shares(now - record[counters.NEWEST])):
         for kind in range(len(sums)):
-            share = kept_share(now - record[counters.NEWEST], span)
             sums[kind, span] = max(record[counters.SHOWN + kind * SPANS + span], 0.0) * share
     return sums
 
@@ -164,8 +163,8 @@ def _of_item(
     if idle <= IDLE_LIMIT:
         put(signals, AT.item_age, _age(moment.now, record[counters.FIRST]))
     kept = shown = 0.0
-    for span in range(SPANS):
-        kept, later = kept_share(idle, span), span * (AT.item_shown_2h - AT.item_shown_15m)
+    for span, kept in enumerate(kept_shares(idle)):
+        later = span * (AT.item_shown_2h - AT.item_shown_15m)
         if moment.impressions_flow:
             shown, clicked = max(record[counters.SHOWN + span], 0.0) * kept, record[counters.CLICKED + span]
             put(signals, AT.item_shown_15m + later, shown)
