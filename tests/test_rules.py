@@ -164,6 +164,19 @@ def test_items_are_drawn_as_often_as_their_stated_chances_and_by_their_values(mo
     assert sorted(chances, key=chances.get, reverse=True) == by_value[1:]
 
 
+def test_a_page_that_a_cap_shortens_still_has_its_draws(model):
+    answer = model.ask("u1", 20, history=HISTORY, cap={"category": 2}, explore=2)
+    assert len(answer.items) == 10 and list(answer.explored) == answer.items[-2:]
+
+
+def test_similar_items_reach_further_for_a_cap_and_name_an_unknown_pin(folder):
+    model = Model.load(folder)
+    near = model.similar(["i1"], 120)[0]
+    model.update_items(Item(item, {"aisle": "near" if item in near else item}) for item in ITEMS)
+    assert len(model.similar(["i1"], 5, cap={"aisle": 1})[0]) == 5
+    assert model.ask("", 3, similar_to=["i1"], pin={"typo": 0}).unknown_items == ["typo"]
+
+
 @pytest.mark.parametrize("kind", ["dien", "rtcn"])
 def test_a_shortlist_keeps_the_items_that_rules_want(tmp_path, kind):
     model = Model.load(publish_click_rates(tmp_path, kind, items=6000), threads=1)

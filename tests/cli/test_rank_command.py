@@ -103,6 +103,7 @@ def test_a_request_shapes_and_records_every_list_and_unknown_users_are_counted(m
         ({"request": '{"cap": {"brand": 0}}'}, "--request: cap.brand: "),
         ({"request": '{"user_id": "u1"}'}, "--request: expected a JSON object"),
         ({"users": "users.csv", "request": '{"history": []}', "model": "din"}, "The models are: dien, rtcn"),
+        ({"users": "users.csv", "request": '{"history": [], "pin": {"typo": 0}}'}, "pins 'typo'"),
         ({"users": "users.csv", "out": "users.csv"}, "would replace"),
     ],
 )

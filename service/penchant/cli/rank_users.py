@@ -148,6 +148,8 @@ def _rank(settings: Settings, request: ScoringRequest, users: list[str]) -> byte
         for user_id in users:
             own = replace(request, user_id=user_id)
             answer = (await answer_page(service, own, Caller(perf_counter()), request_id="")).answer
+            if mistyped := [item for item in answer.unknown_items if item in request.pinned]:
+                raise UserError(f"--request pins {mistyped[0]!r}, which is not in the catalogue")
             ranked.append({"user_id": user_id, "items": answer.items, "scores": answer.scores})
         return b"".join(orjson.dumps(each, option=orjson.OPT_SERIALIZE_NUMPY) + b"\n" for each in ranked)
 

@@ -17,7 +17,7 @@ from penchant.scoring.query import Query
 from penchant.scoring.rules import Rules
 from penchant.signals.counters import SHOWN, SPANS, ItemCounters
 from penchant.system.compiling import compile_kernel, inline
-from penchant.system.hashing import keys_of
+from penchant.system.hashing import ABSENT, keys_of, slot_of
 
 EMPTY = -1  # a place on the page
 # An item's odds in a draw fall with the cube of its showings plus these few. So five new items get
@@ -46,17 +46,27 @@ def arrange(
     rules, (items, rows, _) = query.rules or Rules(), candidates
     values = values_of(rules, catalogue, rows, chances, query.features)
     merits = values if closeness is None else values * np.where(values > 0, closeness, 2 - closeness)
-    page = np.full(query.k or 0, EMPTY)
+    pins = np.full(query.k or 0, EMPTY)
     for item, place in query.pinned.items():
         with suppress(ValueError):
-            page[place] = items.index(item)
+            pins[place] = items.index(item)
     vectors = catalogue.known_vectors(rows) if rules.diversity else NO_VECTORS
     caps, lots = _caps(rules, catalogue, rows), draws(query, rules.explore or 0)
     shown = _showings(counters, catalogue, candidates) if rules.explore else NOTHING
-    odds = _fill(page, merits, *caps, vectors, rules.diversity or 0.0, shown, lots)
+    terms, size = (merits, *caps, vectors, rules.diversity or 0.0, shown, lots), min(len(pins), len(rows))
+    odds = _fill(page := pins.copy(), size, *terms)
+    if rules.explore and _length(page) < size:  # the caps ended it before the places of its draws
+        size = 0
+        while _length(page) > size:  # a drawn item may leave room for more
+            size = _length(page)
+            odds = _fill(page := pins.copy(), size, *terms)
     explored = {items[page[place]]: odds.item(place) for place in odds.nonzero()[0].tolist()}
     places = page[page != EMPTY]
     return Page(places, values[places], explored)
+
+
+def _length(page: np.ndarray) -> int:
+    return int(np.count_nonzero(page != EMPTY))
 
 
 def values_of(
@@ -85,7 +95,7 @@ def amounts_of(
         amounts = catalogue.amounts(rows, name, field)
     else:
         try:
-            amounts = np.array(features[name], float)
+            amounts = np.array([None if value == "" else value for value in features[name]], float)
         except ValueError:
             raise UserError(f"{field}: this needs numbers, and the feature holds text") from None
     return np.where(np.abs(amounts) < 1e30, amounts, 0)
@@ -96,7 +106,7 @@ def best_under_caps(
 ) -> np.ndarray:
     """rows, values: [C] -> the places of the best `k` that the caps allow together"""
     page = np.full(k, EMPTY)
-    _fill(page, values.astype(float), *_caps(rules, catalogue, rows), NO_VECTORS, 0.0, NOTHING, NOTHING)
+    _fill(page, k, values.astype(float), *_caps(rules, catalogue, rows), NO_VECTORS, 0.0, NOTHING, NOTHING)
     return page[page != EMPTY]
 
 
@@ -122,15 +132,18 @@ def draws(query: Query, count: int) -> np.ndarray:
 
 
 @inline
-def _close(item: int, page: np.ndarray, is_open: np.ndarray, keys: np.ndarray, limits: np.ndarray) -> None:
-    """An item is on the page: rule it out, and all that have a value whose cap it fills."""
+def _close(item: int, taken: np.ndarray, is_open: np.ndarray, keys: np.ndarray, limits: np.ndarray) -> None:
+    """An item is on the page: rule it out, and all that have a value whose cap it fills.
+
+    taken: a table from the keys of values to how many items on the page have them
+    """
     is_open[item] = False
     for own in range(len(keys)):
-        key, taken = keys[own, item], 0
-        for placed in page:
-            for other in range(len(keys)):
-                taken += placed != EMPTY and key != 0 and keys[other, placed] == key
-        if taken >= limits[own]:
+        key = keys[own, item]
+        slot = slot_of(taken, key)
+        taken[slot, 0] = key
+        taken[slot, 1] = max(taken[slot, 1], 0) + 1
+        if key != 0 and taken[slot, 1] == limits[own]:
             for other in range(len(keys)):
                 for each in range(len(is_open)):
                     is_open[each] &= keys[other, each] != key
@@ -161,6 +174,7 @@ def _draw(values: np.ndarray, shown: np.ndarray, is_open: np.ndarray, lot: float
 
 def _fill_page(
     page: np.ndarray,
+    free: int,
     values: np.ndarray,
     keys: np.ndarray,
     limits: np.ndarray,
@@ -172,13 +186,17 @@ def _fill_page(
     """Fill the places of `page` that no pin holds, from the top. Returns each place's chance if it was drawn.
 
     A place goes to the open item with the most (1 - diversity) * value - diversity * likeness. The values
-    are scaled to span 1, and likeness is the highest cosine with an item above. The last places are drawn.
+    are scaled to span 1, and likeness is the highest cosine with an item above.
+    The last of `free` places, pins included, are drawn.
     """
     count, chances = len(values), np.zeros(len(page))
-    is_open, free = np.ones(count, np.bool_), min(len(page), count)
+    is_open, slots = np.ones(count, np.bool_), 2
+    while slots < 2 * len(keys) * len(page):
+        slots *= 2
+    taken = np.full((slots, 2), ABSENT, np.int64)
     for item in page:
         if item != EMPTY:
-            _close(item, page, is_open, keys, limits)
+            _close(item, taken, is_open, keys, limits)
             free -= 1
     scale, scales = 1.0, np.zeros(len(vectors), np.float32)
     if diversity and count:
@@ -187,9 +205,9 @@ def _fill_page(
             scales[item] = 1 / np.sqrt(_product(vectors, item, item) + np.float32(1e-24))
     likeness, compared = np.zeros(count), np.zeros(count, np.intp)
     for place in range(len(page)):
-        if page[place] != EMPTY or not free:
+        if page[place] != EMPTY:
             continue
-        if free <= len(lots):
+        if 0 < free <= len(lots):
             page[place], chances[place] = _draw(values, shown, is_open, lots[free - 1])
         else:
             best = -np.inf
@@ -205,7 +223,7 @@ def _fill_page(
                         page[place], best = item, gain
         if page[place] == EMPTY:
             break
-        _close(page[place], page, is_open, keys, limits)
+        _close(page[place], taken, is_open, keys, limits)
         free -= 1
     return chances
 
@@ -213,7 +231,7 @@ def _fill_page(
 _NUMBERS, _PLACES = types.float64[::1], types.int64[::1]
 _fill = compile_kernel(
     _fill_page,
-    *(_PLACES, _NUMBERS, types.int64[:, ::1], _PLACES),
+    *(_PLACES, types.int64, _NUMBERS, types.int64[:, ::1], _PLACES),
     *(types.float32[:, ::1], types.float64, _NUMBERS, _NUMBERS),
     reorder_sums=True,
 )

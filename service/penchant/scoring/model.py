@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 
 PROBE_TOLERANCE = {"exact": 2e-5, "fast": 2e-3}
 SIMILAR_POOL = 100  # the fewest similar items that a user's scores, or the rules, choose among
+WIDEST_SIMILAR_POOL = 2000
 HALVING_PLACES = 5  # a similar item's value to a user halves with each so many places down the list
 
 
@@ -248,7 +249,7 @@ class Model:
 
     def _score_candidates(self, query: Query, user: EncodedUser, candidates: Candidates) -> Answer:
         items, rows, unknown = candidates
-        sequence, attention = self._score_rows(user, rows, query.explain)
+        sequence, attention = self._score_rows(user, rows, explain=True) if query.explain else (None, None)
         logits, goals, signals = self._finish(query, user, items, rows, sequence)
         scores = _probabilities(logits)
         return Answer(items, scores, user.history, unknown, attention, signals=signals, goals=goals)
@@ -267,11 +268,11 @@ class Model:
         answer.shortlist = len(rows) if shortened else None
         return answer
 
-    def _rank_similar(self, query: Query, user: EncodedUser) -> Answer:
+    def _rank_similar(self, query: Query, user: EncodedUser, pool: int = SIMILAR_POOL) -> Answer:
         k = query.k or 1
         if not (query.rules or query.is_scored):
             return self._similar.answer(query, k, self.counters)
-        near = self._similar.answer(query, max(SIMILAR_POOL, 4 * k), self.counters)
+        near = self._similar.answer(query, pool := max(pool, 4 * k), self.counters)
         candidates = Candidates.eligible(self.catalogue, near.items, query)
         if query.is_scored:
             closeness = np.exp2(np.arange(len(candidates.rows)) / -HALVING_PLACES)
@@ -282,7 +283,9 @@ class Model:
             places, values, explored = self._arrange(query, candidates, {"": scores})
             items = [candidates.items[at] for at in places.tolist()]
             answer = Answer(items, scores[places].astype(np.float32), (), values=values, explored=explored)
-        answer.unknown_items = near.unknown_items
+        if len(answer.items) < k and len(near.items) == pool < WIDEST_SIMILAR_POOL:  # the caps want others
+            return self._rank_similar(query, user, WIDEST_SIMILAR_POOL)
+        answer.unknown_items = list(dict.fromkeys([*near.unknown_items, *candidates.unknown]))
         return answer
 
     def _rank(
@@ -291,7 +294,7 @@ class Model:
         items, rows, unknown = candidates
         if query.features:
             query = replace(query, features=features_of(items, query.features, query.candidates or ()))
-        logits, goals, signals = self._finish(query, user, items, rows, self._score_rows(user, rows).logits)
+        logits, goals, signals = self._finish(query, user, items, rows)
         answer = Answer((), logits, user.history, unknown)
         if query.rules or closeness is not None:
             # In double precision, so that no two logits come out as one chance.
@@ -350,15 +353,23 @@ class Model:
         return Scored(np.concatenate(logits), None if attention[0] is None else np.concatenate(attention))
 
     def _finish(
-        self, query: Query, user: EncodedUser, items: Sequence[str], rows: np.ndarray, sequence: np.ndarray
+        self,
+        query: Query,
+        user: EncodedUser,
+        items: Sequence[str],
+        rows: np.ndarray,
+        sequence: np.ndarray | None = None,
     ) -> Finished:
-        """From the sequence model's logits. The query's features are those of these items."""
+        """sequence: that model's logits, if at hand. The query's features are those of these items."""
         blend, prior = self.manifest.blend, self.catalogue.prior.take(rows)
         if query.without == "popularity":
             prior[:] = self.catalogue.prior.base[UNKNOWN]
-        if self.signals is None:
+        reading = self.signals.reader(query, items, rows) if self.signals else None
+        if sequence is None:
+            is_needed = reading is None or blend.reads_sequence(reading.situations)
+            sequence = self._score_rows(user, rows).logits if is_needed else np.zeros(len(rows), np.float32)
+        if not (self.signals and reading):
             return Finished(blend(sequence, prior), {})
-        reading = self.signals.reader(query, items, rows)
         outputs, goals = self.signals(reading, rows, user.signal_profile, query.features), {}
         logits = blend(sequence, prior, outputs[:, 0], reading.is_repeat, reading.situations)
         if self.manifest.goals:
