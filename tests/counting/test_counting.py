@@ -13,6 +13,7 @@ import pytest
 
 from penchant.counting import follower, owner, snapshots
 from penchant.counting.pipeline import Counting
+from penchant.errors import StoreUnavailable
 from penchant.records.feedback import DAY, HOUR, MINUTE, FeedbackRule
 from penchant.records.history import Event, Impression
 from penchant.serving.recorder import Recorder
@@ -30,8 +31,9 @@ from penchant.signals.counters import (
 )
 from penchant.signals.credits import LogRows, credits_of
 from penchant.stores import StoreOptions, open_store
-from penchant.stores.ledger import SHARES, deltas_queue, share_of
+from penchant.stores.ledger import SHARES, deltas_queue, marks_queue, share_of
 from penchant.stores.reading import events_of
+from penchant.stores.redis.client import RedisClient
 from penchant.system.hashing import keys_of
 from support.redis_groups import cluster
 
@@ -345,6 +347,56 @@ def test_merges_in_a_circle_end(store_url):
     on_two_sites(store_url, scenario)
 
 
+def test_a_circle_through_an_older_merge_ends_too(store_url):
+    async def scenario(site, _):
+        await site.write(Event("b", START, "x"))
+        for session, account in ("bc", "ab", "ca"):
+            await site.recorder.merge_users(session, account)
+        assert await site.counts("x") == [0, 0, 1] and await site.items_of("a") == ["x"]
+
+    on_two_sites(store_url, scenario)
+
+
+def test_on_a_shared_device_a_retried_row_goes_to_its_own_account(store_url):
+    async def scenario(site, _):
+        await site.write(first := Event("device", START, "a"))
+        for account in "xyxx":
+            await asyncio.sleep(0.002)
+            await site.recorder.merge_users("device", account)
+        await site.write(first)
+        assert await site.counts("a") == [0, 0, 1]
+        assert [await site.items_of(account) for account in "xy"] == [["a"], []]
+        assert len(await site.store.merges_of(["device"])) == 3
+
+    on_two_sites(store_url, scenario)
+
+
+def test_marks_that_a_stream_job_got_wrong_count_once_and_stop_nothing(store_url):
+    async def scenario(site, _):
+        await site.write(Event("ann", START, "a"))
+        for content in (b"", b"Lann"):
+            await site.store.ledger.append(marks_queue((share_of("ann") + 1) % SHARES), content)
+        assert await site.counts("a") == [0, 0, 1]
+
+    on_two_sites(store_url, scenario)
+
+
+def test_a_read_that_is_too_large_for_the_timeout_is_made_in_parts(redis_url, monkeypatch):
+    replies = RedisClient.replies
+
+    async def only_small(client, commands, primary=None):
+        if sum(command[0] == "ZRANGE" for command in commands) > 4:
+            raise StoreUnavailable("no answer")
+        return await replies(client, commands, primary)
+
+    async def scenario(site, _):
+        await site.write(*(Event(f"u{number}", START, "a") for number in range(100)))
+        monkeypatch.setattr(RedisClient, "replies", only_small)
+        assert await site.counts("a") == [0, 0, 100]
+
+    on_two_sites(redis_url, scenario)
+
+
 def test_each_behaviour_has_its_own_counters_under_the_stores_rule(store_url):
     async def scenario(site, other):
         await site.write(Impression("u", START, ["a"], request_id="r"), Event("u", START + 1, "a", "dislike"))
@@ -365,6 +417,8 @@ def test_each_behaviour_has_its_own_counters_under_the_stores_rule(store_url):
 def test_a_full_redis_still_deletes_and_counts(redis_server):
     async def scenario(site, other):
         await site.write(Event("stays", START, "a"), Event("goes", START, "a"))
+        await site.recorder.merge_users("session", "stays")
+        await site.store.add([Event("session", START, "b")])  # which will find no room to move
         redis_server.client.config_set("maxmemory", 1)
         assert await site.store.memory_used() > 1
         await site.recorder.delete_user("goes")

@@ -93,7 +93,7 @@ async def _load_log(store: Store, db: Database, log: Log, impressions: bool) -> 
         stderr.print(
             f"the store's clicks are now: {', '.join(name or 'no behaviour' for name in rule.clicks)}"
         )
-    has_new_deletions = await deletions.restore(log.deletions)  # which an older log may have come before
+    await deletions.restore(log.deletions)
     await counting.catch_up()
     [rows] = one_row(db, "SELECT count(*) FROM events")
     if impressions:
@@ -116,7 +116,8 @@ async def _load_log(store: Store, db: Database, log: Log, impressions: bool) -> 
             shown_stored += sum(len(page.items) for page in kept_pages)
             progress.advance(task, size)
     with stderr.status("counting"):
-        await counting.finish_load(rows, every_user=has_new_deletions)
+        # A deletion may cover any user that an older log brought.
+        await counting.finish_load(rows, every_user=bool(log.deletions))
     await store.mark_loaded()
     if deleted:
         stderr.print(f"left out {deleted:,} of the events and pages, whose users were deleted afterwards")

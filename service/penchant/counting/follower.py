@@ -1,6 +1,7 @@
 """A process's copy of the items' counters: the store's snapshot, and the deltas that have come since."""
 
 import asyncio
+import operator
 import time
 from dataclasses import replace
 
@@ -12,9 +13,8 @@ from penchant.stores.base import FEEDBACK, Store, rule_in
 from penchant.stores.ledger import ENTRIES_PER_READ, SHARES, SNAPSHOTS, deltas_queue
 
 QUEUES = [deltas_queue(share) for share in range(SHARES)]
-SNAPSHOT_SECONDS = (
-    10.0  # at the least between two. Half way, every follower is past the deltas that one holds
-)
+# The least time between two snapshots. After half of it, every follower is past the deltas that one holds.
+SNAPSHOT_SECONDS = 10.0
 LEAST_BYTES_SAVED = 200_000
 BYTES_PER_ENTRY = 100  # that a store needs beside a delta's own
 
@@ -38,11 +38,15 @@ class Follower:
         async with self._turn:
             await self._read_notes()
             is_current = self.snapshot and self.snapshot.build == self._build
-            if not (is_current and await self._advance(self.counters, self._cursors)):
+            if not (is_current and await self._advance(self.counters, self._cursors)) or self._is_behind():
                 self._build = None
                 while self.snapshot and not await self._load(self.snapshot) and await self._read_notes():
                     pass
             self.is_sound = bool(self._build and self.snapshot and self.snapshot.rule == self.rule)
+
+    def _is_behind(self) -> bool:
+        """If so, deltas were trimmed before this process had read them."""
+        return bool(self.snapshot and any(map(operator.lt, self._cursors, self.snapshot.cursors)))
 
     async def _read_notes(self) -> bool:
         """Whether they have changed."""

@@ -20,7 +20,7 @@ from penchant.signals.audience import Audiences
 from penchant.signals.credits import IS_CLICK, NO_BEHAVIOR, PROMPT_OUTCOME
 from penchant.stores.base import Store
 from penchant.stores.encoding import StoredRows, page_of
-from penchant.stores.ledger import LIVE, SHARES, Commit, CountedUser, marked_users
+from penchant.stores.ledger import LIVE, SHARES, Commit, CountedUser, marked_users, share_of
 from penchant.stores.parsing import PAGE, PLACE, USER
 
 USERS_PER_COMMIT = 200
@@ -83,7 +83,7 @@ class Owner:
             for start in range(0, len(marked), USERS_PER_COMMIT):
                 users = marked[start : start + USERS_PER_COMMIT]
                 rule = await self._store.feedback(with_flags=False)
-                rows, earlier = await self._users.settled(users), await ledger.states(share, users)
+                rows, earlier = await self._rows_in(share, users), await ledger.states(share, users)
                 if sum(len(own.events) + sum(map(len, own.pages)) for own in rows) < BYTES_WORTH_A_THREAD:
                     found, delta = _changes(rows, earlier, rule, self._audiences)
                 else:
@@ -98,6 +98,16 @@ class Owner:
                 if self.listener:
                     _tell(self.listener, found, rows, np.array([is_live[user_id] for user_id in users]))
         return bool(marked)
+
+    async def _rows_in(self, share: int, users: list[str]) -> list[StoredRows]:
+        """A stream job may have marked a user in the wrong share, where they would count a second time."""
+        rows = await self._users.settled(users)
+        if strays := {user_id for user_id in users if share_of(user_id) != share}:
+            await self._store.ledger.mark(strays)
+            return [
+                StoredRows(b"", []) if id_ in strays else own for id_, own in zip(users, rows, strict=True)
+            ]
+        return rows
 
     async def _without_resting(self, users: Collection[str]) -> list[str]:
         """A crawler changes all the time, and would take the whole core. So it is marked again for later."""

@@ -41,23 +41,45 @@ class Users:
         store = self._store
         [rows], earlier = await store.whole([session]), await store.merges_into(session)
         newest = max((row.timestamp for row in _decoded(session, rows).values()), default=0)
-        # Sessions that had joined this one now point at the account, so that no chain or circle can form.
-        merges = [merge._replace(account=account) for merge in earlier if merge.session != account]
-        await store.add_merges([*merges, Merge(session, account, max(_now(), newest + 1))])
-        await store.drop_merges(earlier)
+        new = Merge(session, account, max(_now(), newest + 1))
+        last = max(await store.merges_of([session]), key=lambda merge: merge.timestamp, default=new)
+        # Sessions that had joined this one now point at the account, so that deleting it finds them.
+        joined = [merge._replace(account=account) for merge in earlier if merge.session != account]
+        await store.add_merges([*joined, new])
+        is_covered = last.account == account and last.timestamp < new.timestamp
+        await store.drop_merges([*earlier, last] if is_covered else earlier)
+        await self._break_circle(account)
         await store.ledger.mark([session])
-        await self.settled([session])
+        await self.settled([session], or_later=False)
 
-    async def settled(self, users: Sequence[str]) -> list[StoredRows]:
-        """Each user's rows, once those that are deleted have gone, and those of another user have moved."""
+    async def _break_circle(self, account: str) -> None:
+        """Rows would go round it for ever. The newest merge's account keeps them."""
+        own = merges = await self._store.merges_of([account])
+        reached: set[str] = set()
+        while further := {merge.account for merge in merges} - reached:
+            reached |= further
+            merges = await self._store.merges_of(list(further))
+        if account in reached:
+            await self._store.drop_merges(own)
+
+    async def settled(self, users: Sequence[str], *, or_later: bool = True) -> list[StoredRows]:
+        """Each user's rows, once those that are deleted have gone, and those of another user have moved.
+
+        or_later: rows that cannot move, as on a full Redis, stay for now, and hold up nobody else
+        """
         await self.deletions.follow()
         found, merges = await self._store.whole(users), defaultdict(list)
         for merge in sorted(await self._store.merges_of(users), key=lambda merge: merge.timestamp):
             merges[merge.session].append(merge)
         for at, user_id in enumerate(users):
             if user_id in merges or self.deletions.time_of(user_id) or any(map(is_format_1, found[at].pages)):
-                while await self._settle(user_id, found[at], merges[user_id]):
-                    [found[at]] = await self._store.whole([user_id])
+                try:
+                    while await self._settle(user_id, found[at], merges[user_id]):
+                        [found[at]] = await self._store.whole([user_id])
+                except StoreUnavailable:
+                    if not or_later:
+                        raise
+                    await self._store.ledger.mark([user_id])
         return found
 
     async def _settle(self, user_id: str, stored: StoredRows, merges: list[Merge]) -> bool:

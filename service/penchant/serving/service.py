@@ -71,6 +71,7 @@ class Service(Collector):
                     await self._set_feedback()
                 else:
                     self.embedder.embed_for_this_run()
+                await self.registry.follow_counters()  # first, since a read-only store cannot be counted
                 with suppress(TimeoutError):
                     async with asyncio.timeout(COUNTING_PATIENCE if serving else None):
                         await self.counting.catch_up()

@@ -7,9 +7,10 @@
 The other modules load Numba, so this one holds only their constants.
 """
 
-MINUTE, HOUR, DAY = 60_000, 3_600_000, 86_400_000  # in milliseconds, like every time here
+from penchant.records.feedback import DAY as DAY
+from penchant.records.feedback import HOUR as HOUR
+from penchant.records.feedback import MINUTE as MINUTE
 
-ATTRIBUTION_MINUTES = 30.0
 EVENT_WINDOW = 512  # a user's signals come from this many of their newest events,
 IMPRESSION_WINDOW = 256  # and from this many of the newest items that they were shown
 NEWEST_ITEMS = 10_000  # of those with an audience, which are searched for new ones that a list would miss

@@ -4,6 +4,7 @@ An item has a record of all its events, and a series for each behaviour, which l
 """
 
 import threading
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from numba import types
 
 from penchant.signals import DAY, HOUR, MINUTE
 from penchant.signals.audience import Audiences
-from penchant.signals.credits import NO_BEHAVIOR, Additions, Credits
+from penchant.signals.credits import COUNTS_IN_SERIES, CREDITED_IN_SERIES, Additions, Credits
 from penchant.system.compiling import compile_kernel, inline
 from penchant.system.hashing import ABSENT, KEY_OF_EMPTY_ID, KeyIndex
 
@@ -27,7 +28,8 @@ NEWEST, FIRST, SHOWN, CLICKED, EVENTS = 0, 1, 2, 2 + SPANS, 2 + 2 * SPANS
 FIELDS = 2 + 3 * SPANS
 EMPTY = np.array([-np.inf, np.inf] + [0.0] * 3 * SPANS)
 _SERIES_FACTOR = np.int64(0x2545F4914F6CDD1D)
-_HALF_LIVES = tuple(map(float, HALF_LIVES.values()))
+_LONGEST = float(max(HALF_LIVES.values()))
+_MULTIPLES = tuple(longer // shorter for shorter, longer in pairwise(HALF_LIVES.values()))
 
 
 class Series(NamedTuple):
@@ -48,7 +50,8 @@ def sums_of(credits: Credits, sign: int = 1) -> tuple[np.ndarray, np.ndarray]:
     own = credits.additions()
     keys, records = _summed(credits.keys[own.rows], own)
     parts = [(keys, records)]
-    for behavior in np.unique(credits.behaviors[credits.behaviors != NO_BEHAVIOR]):
+    credits = credits.at(credits.flags & (COUNTS_IN_SERIES | CREDITED_IN_SERIES) != 0)
+    for behavior in np.unique(credits.behaviors):
         additions = credits.additions([behavior])
         keys, records = _summed(credits.keys[additions.rows], additions)
         records[:, FIRST] = np.inf
@@ -160,9 +163,12 @@ def _is_item(keys: np.ndarray, records: np.ndarray) -> np.ndarray:
 
 
 @inline
-def kept_share(age: float, span: int) -> float:
-    """What is left of a sum after `age`."""
-    return 0.0 if age > IDLE_LIMIT else np.exp2(-max(age, 0.0) / _HALF_LIVES[span])
+def kept_shares(age: float) -> tuple[float, float, float, float]:
+    """What is left of each sum after `age`. One half-life is a multiple of the next, which saves powers."""
+    longest = 0.0 if age > IDLE_LIMIT else np.exp2(-max(age, 0.0) / _LONGEST)
+    third = longest ** _MULTIPLES[2]
+    second = third ** _MULTIPLES[1]
+    return second ** _MULTIPLES[0], second, third, longest
 
 
 @inline
@@ -172,8 +178,7 @@ def _fade_to(records: np.ndarray, row: int, time: float) -> None:
         records[row, NEWEST] = time
         if age > IDLE_LIMIT:
             records[row, FIRST] = np.inf
-        for span in range(SPANS):
-            kept = kept_share(age, span)
+        for span, kept in enumerate(kept_shares(age)):
             for field in range(SHOWN + span, records.shape[1], SPANS):
                 records[row, field] *= kept
 
@@ -184,8 +189,7 @@ def _merge_records(records: np.ndarray, rows: np.ndarray, others: np.ndarray) ->
         age = records[row, NEWEST] - others[at, NEWEST]
         if age <= IDLE_LIMIT:
             records[row, FIRST] = min(records[row, FIRST], others[at, FIRST])
-            for span in range(SPANS):
-                kept = kept_share(age, span)
+            for span, kept in enumerate(kept_shares(age)):
                 for field in range(SHOWN + span, FIELDS, SPANS):
                     records[row, field] += others[at, field] * kept
 
@@ -204,7 +208,7 @@ def _take_with_series(
     records: np.ndarray, rows: np.ndarray, others: np.ndarray, moves: np.ndarray, fields: int
 ) -> np.ndarray:
     """rows: [C]; others: [behaviours * C]"""
-    taken, kept = np.zeros((len(rows), fields)), np.ones(SPANS)
+    taken, kept = np.zeros((len(rows), fields)), kept_shares(0.0)
     for at, row in enumerate(rows):
         for field in range(CLICKED):
             taken[at, field] = records[row, field]
@@ -216,8 +220,7 @@ def _take_with_series(
             if other != faded:
                 _fade_to(taken, at, records[other, NEWEST])
                 faded = other
-                for span in range(SPANS):
-                    kept[span] = kept_share(taken[at, NEWEST] - records[other, NEWEST], span)
+                kept = kept_shares(taken[at, NEWEST] - records[other, NEWEST])
             for span in range(SPANS):
                 taken[at, moves[move, 2] + span] += kept[span] * records[other, moves[move, 1] + span]
     return taken

@@ -151,8 +151,7 @@ class Store(ABC):
     async def delete_user(self, user_id: str) -> None: ...
 
     @abstractmethod
-    async def add_merges(self, merges: Sequence[Merge]) -> None:
-        """Of two for one session and account, the later stands."""
+    async def add_merges(self, merges: Sequence[Merge]) -> None: ...
 
     @abstractmethod
     async def merges_of(self, sessions: Sequence[str]) -> list[Merge]: ...

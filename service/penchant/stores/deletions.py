@@ -55,12 +55,9 @@ class Deletions:
         await self._store.add_deletions(deletions)
         self._note(deletions)
 
-    async def restore(self, deletions: Sequence[str]) -> bool:
-        """Add those that the store lacks, and say if there were any."""
+    async def restore(self, deletions: Sequence[str]) -> None:
         await self.follow()
-        missing = sorted(set(deletions).difference(self.all()))
-        await self._add(missing)
-        return bool(missing)
+        await self._add(sorted(set(deletions).difference(self.all())))
 
     async def follow(self) -> None:
         while True:

@@ -14,7 +14,7 @@ from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 SHARES = 8
-ENTRIES_PER_READ = 200
+ENTRIES_PER_READ = 50
 MARKS_PER_READ = 20_000
 USERS_PER_PAGE = 500
 SNAPSHOTS = "snapshots"  # a further queue, for the parts of the counters' snapshots
@@ -74,7 +74,7 @@ def marked_users(marks: Iterable[QueueEntry]) -> dict[str, bool]:
     """Each user once, and whether all their marks are live."""
     kinds: dict[bool, list[bytes]] = {True: [], False: []}
     for _, content in marks:
-        kinds[content[0] == ord(LIVE)].append(content[1:])
+        kinds[content.startswith(LIVE.encode())].append(content[1:])
     users: dict[str, bool] = {}
     for is_live, ids in kinds.items():
         users |= dict.fromkeys(b"\0".join(ids).decode(errors="replace").split("\0") if ids else (), is_live)

@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from typing import Any
 
 from redis import exceptions
@@ -33,6 +33,16 @@ ONE_COMMAND = f"{EVEN_IF_FULL}\nreturn redis.call(ARGV[1], KEYS[1], unpack(ARGV,
 def even_if_full(command: Command) -> Command:
     """For a small write on the way to freeing memory, which a full Redis would refuse."""
     return ("EVAL", ONE_COMMAND, 1, command[1], command[0], *command[2:])
+
+
+async def in_halves(read: Callable[[Sequence[str]], Awaitable[list[Any]]], names: Sequence[str]) -> list[Any]:
+    """A reply's size is not known beforehand, and one that is too large for the timeout would always fail."""
+    try:
+        return await read(names)
+    except StoreUnavailable:
+        if not (half := len(names) // 2):
+            raise
+    return await in_halves(read, names[:half]) + await in_halves(read, names[half:])
 
 
 class RedisClient:

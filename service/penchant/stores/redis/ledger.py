@@ -18,7 +18,7 @@ from penchant.stores.ledger import (
     marks_queue,
     share_of,
 )
-from penchant.stores.redis.client import EVEN_IF_FULL, RedisClient, even_if_full
+from penchant.stores.redis.client import EVEN_IF_FULL, RedisClient, even_if_full, in_halves
 from penchant.stores.redis.topology import BinaryCommand, Command
 
 PER_MILLISECOND = 10**6
@@ -86,10 +86,11 @@ class RedisLedger(Ledger):
         return Pending(_place(head or b"0-0"), [] if is_held else _entries(marks))
 
     async def states(self, share: int, users: Sequence[str]) -> list[bytes]:
-        [states] = await self._client.pipeline(
-            [BinaryCommand(("HMGET", self._key(f"states-{share}"), *users))]
-        )
-        return [state or b"" for state in states]
+        async def read(users: Sequence[str]) -> list[bytes]:
+            command = BinaryCommand(("HMGET", self._key(f"states-{share}"), *users))
+            return [state or b"" for state in (await self._client.pipeline([command]))[0]]
+
+        return await in_halves(read, users)
 
     async def all_states(self, share: int) -> AsyncIterator[Mapping[str, bytes]]:
         async for users in self.counted_users(share):
@@ -123,8 +124,10 @@ class RedisLedger(Ledger):
         return _place(place.encode())
 
     async def entries(self, after: Mapping[str, int], most: int = ENTRIES_PER_READ) -> list[list[QueueEntry]]:
-        reads = [self._reading(queue, place, most) for queue, place in after.items()]
-        return list(map(_entries, await self._client.pipeline(reads)))
+        async def read(queues: Sequence[str]) -> list[Any]:
+            return await self._client.pipeline([self._reading(queue, after[queue], most) for queue in queues])
+
+        return list(map(_entries, await in_halves(read, list(after))))
 
     def _reading(self, queue: str, after: int, most: int) -> Command:
         return BinaryCommand(("XRANGE", self._key(queue), _id(after + 1), "+", "COUNT", most))

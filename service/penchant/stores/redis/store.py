@@ -8,6 +8,8 @@ from collections.abc import AsyncIterator, Hashable, Iterable, Iterator, Sequenc
 from contextlib import suppress
 from typing import Any
 
+import orjson
+
 from penchant.errors import StoreUnavailable
 from penchant.records.history import Event, Impression, Item
 from penchant.stores.base import (
@@ -32,7 +34,7 @@ from penchant.stores.encoding import (
 )
 from penchant.stores.ledger import LIVE, SHARES
 from penchant.stores.redis.catalogue import RedisCatalogue
-from penchant.stores.redis.client import RedisClient, even_if_full
+from penchant.stores.redis.client import RedisClient, even_if_full, in_halves
 from penchant.stores.redis.keys import UserKeys
 from penchant.stores.redis.ledger import RedisLedger
 from penchant.stores.redis.markers import LossMarkers
@@ -84,6 +86,9 @@ class RedisStore(Store):
         return [*reads, BinaryCommand(("ZRANGE", self._keys.pages(user_id), -pages, -1))] if pages else reads
 
     async def whole(self, users: Sequence[str]) -> list[StoredRows]:
+        return await in_halves(self._whole, users)
+
+    async def _whole(self, users: Sequence[str]) -> list[StoredRows]:
         reads = [read for user_id in users for read in self._reading(user_id, USUAL_ROWS, USUAL_ROWS)]
         replies = [_or_empty(reply) for reply in await self._client.replies(reads)]
         for at, (_, key, *_) in enumerate(reads):
@@ -168,26 +173,25 @@ class RedisStore(Store):
         await self.ledger.mark([user_id])
 
     async def add_merges(self, merges: Sequence[Merge]) -> None:
-        await self._send([("ZADD", key, "GT", at, other) for key, other, at in self._both_ways(merges)])
+        await self._send([("SADD", *member) for member in self._both_ways(merges)])
 
     async def drop_merges(self, merges: Sequence[Merge]) -> None:
-        await self._send([("ZREM", key, other) for key, other, _ in self._both_ways(merges)])
+        await self._send([("SREM", *member) for member in self._both_ways(merges)])
 
-    def _both_ways(self, merges: Iterable[Merge]) -> Iterator[tuple[str, str, int]]:
-        for session, account, timestamp in merges:
-            yield self._keys.sessions(account), session, timestamp
-            yield self._keys.accounts(session), account, timestamp
+    def _both_ways(self, merges: Iterable[Merge]) -> Iterator[tuple[str, bytes]]:
+        for merge in merges:
+            for key in self._keys.sessions(merge.account), self._keys.accounts(merge.session):
+                yield key, orjson.dumps(tuple(merge))
 
     async def merges_of(self, sessions: Sequence[str]) -> list[Merge]:
-        found = await self._send(
-            [("ZRANGE", self._keys.accounts(id_), 0, -1, "WITHSCORES") for id_ in sessions]
-        )
-        pairs = zip(sessions, found, strict=True)
-        return [Merge(session, *merge) for session, reply in pairs if reply for merge in _timed(reply)]
+        return await self._merges_at(map(self._keys.accounts, sessions))
 
     async def merges_into(self, account: str) -> list[Merge]:
-        found = await self._client.call("ZRANGE", self._keys.sessions(account), 0, -1, "WITHSCORES")
-        return [Merge(session, account, timestamp) for session, timestamp in _timed(found)]
+        return await self._merges_at([self._keys.sessions(account)])
+
+    async def _merges_at(self, keys: Iterable[str]) -> list[Merge]:
+        found = await self._send([("SMEMBERS", key) for key in keys])
+        return [Merge(*orjson.loads(member)) for members in found for member in members]
 
     async def add_deletions(self, deletions: Sequence[str]) -> None:
         key = self._prefix + "deletions"
@@ -384,10 +388,6 @@ def _adding(key: str, scored: list[Any]) -> list[Command]:
     if len(scored) <= 2 * ROWS_PER_COMMAND:
         return [("ZADD", key, *scored)]
     return [("ZADD", key, *part) for part in _parts(scored, 2 * ROWS_PER_COMMAND)]
-
-
-def _timed(scored: list[str]) -> Iterator[tuple[str, int]]:
-    return zip(scored[::2], (int(float(score)) for score in scored[1::2]), strict=True)
 
 
 def _or_empty(reply: Any) -> list[bytes]:

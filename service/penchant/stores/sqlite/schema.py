@@ -72,7 +72,7 @@ MIGRATIONS = [
     DROP TABLE counters;
     CREATE TABLE merges (
         namespace TEXT, session TEXT, account TEXT, timestamp INTEGER NOT NULL,
-        PRIMARY KEY (namespace, session, account)
+        PRIMARY KEY (namespace, session, account, timestamp)
     ) WITHOUT ROWID;
     CREATE INDEX merges_into ON merges (namespace, account);
     CREATE TABLE queues (

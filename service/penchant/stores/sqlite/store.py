@@ -155,12 +155,11 @@ class SqliteStore(Store):
         await self._file.write(lambda db: db.executemany(query, [(self._namespace, *row) for row in rows]))
 
     async def add_merges(self, merges: Sequence[Merge]) -> None:
-        later = "ON CONFLICT DO UPDATE SET timestamp = max(timestamp, excluded.timestamp)"
-        await self._write_each(f"INSERT INTO merges VALUES (?, ?, ?, ?) {later}", merges)
+        await self._write_each("INSERT OR IGNORE INTO merges VALUES (?, ?, ?, ?)", merges)
 
     async def drop_merges(self, merges: Sequence[Merge]) -> None:
-        query = "DELETE FROM merges WHERE (namespace, session, account) = (?, ?, ?)"
-        await self._write_each(query, [merge[:2] for merge in merges])
+        query = "DELETE FROM merges WHERE (namespace, session, account, timestamp) = (?, ?, ?, ?)"
+        await self._write_each(query, merges)
 
     async def merges_of(self, sessions: Sequence[str]) -> list[Merge]:
         found = (self._file.read(f"{MERGES} AND session = ?", (self._namespace, id_)) for id_ in sessions)
