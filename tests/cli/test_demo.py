@@ -127,11 +127,15 @@ def test_signals_are_explained_in_plain_units(shop):
 
 def test_the_python_examples_run(shop, tmp_path):
     scripts = examples("quickstart.md", "python", shop) + examples("clients.md", "python", shop)
+    # The event that the first example adds ages meanwhile, so the client asks before Triton's and after it.
+    scripts.append(
+        f'print(Client("{shop.url}").score("shopper-02", ["compact-lantern", "vintage-easel"]).scores)'
+    )
     output = run([sys.executable, "-c", "".join(each for each in scripts if "kserve" not in each)], tmp_path)
-    by_client, _, by_triton = (re.findall(r"\d\.\d+(?:e-\d+)?", line) for line in output.splitlines())
-    # The event that the first example adds has aged a moment by the second.
-    assert list(map(float, by_triton)) == pytest.approx(list(map(float, by_client)), rel=1e-3)
-    assert len(by_client) == 2
+    before, _, by_triton, after = (re.findall(r"\d\.\d+(?:e-\d+)?", line) for line in output.splitlines())
+    assert len(by_triton) == 2
+    for score, *bounds in zip(*(map(float, each) for each in (by_triton, before, after)), strict=True):
+        assert min(bounds) - 1e-6 <= score <= max(bounds) + 1e-6
     assert (tmp_path / "impressions.csv").exists()
 
 

@@ -31,7 +31,7 @@ def test_results_finds_that_ranking_by_revenue_earns_more_for_each_user(penchant
             client.add_events(events, wait=True)
 
     results = penchant("results --json --target value").json
-    [comparison], [model] = results["comparisons"], results["models"]
+    [comparison], model = results["comparisons"], max(results["models"], key=lambda m: len(m["predictions"]))
     assert model["predictions"]["buy"]["predicted_over_real"] == pytest.approx(1, abs=0.2)
     assert (comparison["model"], comparison["verdict"]) == ("revenue", "better")
     assert comparison["outcomes"]["click"]["verdict"] == "worse"

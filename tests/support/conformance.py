@@ -122,7 +122,11 @@ def check_one_launch(model, cases):
         held.wait(PATIENCE)
         return batcher(call)
 
-    with mock.patch.object(model.engine, "batcher", once_the_device_is_held), ThreadPoolExecutor(16) as pool:
+    with (
+        mock.patch.object(model.engine, "batcher", once_the_device_is_held),
+        mock.patch("penchant.scoring.model.contributions_to"),  # which would launch again for each part
+        ThreadPoolExecutor(16) as pool,
+    ):
         answers = pool.map(model.answer, [case.query for case in cases])
         encoded.wait()
         launches = batcher.launches
