@@ -61,7 +61,7 @@ def _summed(
         value = signals[at, signal]
         if value == value:
             place: Any = min(max((value - grid[signal, 0]) * grid[signal, 1], zero), np.float32(knots - 1))
-            knot = min(np.int64(place), knots - 2)
+            knot: Any = min(np.int64(place), knots - 2)
             upper, row = trust[signal] * (place - np.float32(knot)), read[index] * knots + knot
             below = fma(load(points, row, 0, 1, VECTORS), trust[signal] - upper, below)
             above = fma(load(points, row + 1, 0, 1, VECTORS), upper, above)
