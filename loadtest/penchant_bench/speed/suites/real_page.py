@@ -2,8 +2,10 @@
 
 from itertools import cycle
 from time import perf_counter, thread_time
+from typing import Any
 
 import numpy as np
+from redis import Redis
 
 from penchant.errors import UserError
 from penchant.reports.report import Plot, Row, Section, Table
@@ -84,7 +86,7 @@ def page(fixtures: Fixtures) -> Section:
         "users who were shown most, and then from all.",
         f"On {source}, /v1/score of {MANY} candidates is {scoring} times as fast as {BASELINE}'s predict "
         f"alone, and /v1/rank with record {ranking} times. An item shown takes {size:.0f} bytes of Redis, "
-        "with its model, its score and what counting keeps.",
+        "with its model, its score and what counting keeps for its user.",
     )
 
 
@@ -109,10 +111,17 @@ def _bytes_an_item(fixtures: Fixtures, pages: LogRequests, store: str) -> float:
     """New users are each shown some pages, a minute apart."""
     users = [f"{10**9 + user}" for user in range(fixtures.size(REGULARS, quick=5))]
     with Generator(Target(pages.port, [], pages.last)) as generator:
-        before = redis_bytes(store)
+        before = _bytes_of_users(store)
         for number in range(PAGES_A_USER):
             fields = {"k": K, "record": True, "timestamp": pages.now - 60_000 * (PAGES_A_USER - number)}
             for user_id in users:
                 generator.exchange(post("/v1/rank", pages.body(user_id, FEW) | fields))
         generator.catch_up()
-    return (redis_bytes(store) - before) / (len(users) * PAGES_A_USER * K)
+    return (_bytes_of_users(store) - before) / (len(users) * PAGES_A_USER * K)
+
+
+def _bytes_of_users(store: str) -> int:
+    """Without the streams, which hold the items' counters. Those grow with the catalogue, not the log."""
+    with Redis.from_url(store) as redis:
+        sizes: list[Any] = [redis.memory_usage(key, 0) for key in redis.scan_iter(count=1000, _type="stream")]
+    return redis_bytes(store) - sum(sizes)
