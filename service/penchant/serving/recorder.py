@@ -11,6 +11,7 @@ from penchant.serving import metrics
 from penchant.serving.refusals import Refusal
 from penchant.stores import Store
 from penchant.stores.encoding import page_of
+from penchant.stores.ledger import share_of
 
 WAIT_SECONDS = 10.0  # for `?wait=true`
 
@@ -52,6 +53,8 @@ class Recorder:
         await self._users.delete(user_id)
 
     async def merge_users(self, source: str, target: str) -> None:
+        # Moved rows stay out of the metrics, so the session's newest must be counted first.
+        await _noting_failure(self._counting.owner.count(share_of(source)))
         await _noting_failure(self._users.merge(source, target))
 
     async def wait_until_counted(self) -> None:
