@@ -154,7 +154,8 @@ def test_a_full_disk_refuses_writes_and_keeps_reads_and_the_file_sound(models, t
         return server.http.post("/v1/events", json={"events": [event(100 * batch + n) for n in range(100)]})
 
     with Server(models, tmp_path, **QUICK) as server:
-        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (300_000, resource.RLIM_INFINITY))
+        room = (tmp_path / "penchant.db-wal").stat().st_size + 200_000
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (room, resource.RLIM_INFINITY))
         batch, refusal = next((n, reply) for n in range(90) if not (reply := write(n)).is_success)
         assert refusal.status_code == 503
         assert "disk" in refusal.json()["error"]

@@ -118,7 +118,9 @@ def test_two_workers_share_one_training_and_other_data_does_not(runs, files, cap
         other.training(recipe)
 
 
-@pytest.mark.parametrize(("package", "module"), [(penchant_train, "models/dien.py"), (penchant, "model.py")])
+@pytest.mark.parametrize(
+    ("package", "module"), [(penchant_train, "models/dien.py"), (penchant, "scoring/model.py")]
+)
 def test_a_change_to_the_source_makes_new_runs(runs, tmp_path, monkeypatch, package, module):
     recipe = runs.recipes("lr")[0]
     earlier = runs.training(recipe)

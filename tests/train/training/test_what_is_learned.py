@@ -106,7 +106,7 @@ def test_a_place_on_the_page_is_learned_and_averaged_out(tmp_path):
     log, served = trained.log, ServedModel(trained.model(), trained.log)
     scores = np.mean([served.score(Visit(str(user), trained.now, {}), ITEMS) for user in range(100)], axis=0)
     first, last = (np.isin(log.item, log.items.vocabulary.rows(ids)) for ids in (ITEMS[:10], ITEMS[-10:]))
-    logged = log.clicked[first].mean() / log.clicked[last].mean()
+    logged = log.clicked[first & log.shown].mean() / log.clicked[last & log.shown].mean()
     assert logged > 2.5
     assert scores[:10].mean() / scores[-10:].mean() < logged**0.25  # most of the lead is gone
     assert scores.mean() == pytest.approx(np.mean(RATE_BY_PLACE), rel=0.05)
