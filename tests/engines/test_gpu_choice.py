@@ -12,10 +12,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from penchant.serving.live_counters import LiveCounters
 
 from penchant import Model, engines
 from penchant.bundles.bundle import MANIFEST, Bundle
+from penchant.counting.follower import Follower
 from penchant.engines import split
 from penchant.engines.cuda import driver
 from penchant.engines.cuda.onnx import BoundGraph, BucketedEngine
@@ -161,7 +161,7 @@ def test_a_version_that_found_the_card_full_is_tried_again(tmp_path, monkeypatch
 
     async def swap():
         async with open_store(f"sqlite:///{tmp_path}/events.db") as store:
-            registry = ModelRegistry(Settings(models=tmp_path, device="cuda"), store, LiveCounters(store))
+            registry = ModelRegistry(Settings(models=tmp_path, device="cuda"), store, Follower(store))
             publish_random(tmp_path, "lr")
             for full, version in ((True, 1), (False, 2)):
                 monkeypatch.setattr(StandIn, "full", full)
