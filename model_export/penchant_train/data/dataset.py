@@ -100,6 +100,18 @@ class Dataset:
             self.user.astype(np.int64) * self.items.vocabulary.size + self.item, return_inverse=True
         )[1]
 
+    @cached_property
+    def click_place(self) -> np.ndarray:
+        """[N] as `place`, but a clicked impression has that of the next event on its item, or the last."""
+        places, rows = self.place.copy(), np.flatnonzero(self.shown & self.clicked)
+        if len(rows):
+            starts = self.pairs() * (span := len(self.history) + 1)
+            events = np.sort((starts + self.place)[self.in_history])
+            following = events.searchsorted(starts[rows] + self.end[rows])
+            is_past = following == events.searchsorted(starts[rows] + span)
+            places[rows] = events[following - is_past] - starts[rows]
+        return places
+
     def pages(self, rows: np.ndarray) -> np.ndarray:
         """rows: [M] ascending -> a number from 0 for each, which a user's rows of one time share."""
         users, times = self.user[rows], self.timestamp[rows]

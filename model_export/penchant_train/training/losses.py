@@ -37,7 +37,7 @@ class Objective:
             self._step_codes = codes[dataset.behavior.codes[dataset.in_history]]
             self._step_codes += dataset.gap_codes if scorer.card.step_gaps else 0
         self._last_click = np.zeros(dataset.users.vocabulary.size, np.int32)
-        np.maximum.at(self._last_click, dataset.user[clicks], dataset.place[clicks])
+        np.maximum.at(self._last_click, dataset.user[clicks], dataset.click_place[clicks])
 
     def __call__(self, batch: Batch, random: np.random.Generator) -> dict[str, Tensor]:
         """Each loss that has a weight."""
@@ -71,7 +71,7 @@ class Objective:
 
         They are the very next ones, but after a long history some lie further off: such users stay longer.
         """
-        place = self.dataset.place[targets][:, None]
+        place = self.dataset.click_place[targets][:, None]
         further = np.maximum(reach * (place - self.dataset.start[targets][:, None]) - horizon, 0)
         shares = (np.arange(horizon) + random.random((len(targets), horizon))) / horizon
         places = place + np.arange(horizon) + (further * shares**3).astype(int)

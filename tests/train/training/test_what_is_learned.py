@@ -112,6 +112,14 @@ def test_a_place_on_the_page_is_learned_and_averaged_out(tmp_path):
     assert scores.mean() == pytest.approx(np.mean(RATE_BY_PLACE), rel=0.05)
 
 
+def test_a_clicked_impression_leads_to_its_own_item_in_the_history(pages):
+    log = pages.log
+    rows = np.flatnonzero(log.shown & log.clicked)
+    places = log.click_place[rows]
+    assert (log.history[places] == log.item[rows]).all()
+    assert (log.timestamp[log.in_history][places] == log.timestamp[rows]).all()
+
+
 def test_an_item_that_is_shown_again_and_again_falls(pages):
     model, means = pages.model(), []
     for times in (0, 1, 3):
