@@ -52,6 +52,14 @@ def fit_line(logits: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
     return tuple(minimize(loss, np.array([1.0, 0.0]), bounds=BOUNDS[::2]).x.tolist())
 
 
+def thinned_shift(
+    rate: float, logits: np.ndarray, clicked: np.ndarray, kept: float, observed: np.ndarray | float = 1.0
+) -> float:
+    """As `shift_for`, in a log that kept a share of the non-clicks. Adding log(kept) gives the true rate."""
+    weights = np.where(clicked, 1, 1 / kept).reshape(logits.shape) * observed
+    return shift_for(rate / (rate + (1 - rate) / kept), logits, weights) - float(np.log(kept))
+
+
 def shift_for(rate: float, logits: np.ndarray, weights: np.ndarray | None = None) -> float:
     """What to add to the logits for their mean probability, under these weights, to be `rate`."""
     reach = np.abs(logits).max() + 50

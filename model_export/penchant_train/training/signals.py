@@ -16,7 +16,7 @@ from penchant_train.evaluation.metrics import aucs_by_group
 from penchant_train.models.embedding import bags_of
 from penchant_train.models.recipe import LARGE_LOG
 from penchant_train.models.signals import SignalModel
-from penchant_train.training.blending import fit_blend, fit_line, shift_for
+from penchant_train.training.blending import fit_blend, fit_line, shift_for, thinned_shift
 from penchant_train.training.losses import Objective, outcome_losses
 from penchant_train.training.optimiser import Optimiser, Rates
 from penchant_train.training.validation import Validation, recent_rate
@@ -145,15 +145,14 @@ class SignalFit:
             self.logits(model, targets, sample.candidates[held], sample.complete[held]),
             self._scorer.card.blend,
         )
-        blended = blend(sequence, prior, own[..., 0], is_repeat(sample.complete[held])) + np.log(
-            kept
-        )  # as it will end
+        blended = blend(sequence, prior, own[..., 0], is_repeat(sample.complete[held]))
+        blended += np.log(kept)  # as it will end
         blend.goals = [(follows, 0.0) for follows in model.goals.follows.tolist()]
         logits = blend.of_goals(own, blended)[:, 0]
-        click_rate = dataset.rates(targets)[0]
+        click_rate, weights = dataset.rates(targets)[0], np.where(dataset.clicked[targets], 1, 1 / kept)
         for at, goal in enumerate(dataset.goals, 1):
             rate = recent_rate(dataset, targets, at) / (click_rate + (1 - click_rate) / kept)
-            constant = shift_for(rate, logits[:, at - 1], dataset.observed[targets, at])
+            constant = shift_for(rate, logits[:, at - 1], weights * dataset.observed[targets, at])
             blend.goals[at - 1] = blend.goals[at - 1][0], constant
             [auc] = aucs_by_group(np.zeros_like(held), dataset.reached[targets, at - 1], logits[:, at - 1])
             aucs |= {} if np.isnan(auc) else {f"goal_{goal}_auc": float(auc)}
@@ -164,7 +163,13 @@ class SignalFit:
 
     def _shift_on(self, chosen: np.ndarray, logits: np.ndarray) -> float:
         """What gives these impressions' logits their rate."""
-        return shift_for(self._dataset.rates(self._sample.targets[chosen])[0], logits, self._observed(chosen))
+        dataset, targets, kept = (
+            self._dataset,
+            self._sample.targets[chosen],
+            self._scorer.recipe.nonclicks_kept,
+        )
+        rate = dataset.rates(targets)[0]
+        return thinned_shift(rate, logits, dataset.clicked[targets], kept, self._observed(chosen))
 
     def _fit_no_store(self, validation: Validation, slope: float | None = None) -> None:
         """The sequence model alone. The signals left are counts that grow with time, and inflate scores."""
@@ -173,9 +178,7 @@ class SignalFit:
         sample, held = self._sample, self._held
         sequence, _ = validation.parts(sample.targets[held], sample.candidates[held], plain=True)
         slope = slope or fit_line(sequence, sample.labels[held])[0]
-        alone = Terms(
-            0.0, slope, 0.0, shift_for(recent_rate(self._dataset, validation.targets), slope * sequence)
-        )
+        alone = Terms(0.0, slope, 0.0, validation.shift_for(slope * sequence, sample.targets[held]))
         self._scorer.card.blend.rows["no_store"] = alone, alone
 
     def _cases(self, model: SignalModel) -> Iterator[tuple[Situation, np.ndarray, np.ndarray, np.ndarray]]:

@@ -10,7 +10,7 @@ from penchant_train.data.batches import serving_batches
 from penchant_train.data.dataset import Dataset
 from penchant_train.data.negatives import Negatives
 from penchant_train.data.splitting import some_pages
-from penchant_train.training.blending import fit_line, shift_for
+from penchant_train.training.blending import fit_line, thinned_shift
 from penchant_train.training.losses import Objective
 
 NEGATIVES = 20
@@ -43,7 +43,7 @@ class Validation:
         logits = np.add(*self.parts(self.targets, candidates))
         scale, shift = fit_line(logits, labels)
         if self.labels.are_rates:
-            shift = shift_for(recent_rate(self.dataset, self.targets), scale * logits)
+            shift = self.shift_for(scale * logits, self.targets)
         card.blend = Blend.of_sequence(scale, shift)
         return (
             self.labels.figures(self.targets, scale * logits + shift, labels) if self.labels.are_rates else {}
@@ -53,7 +53,12 @@ class Validation:
         """Set the shift again, after the sequence model has learned more."""
         blend = self.objective.scorer.card.blend
         logits = blend(*self.parts(self.targets, self.dataset.item[self.targets, None]))
-        blend.shift(shift_for(recent_rate(self.dataset, self.targets), logits))
+        blend.shift(self.shift_for(logits, self.targets))
+
+    def shift_for(self, logits: np.ndarray, targets: np.ndarray) -> float:
+        """What gives these impressions' logits the recent click rate."""
+        rate, kept = recent_rate(self.dataset, self.targets), self.objective.recipe.nonclicks_kept
+        return thinned_shift(rate, logits, self.dataset.clicked[targets], kept)
 
     def _candidates(self, negatives: Negatives) -> tuple[np.ndarray, np.ndarray]:
         return self.labels.candidates(self.targets, [negatives], NEGATIVES, np.random.default_rng(0))
