@@ -4,7 +4,7 @@ Event loops round their timers to milliseconds, which is longer than a small req
 """
 
 import socket
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from itertools import cycle
 from select import select
 from time import perf_counter
@@ -24,7 +24,7 @@ class Target(NamedTuple):
     """A loopback port, and the HTTP messages to send it in rotation."""
 
     port: int
-    messages: Sequence[bytes]
+    messages: Iterable[bytes]
     last: bytes | None = None  # a write with `?wait=true`, after which counting has caught up
     cpu_seconds: Callable[[], float] | None = None  # the server's, so far
 

@@ -1,5 +1,6 @@
 """Requests as a site sends them: from a log's own users, for its own items."""
 
+import itertools
 import random
 from collections.abc import Sequence
 
@@ -22,7 +23,7 @@ class LogRequests:
         most_shown = np.argsort(-shown, kind="stable")[: min(np.count_nonzero(shown), MOST_USERS)]
         self.users = [log.users.vocabulary.id_at(row) for row in most_shown.tolist()]
         self.cpu_seconds = server.process.cpu_seconds
-        self._random = random.Random(0)
+        self._random, self._later = random.Random(0), itertools.count(self.now + 1)
         event = {"user_id": "benchmark", "item_id": self._items[0], "timestamp": self.now}
         self.last = post("/v1/events?wait=true", {"events": [event]})
 
@@ -32,7 +33,16 @@ class LogRequests:
 
     def asking(self, path: str, users: Sequence[str], count: int, **fields: object) -> Target:
         messages = [post(path, self.body(user_id, count) | fields) for user_id in _in_turn(users)]
-        return Target(self.port, messages, self.last if "record" in fields else None, self.cpu_seconds)
+        if "record" not in fields:
+            return Target(self.port, messages, None, self.cpu_seconds)
+        # Each has a time of its own, or the second round would be retries, which store nothing.
+        old, new = b'"timestamp":%d' % self.now, (b'"timestamp":%d' % time for time in self._later)
+        return Target(
+            self.port,
+            map(bytes.replace, itertools.cycle(messages), itertools.repeat(old), new),
+            self.last,
+            self.cpu_seconds,
+        )
 
     def clicking(self, users: Sequence[str]) -> Target:
         events = (

@@ -68,7 +68,8 @@ class Counting:
             if not goals:
                 return
             while goals:
-                counted = [await self.owner.count(share) for share in goals]
+                own_first = sorted(goals, key=lambda share: share not in self._shares)  # as other owners do
+                counted = [await self.owner.count(share) for share in own_first]
                 oldest = await ledger.oldest_marks()
                 goals = {share: goal for share, goal in goals.items() if (oldest[share] or goal + 1) <= goal}
                 if goals and not any(counted):

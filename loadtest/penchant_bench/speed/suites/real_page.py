@@ -12,7 +12,7 @@ from penchant.reports.report import Plot, Row, Section, Table
 from penchant.reports.table import shown
 from penchant.reports.timing import pinned
 from penchant.simulation import Shop, write
-from penchant_bench.processes import penchant, redis_bytes, redis_server
+from penchant_bench.processes import penchant, redis_server
 from penchant_bench.quality.split import Split
 from penchant_bench.speed.fixtures import Fixtures
 from penchant_bench.speed.generator import Generator, Target, post
@@ -123,5 +123,6 @@ def _bytes_an_item(fixtures: Fixtures, pages: LogRequests, store: str) -> float:
 def _bytes_of_users(store: str) -> int:
     """Without the streams, which hold the items' counters. Those grow with the catalogue, not the log."""
     with Redis.from_url(store) as redis:
-        sizes: list[Any] = [redis.memory_usage(key, 0) for key in redis.scan_iter(count=1000, _type="stream")]
-    return redis_bytes(store) - sum(sizes)
+        keys = set(redis.scan_iter(count=1000)).difference(redis.scan_iter(count=1000, _type="stream"))
+        sizes: list[Any] = [redis.memory_usage(key, 0) or 0 for key in keys]
+    return sum(sizes)
