@@ -459,6 +459,17 @@ def test_snapshots_replace_old_deltas_and_a_follower_that_slept_catches_up(store
     on_two_sites(store_url, scenario)
 
 
+def test_a_recount_leaves_no_deltas_and_the_other_server_follows(store_url):
+    async def scenario(site, other):
+        await site.write(Event("ann", START, "a"))
+        await site.counting.recount()
+        assert not any(await site.store.ledger.entries({deltas_queue(share): 0 for share in range(SHARES)}))
+        await site.write(Event("bob", START, "a"))
+        assert await other.counts("a") == [0, 0, 2]
+
+    on_two_sites(store_url, scenario)
+
+
 def test_a_share_that_redis_has_lost_is_counted_again(redis_url, shared_redis):
     async def scenario(site, _):
         await site.write(*(Event(f"u{number}", START, "a") for number in range(40)))

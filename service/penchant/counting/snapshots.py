@@ -18,7 +18,7 @@ from penchant.signals.audience import Walk
 from penchant.signals.counters import ItemCounters, sums_of
 from penchant.signals.credits import Credits
 from penchant.stores.base import Store
-from penchant.stores.ledger import SHARES, SNAPSHOTS, Commit
+from penchant.stores.ledger import SHARES, SNAPSHOTS, Commit, deltas_queue
 
 SNAPSHOT, LOCK = "snapshot", "saving-snapshot"  # notes
 LOCK_SECONDS = HOLD_SECONDS = 6.0  # then those of a process that has died lapse
@@ -84,6 +84,8 @@ async def replay(store: Store, rule: FeedbackRule) -> int:
     await asyncio.to_thread(lambda: Walk(counters.audiences, kept).until(np.inf))
     counters.forget_idle()
     await Snapshot(secrets.token_hex(8), rule, rows, cursors).save(store, parts_of(counters))
+    # Followers load a new build whole, so none needs the deltas before it.
+    await store.ledger.trim({deltas_queue(share): cursor for share, cursor in enumerate(cursors)})
     return counters.items()
 
 
