@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from penchant import Client
-from penchant.signals import DAY
+from penchant.records.feedback import DAY
 from support.datasets import write_csv
 from support.programs import find_program
 from support.servers import Server, environment, eventually

@@ -9,8 +9,8 @@ import pytest
 from penchant.cli.dumping import dump_files
 from penchant.cli.ingesting import ingest_files
 from penchant.files import Layout
+from penchant.records.feedback import DAY, MINUTE
 from penchant.records.history import Event, Impression
-from penchant.signals import DAY, MINUTE
 from penchant.stores import StoreOptions, open_store
 from penchant_train.data.dataset import Sources, load_dataset
 from support.apps import make_app, running

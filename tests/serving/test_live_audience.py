@@ -11,8 +11,8 @@ import pytest
 from penchant import Model
 from penchant.cli.ingesting import ingest_files
 from penchant.files import Layout
+from penchant.records.feedback import MINUTE
 from penchant.records.history import Event, Impression, Item
-from penchant.signals import MINUTE
 from penchant.signals.units import COLUMNS
 from penchant.stores import open_store
 from penchant_train.data.dataset import Sources, load_dataset

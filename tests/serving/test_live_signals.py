@@ -12,11 +12,11 @@ from penchant.cli.dumping import dump_files
 from penchant.cli.ingesting import ingest_files
 from penchant.errors import StoreUnavailable
 from penchant.files import Layout
-from penchant.records.feedback import FeedbackRule
+from penchant.records.feedback import DAY, HOUR, MINUTE, FeedbackRule
 from penchant.records.history import Event, Impression, Item
 from penchant.serving.refusals import Refusal
 from penchant.serving.request import Caller, ScoringRequest
-from penchant.signals import DAY, HOUR, IMPRESSION_WINDOW, MINUTE
+from penchant.signals import IMPRESSION_WINDOW
 from penchant.signals.counters import CLICKED, EVENTS, FIRST, OVERALL, SHOWN, SPANS
 from penchant.signals.units import AT, NAMES
 from penchant.stores import StoreOptions, open_store

@@ -5,10 +5,11 @@ import pytest
 
 from penchant.bundles.bundle import Card, SignalSettings
 from penchant.catalogue.vocabulary import Vocabulary
+from penchant.records.feedback import DAY, MINUTE
 from penchant.records.history import Activity, HistoryRule
 from penchant.scoring.query import Query
 from penchant.scoring.signal_reader import SignalReader
-from penchant.signals import DAY, MINUTE, MOST_REPEATS
+from penchant.signals import MOST_REPEATS
 from penchant.signals.audience import CROWD, DAILY_CLICKS, MEMORY, Audiences, Walk
 from penchant.signals.counters import SPANS, TRENDING, ItemCounters, sums_of
 from penchant.signals.tastes import CLICKERS, COUNT, MEAN

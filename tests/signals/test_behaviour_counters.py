@@ -5,11 +5,10 @@ import pytest
 
 from penchant.bundles.bundle import Card, SignalSettings
 from penchant.catalogue.vocabulary import Vocabulary
-from penchant.records.feedback import FeedbackRule
+from penchant.records.feedback import HOUR, FeedbackRule
 from penchant.records.history import Activity, HistoryRule
 from penchant.scoring.query import Query
 from penchant.scoring.signal_reader import SignalReader
-from penchant.signals import HOUR
 from penchant.signals.counters import SPANS, add_credits, empty_records, sums_of
 from penchant.signals.credits import NO_BEHAVIOR, LogRows, credits_of
 from penchant.signals.outcomes import Outcomes

@@ -5,10 +5,10 @@ import pytest
 
 from penchant.bundles.bundle import Card, SignalSettings
 from penchant.catalogue.vocabulary import Vocabulary
+from penchant.records.feedback import DAY, HOUR, MINUTE
 from penchant.records.history import Activity, HistoryRule
 from penchant.scoring.query import Query
 from penchant.scoring.signal_reader import SignalReader
-from penchant.signals import DAY, HOUR, MINUTE
 from penchant.signals.counters import EMPTY, OVERALL, SPANS, ItemCounters, sums_of
 from penchant.signals.units import COUNT, NAMES, UNITS, in_plain_units, put, take_logarithms
 from penchant.system.hashing import keys_of

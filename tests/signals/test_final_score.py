@@ -12,9 +12,9 @@ from penchant import Model
 from penchant.bundles.blend import Blend, Terms
 from penchant.bundles.bundle import MANIFEST, Card, seal
 from penchant.errors import BundleError
+from penchant.records.feedback import MINUTE
 from penchant.records.history import Activity, HistoryRule
 from penchant.scoring.query import Query
-from penchant.signals import MINUTE
 from penchant.signals.counters import EMPTY, FIRST, NEWEST, OVERALL, SHOWN, SPANS, ItemCounters
 from penchant.system.hashing import keys_of
 from penchant_train.export.publishing import export

@@ -6,8 +6,8 @@ On a real shop's later baskets, these counts found twice as many items as the mo
 import numpy as np
 from scipy import sparse
 
+from penchant.records.feedback import MINUTE
 from penchant.scoring.similarity import Neighbours
-from penchant.signals import MINUTE
 from penchant_train.data.dataset import Dataset
 
 NEIGHBOURS = 50

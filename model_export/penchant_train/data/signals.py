@@ -6,8 +6,8 @@ import numpy as np
 
 from penchant.bundles.bundle import Card, SignalSettings
 from penchant.catalogue.vocabulary import RESERVED
-from penchant.records.feedback import FeedbackRule
-from penchant.signals import DAY, EVENT_WINDOW
+from penchant.records.feedback import DAY, FeedbackRule
+from penchant.signals import EVENT_WINDOW
 from penchant.signals.counters import SPANS, add_credits, empty_records
 from penchant.signals.credits import NO_BEHAVIOR, Credits, LogRows, credits_of
 from penchant.signals.measure import faded

@@ -7,7 +7,8 @@ import numpy as np
 from scipy import linalg, sparse
 
 from penchant.catalogue.vocabulary import RESERVED
-from penchant.signals import DAY, counters
+from penchant.records.feedback import DAY
+from penchant.signals import counters
 from penchant.system.hashing import keys_of
 from penchant_train.evaluation.holdout import Holdout
 from penchant_train.evaluation.replay import Timeline, UserRows, Visit, item_ids

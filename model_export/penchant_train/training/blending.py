@@ -8,12 +8,8 @@ from penchant.bundles.blend import BlendRow, Terms
 
 PULL = np.array([2.0, 2.0, 2.0, 0.5])  # a few rows can suggest any weights, so they are drawn to an even mean
 LEAST_SCALE = 0.05  # a few rows can give a slope that would flatten or reverse the order
-BOUNDS = [
-    (LEAST_SCALE, None),
-    (0.0, None),
-    (None, None),
-    (None, None),
-]  # neither network may reverse its own order
+# Neither network may reverse its own order.
+BOUNDS = [(LEAST_SCALE, None), (0.0, None), (None, None), (None, None)]
 
 
 def fit_blend(

@@ -4,7 +4,6 @@ A state is a run of words. Each is an item's key with its credit's flags, or els
 behaviour of those after it. The items of a page share both, so one takes about ten bytes.
 """
 
-import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ import numpy as np
 from numba import types
 
 from penchant.records.feedback import FeedbackRule
+from penchant.records.timestamps import now_ms
 from penchant.signals.credits import NO_BEHAVIOR, PROMPT_OUTCOME, Credited, Credits, LogRows, credits_of
 from penchant.stores import parsing
 from penchant.stores.encoding import StoredRows
@@ -41,7 +41,7 @@ def tally(rows: Sequence[StoredRows], earlier: Sequence[bytes], rule: FeedbackRu
     credited = credits_of(log, rule)
     after, before = credited.credits, credits_in(earlier)
     # One row from a clock that runs ahead would otherwise fade all the others.
-    np.minimum(after.times, time.time_ns() // 1_000_000, out=after.times)
+    np.minimum(after.times, now_ms(), out=after.times)
     gone, came = _unmatched(before.users, _print(*before[1:]), after.users, _print(*after[1:]))
     lost, gained = before.at(gone), after.at(came)
     _, new = _unmatched(lost.users, _what_happened(lost), gained.users, _what_happened(gained))

@@ -1,6 +1,5 @@
 """Whose rows are whose. A merge or a deletion is a stored fact, so it also holds for rows that come later."""
 
-import time
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -11,6 +10,7 @@ import numpy as np
 from penchant.errors import StoreUnavailable
 from penchant.records.feedback import FeedbackRule
 from penchant.records.history import Event, Impression
+from penchant.records.timestamps import now_ms
 from penchant.signals.attribution import CLICKED, NO_SHOWING, OTHER, SHOWING, attribute
 from penchant.stores.base import Merge, Store
 from penchant.stores.deletions import Deletions
@@ -28,7 +28,7 @@ class Users:
 
     async def delete(self, user_id: str) -> None:
         """Their sessions go too, or an older dump would bring those back."""
-        store, now = self._store, _now()
+        store, now = self._store, now_ms()
         [rows], sessions = await store.whole([user_id]), await store.merges_into(user_id)
         ahead = [row for row in _decoded(user_id, rows).values() if row.timestamp >= now]
         times = [(user_id, now), *((merge.session, merge.timestamp) for merge in sessions)]
@@ -41,7 +41,7 @@ class Users:
         store = self._store
         [rows], earlier = await store.whole([session]), await store.merges_into(session)
         newest = max((row.timestamp for row in _decoded(session, rows).values()), default=0)
-        new = Merge(session, account, max(_now(), newest + 1))
+        new = Merge(session, account, max(now_ms(), newest + 1))
         last = max(await store.merges_of([session]), key=lambda merge: merge.timestamp, default=new)
         # Sessions that had joined this one now point at the account, so that deleting it finds them.
         joined = [merge._replace(account=account) for merge in earlier if merge.session != account]
@@ -143,7 +143,3 @@ def _decoded(user_id: str, stored: StoredRows) -> dict[bytes, Row]:
         with suppress(MalformedHistory):
             rows[member] = event_of(user_id, member)
     return rows
-
-
-def _now() -> int:
-    return time.time_ns() // 1_000_000

@@ -77,9 +77,13 @@ class Timestamps:
         self._prune_at = MOST_USERS
 
     def next(self, user_id: str) -> int:
-        now = time.time_ns() // 1_000_000
+        now = now_ms()
         if len(self._latest) > self._prune_at:
             self._latest = {user: stamp for user, stamp in self._latest.items() if stamp >= now}
             self._prune_at = len(self._latest) + MOST_USERS
         stamp = self._latest[user_id] = max(now, self._latest.get(user_id, 0) + 1)
         return stamp
+
+
+def now_ms() -> int:
+    return time.time_ns() // 1_000_000

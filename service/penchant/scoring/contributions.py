@@ -3,7 +3,6 @@
 Attention cannot tell that. It shows where a network looked, whether or not anything came of it.
 """
 
-import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,6 +12,7 @@ import numpy as np
 from penchant.bundles.bundle import Card
 from penchant.records.item_values import features_of
 from penchant.records.names import column_name
+from penchant.records.timestamps import now_ms
 from penchant.scoring.query import Answer, Contributions, Query
 
 MOST_WORK = 3_000_000_000  # multiply-adds, about a tenth of a second, for leaving out events
@@ -35,7 +35,7 @@ def parts_of(card: Card) -> list[str]:
 def contributions_to(answer: Answer, query: Query, card: Card, ask: Ask, work: int) -> Contributions:
     """work: of scoring the answer's items once. Past a limit, runs of events go together and share evenly."""
     whole = Query(query.user_id, answer.items, query.history, query.context, activity=query.activity)
-    whole.timestamp = query.timestamp or time.time_ns() // 1_000_000
+    whole.timestamp = query.timestamp or now_ms()
     read = {feature.name for feature in card.candidate_features}
     whole.features = {name: values for name, values in query.features.items() if name in read}
     if query.k is not None:

@@ -1,7 +1,6 @@
 """A ranking that may be recorded as an impression: for /v1/rank, /v1/similar and `penchant rank`."""
 
 import hashlib
-import time
 from dataclasses import replace
 from typing import Any, cast
 
@@ -12,6 +11,7 @@ from penchant.bundles.features import spelling
 from penchant.errors import StoreUnavailable, UserError
 from penchant.records.history import Attributes, Impression
 from penchant.records.item_values import Features, features_of
+from penchant.records.timestamps import now_ms
 from penchant.serving import metrics
 from penchant.serving.refusals import Refusal
 from penchant.serving.request import Caller, ScoringRequest
@@ -92,7 +92,7 @@ def spelled_features(features: Features) -> dict[str, list[str | None]] | None:
 
 def stored_time(timestamp: int | None, field: str) -> int:
     if timestamp is None:
-        return time.time_ns() // 1_000_000
+        return now_ms()
     try:
         check_timestamp(timestamp)
     except UserError as error:

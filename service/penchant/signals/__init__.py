@@ -7,9 +7,7 @@
 The other modules load Numba, so this one holds only their constants.
 """
 
-from penchant.records.feedback import DAY as DAY
-from penchant.records.feedback import HOUR as HOUR
-from penchant.records.feedback import MINUTE as MINUTE
+from penchant.records.feedback import DAY
 
 EVENT_WINDOW = 512  # a user's signals come from this many of their newest events,
 IMPRESSION_WINDOW = 256  # and from this many of the newest items that they were shown

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numba import types
 
-from penchant.signals import DAY, EVENT_WINDOW
+from penchant.records.feedback import DAY
+from penchant.signals import EVENT_WINDOW
 from penchant.signals.credits import (
     COUNTS,
     COUNTS_IN_SERIES,

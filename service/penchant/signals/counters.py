@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import types
 
-from penchant.signals import DAY, HOUR, MINUTE
+from penchant.records.feedback import DAY, HOUR, MINUTE
 from penchant.signals.audience import Audiences
 from penchant.signals.credits import COUNTS_IN_SERIES, CREDITED_IN_SERIES, Additions, Credits
 from penchant.system.compiling import compile_kernel, inline

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numba import types
 
-from penchant.signals import DAY, EVENT_WINDOW, HOUR, IMPRESSION_WINDOW
+from penchant.records.feedback import DAY, HOUR
+from penchant.signals import EVENT_WINDOW, IMPRESSION_WINDOW
 from penchant.signals.attribution import NO_SHOWING, by_pair, owners_of
 from penchant.system.compiling import compile_kernel, inline
 from penchant.system.hashing import ABSENT, slot_of

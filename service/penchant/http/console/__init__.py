@@ -1,6 +1,5 @@
 """The console at /: a static page, and the little that it needs beyond /v1."""
 
-import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from penchant.bundles.features import spelling
 from penchant.http.routes import FULL_KEY, CurrentService, new_router
 from penchant.http.schemas import Body
 from penchant.http.values import Id, Ids
+from penchant.records.timestamps import now_ms
 from penchant.serving.refusals import Refusal
 from penchant.serving.service import Service
 from penchant.serving.settings import Settings
@@ -78,7 +78,7 @@ async def console_history(body: UserRequest, service: CurrentService) -> dict[st
     """The id travels in the body, because a browser cannot put the ids "." and ".." in a path."""
     events = await events_of(service.store, body.user_id, EVENTS_SHOWN + 1)
     shown = [dict(zip(event._fields[:4], event, strict=False)) for event in events[-EVENTS_SHOWN:]]
-    return {"events": shown, "more": len(events) > len(shown), "now": time.time_ns() // 1_000_000}
+    return {"events": shown, "more": len(events) > len(shown), "now": now_ms()}
 
 
 @router.post("/console/labels", dependencies=[FULL_KEY])

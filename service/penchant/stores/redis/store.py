@@ -12,6 +12,7 @@ import orjson
 
 from penchant.errors import StoreUnavailable
 from penchant.records.history import Event, Impression, Item
+from penchant.records.timestamps import now_ms
 from penchant.stores.base import (
     APPEND_HORIZON_MS,
     DELETIONS_PER_PAGE,
@@ -150,7 +151,7 @@ class RedisStore(Store):
 
     async def append(self, events: Sequence[Event]) -> None:
         """A short-lived counter for each user hands out milliseconds. A retried command only skips some."""
-        now, counts = time.time_ns() // 1_000_000, Counter(event.user_id for event in events)
+        now, counts = now_ms(), Counter(event.user_id for event in events)
         commands: list[Command] = []
         for user_id, count in counts.items():
             key = self._keys.clock(user_id)

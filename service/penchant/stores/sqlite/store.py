@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from penchant.records.history import Event, Impression, Item
+from penchant.records.timestamps import now_ms
 from penchant.stores.base import (
     APPEND_HORIZON_MS,
     DELETIONS_PER_PAGE,
@@ -108,7 +109,7 @@ class SqliteStore(Store):
         await self._file.write(partial(self._append, events))
 
     def _append(self, events: Sequence[Event], db: sqlite3.Connection) -> None:
-        now, firsts = time.time_ns() // 1_000_000, {}
+        now, firsts = now_ms(), {}
         for user_id in {event.user_id for event in events}:
             [last] = db.execute(
                 LAST_AHEAD, (self._namespace, user_id, now, now + APPEND_HORIZON_MS)
