@@ -10,7 +10,6 @@ import torch
 
 from penchant import Model
 from penchant.bundles.bundle import Bundle
-from penchant.engines.cpu_kernel import INTEGER_PRODUCTS
 from penchant.engines.cuda.driver import why_no_gpu
 from penchant.engines.cuda.onnx import BucketedEngine, why_no_provider
 from penchant.engines.cuda.plan import Blocks
@@ -84,7 +83,7 @@ def test_on_the_cpu(subject_of, name, engine):
     conform(model, cases)
 
 
-@pytest.mark.skipif(not INTEGER_PRODUCTS, reason="needs a CPU with VNNI")
+@pytest.mark.vnni
 @pytest.mark.parametrize("name", ["dien-default", "dien-augru-mlp", "dien-aigru-mlp-deep", "din-mlp"])
 def test_at_the_fast_precision(subject_of, name):
     path, cases = subject_of(name)
@@ -114,7 +113,7 @@ def test_where_fast_gains_nothing_it_runs_exact_and_says_so(
     check_against_torch(model, cases)
 
 
-@pytest.mark.skipif(not INTEGER_PRODUCTS, reason="needs a CPU with VNNI")
+@pytest.mark.vnni
 def test_a_fast_engine_that_misses_its_probes_gives_way_to_the_exact_one(subject_of, caplog, monkeypatch):
     monkeypatch.setitem(PROBE_TOLERANCE, "fast", 0)
     path, _ = subject_of("dien-augru-mlp")

@@ -16,7 +16,6 @@ from hypothesis import strategies as st
 
 import penchant
 from penchant.engines.cpu_kernel import (
-    INTEGER_PRODUCTS,
     AttentionKernel,
     EncoderKernel,
     EvolutionKernel,
@@ -33,7 +32,6 @@ VARIANTS = ["augru", "agru", "aigru"]
 BILINEAR, PLAIN = (), (80, 40)
 
 quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
-with_vnni = pytest.mark.skipif(not INTEGER_PRODUCTS, reason="needs a CPU with VNNI")
 seeds = st.integers(0, 2**32).map(np.random.default_rng)
 
 
@@ -172,7 +170,7 @@ def test_a_logit_does_not_depend_on_the_other_candidates():
     np.testing.assert_array_equal(together[1:], alone[1:])
 
 
-@with_vnni
+@pytest.mark.vnni
 @quick
 @given(
     rng=seeds,
@@ -187,7 +185,7 @@ def test_the_fast_precision_stays_near_the_formulas(rng, steps, count, widths):
     assert_close(EvolutionKernel(cell, fast=True)(*arguments), formulas.evolution(cell, *arguments), 2e-4)
 
 
-@with_vnni
+@pytest.mark.vnni
 @pytest.mark.parametrize("size", [0, 1e-6, 1, 1e6])
 @pytest.mark.parametrize("pattern", [np.ones(64), np.eye(64)[0]], ids=["flat", "spike"])
 def test_integers_do_not_overflow_when_weights_and_inputs_line_up(pattern, size):
@@ -261,7 +259,7 @@ def test_a_step_without_attention_leaves_the_state_exactly_as_it_was(variant):
     np.testing.assert_array_equal(evolution(drive, attention), evolution(drive[:5], attention[:5]))
 
 
-@pytest.fixture(params=["bilinear", "mlp", pytest.param("fast", marks=with_vnni)])
+@pytest.fixture(params=["bilinear", "mlp", pytest.param("fast", marks=pytest.mark.vnni)])
 def model(request):
     """Both stages as one function, and arguments for it."""
     rng = np.random.default_rng(4)
