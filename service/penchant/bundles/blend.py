@@ -52,7 +52,7 @@ class Blend(BaseModel):
         weights = self.mixed(situations).take(is_repeat, axis=1)
         return weights[0] * signals + weights[1] * sequence + weights[2] * prior + weights[3]
 
-    def reads_sequence(self, situations: Mapping[Situation, float]) -> bool:
+    def reads_sequence(self, situations: Mapping[Situation, float] = COMPLETE) -> bool:
         """Where validation gave the sequence model no weight, a request need not run it."""
         rows = (self.rows.get(name, self.rows["complete"]) for name, share in situations.items() if share)
         return any(new.sequence or repeat.sequence for new, repeat in rows)

@@ -1,24 +1,21 @@
 """`Model`: the one path from ids to probabilities, for HTTP, the commands, evaluation and Python."""
 
-import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
 from penchant.bundles.bundle import Bundle
 from penchant.bundles.repository import open_version
 from penchant.bundles.repository.layout import VERSION, folder_of
-from penchant.bundles.steps import steps_of
 from penchant.catalogue.items import Catalogue
-from penchant.catalogue.vocabulary import UNKNOWN, Vocabulary
 from penchant.engines import start_engine
-from penchant.engines.base import Engine, Scored
+from penchant.engines.base import Engine
 from penchant.engines.text_encoder import FILES, TextEncoder
 from penchant.errors import BundleError, UserError
 from penchant.records.entries import read_entries
@@ -26,10 +23,10 @@ from penchant.records.fields import Id, PageFields, RankFields, ScoreFields
 from penchant.records.history import Item
 from penchant.records.ids import as_id, as_ids
 from penchant.records.item_values import features_of
-from penchant.records.names import column_name
 from penchant.records.timestamps import moment
 from penchant.scoring.candidates import Candidates
 from penchant.scoring.contributions import contributions_to
+from penchant.scoring.predictor import EncodedUser, Predictor, probabilities
 from penchant.scoring.query import Answer, Query
 from penchant.scoring.rules import Rules
 from penchant.scoring.shortlist import Shortlister, best
@@ -44,20 +41,6 @@ PROBE_TOLERANCE = {"exact": 2e-5, "fast": 2e-3}
 SIMILAR_POOL = 100  # the fewest similar items that a user's scores, or the rules, choose among
 WIDEST_SIMILAR_POOL = 2000
 HALVING_PLACES = 5  # a similar item's value to a user halves with each so many places down the list
-
-
-class EncodedUser(NamedTuple):
-    history: Sequence[str]  # the steps that were read
-    engine: Engine
-    state: Any  # the engine's
-    signal_profile: np.ndarray
-    without: str  # the query's
-
-
-class Finished(NamedTuple):
-    logits: np.ndarray  # [C]
-    goals: dict[str, np.ndarray]  # [C] probabilities for each
-    signals: np.ndarray | None = None  # if they are to be explained
 
 
 class Model:
@@ -80,25 +63,19 @@ class Model:
         self.rule = bundle.manifest.history
         self.catalogue = Catalogue(bundle)
         self._similar = SimilarItems(bundle, self.catalogue)
-        self.context_names = frozenset(feature.name for feature in self.manifest.context_features)
         self.feature_names = frozenset(feature.name for feature in self.manifest.candidate_features)
         #: What the scores and then the goals are the chances of. Empty if the model only ranks
         self.outcomes = [self.manifest.predicts, *self.manifest.goals] if self.manifest.predicts else []
-        self._users = Vocabulary(bundle.ids("users"))
-        self._user_table = bundle.table("user")
-        self._feature_tables = bundle.tensors("features")
-        self.signals = None
-        if self.manifest.signals:
-            from penchant.scoring.signal_network import SignalNetwork  # Numba is slow to import
-
-            self.signals = SignalNetwork(bundle, self.catalogue)
+        tiles = Tiles(threads or available_cpus())
+        self._predictor = Predictor(self.name, bundle, self.catalogue, tiles)
+        self.signals, self.context_names = self._predictor.signals, self._predictor.context_names
         self.counters: ItemCounters | None = None  # a server's, by which `explore` knows what has been shown
         if self.manifest.text:
             self._encoder = TextEncoder({name: (path / name).read_bytes() for name in FILES})
-        self._tiles = Tiles(threads or available_cpus())
         self.engine = start_engine(bundle, engine, device, self._reproduce_probes, self._rehearse, precision)
-        has_taste = len(_taste(self._encode(Query("", ())))) == self.catalogue.candidate.base.shape[1]
-        self.shortlister = Shortlister(self.name, self.manifest, self.catalogue, self._tiles, has_taste)
+        taste = self._predictor.taste(self._encode(Query("", ())))
+        has_taste = len(taste) == self.catalogue.candidate.base.shape[1]
+        self.shortlister = Shortlister(self.name, self.manifest, self.catalogue, tiles, has_taste)
 
     @classmethod
     def load(
@@ -213,51 +190,23 @@ class Model:
                 )
 
     def _encode(self, query: Query) -> EncodedUser:
-        history, codes = steps_of(
-            () if query.without == "sequence" else query.history, query.activity, self.manifest
-        )
-        steps = self.catalogue.history.take(self.catalogue.vocabulary.rows(history))
-        if codes is not None:
-            scales, shifts = self._feature_tables["steps"].take(codes, axis=1)
-            steps = steps * scales + shifts
-        profile = self._profile(query)
-        own = len(profile) - (self.signals.width if self.signals else 0)
-        engine = self.engine_for(len(history), None if query.candidates is None else len(query.candidates))
-        return EncodedUser(history, engine, engine.encode(steps, profile[:own]), profile[own:], query.without)
-
-    def _profile(self, query: Query) -> np.ndarray:
-        """The user's vector, then the context's, then what both add to the signals' network."""
-        user = self._user_table[self._users.row(query.user_id)]
-        context = {column_name(name): value for name, value in (query.context or {}).items()}
-        if not self.context_names.issuperset(context):
-            raise UserError(
-                f"context: the model {self.name} has no {min(set(context) - self.context_names)[:128]!r}. "
-                f"It was trained with: {', '.join(sorted(self.context_names)) or 'no context'}"
-            )
-        vectors = []
-        for feature in self.manifest.context_features:
-            value = context.get(feature.name)
-            if not feature.accepts(value):
-                raise UserError(f"context.{feature.name} must be a finite number")
-            vectors.append(feature.embed(value, self._feature_tables[f"context.{feature.name}"]))
-        if not vectors:
-            return user
-        own = len(user) - (self.signals.width if self.signals else 0)
-        profile = np.concatenate([user[:own], sum(vectors)])
-        profile[len(profile) - len(user[own:]) :] += user[own:]
-        return profile
+        steps = 0 if query.without == "sequence" else len(query.history)
+        engine = self.engine_for(steps, None if query.candidates is None else len(query.candidates))
+        return self._predictor.encode(query, engine)
 
     def _score_candidates(self, query: Query, user: EncodedUser, candidates: Candidates) -> Answer:
         items, rows, unknown = candidates
-        sequence, attention = self._score_rows(user, rows, explain=True) if query.explain else (None, None)
-        logits, goals, signals = self._finish(query, user, items, rows, sequence)
-        scores = _probabilities(logits)
+        sequence = attention = None
+        if query.explain:
+            sequence, attention = self._predictor.sequence(user, rows, explain=True)
+        logits, goals, signals = self._predictor.predict(query, user, items, rows, sequence)
+        scores = probabilities(logits)
         return Answer(items, scores, user.history, unknown, attention, signals=signals, goals=goals)
 
     def _rank_catalogue(self, query: Query, user: EncodedUser) -> Answer:
         favoured = self.signals.reader.favoured(query) if self.signals else np.zeros(0, np.intp)
         rows = self.catalogue.on_sale_with(query.filter)
-        rows, shortened = self.shortlister.choose(query, rows, _taste(user), favoured)
+        rows, shortened = self.shortlister.choose(query, rows, self._predictor.taste(user), favoured)
         # Without signals or rules, only the chosen rows' ids need to be looked up.
         candidates = Candidates(
             self.catalogue.vocabulary.ids_at(rows) if self.signals or query.rules else (), rows, []
@@ -294,21 +243,21 @@ class Model:
         items, rows, unknown = candidates
         if query.features:
             query = replace(query, features=features_of(items, query.features, query.candidates or ()))
-        logits, goals, signals = self._finish(query, user, items, rows)
+        logits, goals, signals = self._predictor.predict(query, user, items, rows)
         answer = Answer((), logits, user.history, unknown)
         if query.rules or closeness is not None:
             # In double precision, so that no two logits come out as one chance.
-            chances = {self.manifest.predicts or "": _probabilities(logits.astype(float)), **goals}
+            chances = {self.manifest.predicts or "": probabilities(logits.astype(float)), **goals}
             order, answer.values, answer.explored = self._arrange(query, candidates, chances, closeness)
         else:
             order = best(logits, query.k or len(rows) + 1)
         answer.items = (
             [items[at] for at in order.tolist()] if items else self.catalogue.vocabulary.ids_at(rows[order])
         )
-        answer.scores = _probabilities(logits[order])
+        answer.scores = probabilities(logits[order])
         answer.goals = {goal: chance[order] for goal, chance in goals.items()}
         if query.explain:
-            answer.attention = self._score_rows(user, rows[order], explain=True).attention
+            answer.attention = self._predictor.sequence(user, rows[order], explain=True).attention
             answer.signals = None if signals is None else signals[order]
         return answer
 
@@ -333,51 +282,6 @@ class Model:
         chances = {self.manifest.predicts or "": answer.scores} | lacking | answer.goals
         return values_of(query.rules or Rules(), self.catalogue, rows, chances, features)
 
-    def _score_rows(self, user: EncodedUser, rows: np.ndarray, explain: bool = False) -> Scored:
-        """The sequence model's part."""
-        engine, steps = user.engine, len(user.history)
-        if not len(rows):
-            return Scored(np.zeros(0, np.float32), None)
-
-        def score_tile(tile: slice) -> Scored:
-            scored = engine.score(
-                user.state, self.catalogue.vectors("candidate", rows[tile], user.without), explain
-            )
-            return scored if explain else Scored(scored.logits, None)
-
-        work = self.manifest.cost.of(steps, len(rows)) if engine.device == "cpu" else 0
-        parts = self._tiles.map(score_tile, len(rows), engine.tile(steps), work)
-        if len(parts) == 1:
-            return parts[0]
-        logits, attention = zip(*parts, strict=True)
-        return Scored(np.concatenate(logits), None if attention[0] is None else np.concatenate(attention))
-
-    def _finish(
-        self,
-        query: Query,
-        user: EncodedUser,
-        items: Sequence[str],
-        rows: np.ndarray,
-        sequence: np.ndarray | None = None,
-    ) -> Finished:
-        """sequence: that model's logits, if at hand. The query's features are those of these items."""
-        blend, prior = self.manifest.blend, self.catalogue.prior.take(rows)
-        if query.without == "popularity":
-            prior[:] = self.catalogue.prior.base[UNKNOWN]
-        reading = self.signals.reader(query, items, rows) if self.signals else None
-        if sequence is None:
-            is_needed = reading is None or blend.reads_sequence(reading.situations)
-            sequence = self._score_rows(user, rows).logits if is_needed else np.zeros(len(rows), np.float32)
-        if not (self.signals and reading):
-            return Finished(blend(sequence, prior), {})
-        outputs, goals = self.signals(reading, rows, user.signal_profile, query.features), {}
-        logits = blend(sequence, prior, outputs[:, 0], reading.is_repeat, reading.situations)
-        if self.manifest.goals:
-            by_goal = blend.of_goals(outputs, logits).T
-            chances = _probabilities(by_goal.ravel()).reshape(by_goal.shape)
-            goals = dict(zip(self.manifest.goals, chances, strict=True))
-        return Finished(logits, goals, reading.signals if query.explain else None)
-
     def _rehearse(self, engine: Engine, steps: int, candidates: int) -> None:
         """Score a made-up request, for `engine` to be timed."""
         self.engine, items = engine, cycle(self.catalogue.vocabulary.ids[:candidates] or [""])
@@ -396,15 +300,3 @@ class Model:
                     f"the {engine.name} engine on {engine.device} misses a probe score of {self.name} "
                     f"version {self.version} by {error:.1e}. Try another --engine, or export the model anew"
                 )
-
-
-def _probabilities(logits: np.ndarray) -> np.ndarray:
-    scores = np.reciprocal(np.exp(np.minimum(-logits, 80)) + 1)
-    if math.isnan(scores.dot(scores)):  # the cheapest way to find one
-        raise UserError("the model cannot score this input: a numeric feature is too large")
-    return scores
-
-
-def _taste(user: EncodedUser) -> np.ndarray:
-    """[D], or empty if the model has none"""
-    return np.array(user.state.values.get("taste", ()), np.float32).ravel()
