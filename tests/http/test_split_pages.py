@@ -64,6 +64,14 @@ def test_a_retry_names_the_page_that_was_recorded(server, stored):
     assert again["request_id"] == first["request_id"] == stored()["u"].request_id
 
 
+def test_a_retry_that_another_model_answers_names_the_one_that_chose_the_page(models, store_url, tmp_path):
+    replies = []
+    for name in ("dien", "rtcn"):
+        with running(make_app(models, tmp_path, store=store_url, default_model=name)) as server:
+            replies.append(server.post("/v1/rank", user_id="u", record=True, timestamp=NOON))
+    assert replies[1] == replies[0] and replies[0]["model"] == "dien"
+
+
 def test_positions_are_kept_and_wrong_fields_are_named(server, stored):
     page = {"user_id": "u", "items": ["a", "b"]}
     for change, field in (

@@ -76,7 +76,7 @@ def _as_first_served(result: Result, first: Impression) -> Result:
     if answer.values is not None:
         answer.values = result.model.values(result.query, answer)
     assignment = Assignment(first.test, first.arm, first.traffic_share)
-    return result._replace(answer=answer, assignment=assignment, recorded_as=first.request_id)
+    return result._replace(answer=answer, assignment=assignment, first_attempt=first)
 
 
 def spelled_context(context: Attributes | None) -> dict[str, str] | None:

@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from penchant.errors import DeviceFault, StoreUnavailable
-from penchant.records.history import HistoryRule
+from penchant.records.history import HistoryRule, Impression
 from penchant.scoring.model import Model
 from penchant.scoring.query import Answer, Past, Query
 from penchant.serving import metrics
@@ -35,15 +35,15 @@ class Result(NamedTuple):
     seconds: tuple[float, float, float, float]  # in the order of metrics.STAGES
     assignment: Assignment
     unknown_context: Sequence[str] = ()
-    recorded_as: str | None = None  # the first attempt's request id, which events should name
+    first_attempt: Impression | None = None  # of a retry, whose reply is about that page
 
     def reply(self, request_id: str) -> dict[str, Any]:
-        answer = self.answer
-        reply: dict[str, Any] = {
-            "request_id": self.recorded_as or request_id,
-            "model": self.model.name,
-            "version": self.model.version,
-        }
+        answer, first = self.answer, self.first_attempt
+        reply: dict[str, Any] = (
+            {"request_id": first.request_id, "model": first.model, "version": first.version}
+            if first
+            else {"request_id": request_id, "model": self.model.name, "version": self.model.version}
+        )
         if self.query.k is not None:
             reply["items"] = answer.items
         reply.update(
