@@ -21,3 +21,14 @@ def test_a_server_frees_the_rows_of_deleted_items_and_still_keeps_them_out(model
         eventually(lambda: max(rows()) < 1000)
         eventually(lambda: client.rank("u1", filter={"sale": True}).items == ["kept"])
         assert client.rank("u1", candidates=["i1", "i2", *ids[::100]]).items == ["i2"]
+
+
+def test_a_filter_outlives_the_last_item_that_had_its_attribute(models, store_url, tmp_path):
+    with BlockingStore(store_url) as store:
+        store.put_items([Item("new", {"sale": True}), Item("i1", {"brand": "secret"})])
+        for _ in range(2):
+            store.put_items([Item.deletion("new"), Item.deletion("i1")])
+        assert "secret" not in str(store.item("i1"))
+    with running(make_app(models, tmp_path, store=store_url)) as server:
+        for wanted in ({"sale": True}, {"brand": "secret"}):
+            assert client_of(server).rank("u1", filter=wanted).items == []

@@ -170,6 +170,8 @@ class Catalogue:
         kept, posted = [], set()
         for item in items:
             id_ = item.item_id
+            if item.is_deletion:  # a filter by its attributes is still no misspelling
+                self._names.update(name for name in item.attributes if not name.startswith("_"))
             if item.is_deletion and id_ not in posted and self.vocabulary.row(id_) == UNKNOWN:
                 self._deleted_ids.add(id_)
             elif id_ not in self._deleted_ids or _ends_deletion(item):

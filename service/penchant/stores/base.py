@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Hashable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -13,6 +12,7 @@ import orjson
 from penchant.errors import UserError
 from penchant.records.feedback import DAY, FeedbackRule
 from penchant.records.history import MOST_ATTRIBUTES, Event, Impression, Item
+from penchant.records.timestamps import now_ms
 from penchant.stores.ledger import LIVE, Ledger
 
 if TYPE_CHECKING:  # `penchant --help` imports this module, and must load no NumPy
@@ -31,7 +31,7 @@ FEEDBACK = "feedback"  # the note that holds the store's rule
 
 def check_timestamp(ms: int) -> None:
     """Refuse a time so far ahead that its event would stay at the head of a history."""
-    if ms > time.time() * 1000 + FUTURE_ALLOWANCE_MS:
+    if ms > now_ms() + FUTURE_ALLOWANCE_MS:
         raise UserError(
             f"the timestamp {ms} (milliseconds since 1970) is more than a day in the future: "
             "check its unit and the clock that made it"
@@ -78,7 +78,7 @@ class StoreOptions:
     def oldest_impression(self) -> int | None:
         """The earliest timestamp that is kept now."""
         days = self.keep_impressions_days
-        return None if days is None else int(max(time.time() * 1000 - days * DAY, -(2**62)))
+        return None if days is None else int(max(now_ms() - days * DAY, -(2**62)))
 
     def unexpired(self, impressions: Iterable[Impression]) -> list[Impression]:
         oldest = self.oldest_impression()
@@ -194,7 +194,7 @@ class Store(ABC):
     async def put_items(self, items: Sequence[Item]) -> list[str]:
         """Merge changes into what is stored. A cleared attribute is kept, as None.
 
-        An `Item.deletion` replaces all that is stored. A change that makes the item available starts afresh,
+        An `Item.deletion` clears every attribute. A change that makes the item available then starts afresh,
         with `DELETED` false. Any other is dropped, and the ids of those are returned.
         If a merge would take an item past `MOST_ATTRIBUTES`, nothing is stored.
         """

@@ -37,7 +37,8 @@ for i = 2, #ARGV, 2 do
         table.insert(still_deleted, id)
         change = item
     elseif deletes ~= is_deleted then
-        item.attributes, item.available, changed = {{{DELETED} = 'false'}}, true, true
+        for name in pairs(item.attributes) do item.attributes[name] = deletes and 'null' or nil end
+        item.attributes.{DELETED}, item.available, changed = 'false', true, true
     end
     local most = math.max({MOST_ATTRIBUTES}, count(item.attributes), count(change.attributes))
     for name, value in pairs(change.attributes) do
@@ -131,7 +132,7 @@ def _script_arguments(items: Sequence[Item]) -> Iterator[list[str | bytes]]:
         yield arguments
 
 
-@lru_cache(4)  # deleted items all have one record
+@lru_cache(64)  # deleted items share a few records
 def _fields(text: str) -> tuple[Attributes, bool | None]:
     record = orjson.loads(text)
     return {name: orjson.loads(value) for name, value in record["attributes"].items()}, record["available"]

@@ -38,7 +38,7 @@ class SqliteCatalogue:
                 still_deleted.append(item.item_id)
                 continue
             if item.is_deletion or before.get(DELETED):
-                before, available = {DELETED: False}, True
+                before, available = dict.fromkeys(before if item.is_deletion else ()) | {DELETED: False}, True
             after = {**before, **item.attributes}
             if len(after) > max(MOST_ATTRIBUTES, len(before), len(item.attributes)):
                 raise too_many_attributes(item.item_id)
