@@ -1,7 +1,6 @@
 """Read a whole store: into files for `dump`, and into figures for `results`."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +11,7 @@ from penchant.errors import UserError
 from penchant.files import StoreLog, write_dump
 from penchant.files.dumps.catalogue import write_catalogue
 from penchant.records.history import Event, Item
-from penchant.records.timestamps import moment
+from penchant.records.timestamps import moment, now_ms
 from penchant.stores import Store
 from penchant.stores.deletions import Deletions
 
@@ -51,7 +50,7 @@ def reading(store: Store, since: str | None) -> Iterator[tuple[StoreLog, asyncio
             first = _first_moment(since)
             runner.run(store.ping())
             pages = read(store.all_impressions(first), "pages")
-            yield StoreLog(events(), pages, runner.run(store.feedback()), int(time.time() * 1000)), runner
+            yield StoreLog(events(), pages, runner.run(store.feedback()), now_ms()), runner
         finally:
             runner.run(store.close())
 

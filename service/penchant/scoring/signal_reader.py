@@ -1,7 +1,6 @@
 """The signals of one request, from its user's rows and the items' counters."""
 
 import re
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from penchant.bundles.blend import COMPLETE, Situation
 from penchant.bundles.bundle import Card
 from penchant.catalogue.vocabulary import Vocabulary
 from penchant.records.history import Activity
+from penchant.records.timestamps import now_ms
 from penchant.scoring.query import Query
 from penchant.signals import CATEGORIES_OF_ITEM, EVENT_WINDOW, IMPRESSION_WINDOW, NEWEST_ITEMS
 from penchant.signals.counters import OVERALL_KEY, ItemCounters
@@ -66,7 +66,7 @@ class SignalReader:
     def readable(self) -> float:
         """From 0 to 1, how much of the items' counters a request could read now."""
         [overall] = self._outcomes.records(self.counters, np.array([OVERALL_KEY]))
-        impressions, events = flows(overall, _clock(), self._floors)
+        impressions, events = flows(overall, float(now_ms()), self._floors)
         return (impressions + events) / 2 if self._uses_shown else events
 
     def __call__(self, query: Query, items: Sequence[str], rows: np.ndarray) -> Reading:
@@ -81,7 +81,7 @@ class SignalReader:
         keys = np.append(keys_of(items), OVERALL_KEY)
         records = self._outcomes.records(self.counters, keys)
 
-        now = _clock() if query.timestamp is None else float(query.timestamp)
+        now = float(now_ms() if query.timestamp is None else query.timestamp)
         impressions_flow, events_flow = flows(records[-1], now, self._floors)
         impressions_flow = impressions_flow if uses_shown else events_flow
         signals = np.empty((len(items), COUNT), np.float32)
@@ -159,7 +159,3 @@ def _fading(
         return trust, {"plain_ids": events, "no_store": 1 - events}
     complete = events * impressions if uses_shown else events
     return trust, {"complete": complete, "clicks_only": events - complete, "stale": 1 - events}
-
-
-def _clock() -> float:
-    return time.time() * 1000

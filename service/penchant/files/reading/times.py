@@ -1,12 +1,12 @@
 """Turn the usual spellings of a time into milliseconds since the epoch, in SQL."""
 
-import time
 from datetime import UTC, datetime
 
 from penchant.errors import UserError
 from penchant.files.database import Database, has_row, literal, one_row, rewrite
 from penchant.files.reading.layout import DATE_ORDERS
 from penchant.files.reading.messages import SHOWN, BadCell
+from penchant.records.timestamps import now_ms
 
 ISO = r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?)?"
 ISO_ZONE = r"[+-]\d\d(:?\d\d)?| [A-Z]\w+/[\w/+-]+"  # no abbreviations: CST and IST each name several zones
@@ -82,7 +82,7 @@ def _epoch(number: str) -> str:
 
 def doubtful(timestamp: str) -> str:
     """SQL that is true where `settle_times` needs the text behind `plain_time`'s answer."""
-    end = min(SURE_TIMES[1], int(time.time() * 1000))
+    end = min(SURE_TIMES[1], now_ms())
     return f"{timestamp} IS NULL OR {timestamp} NOT BETWEEN {SURE_TIMES[0]} AND {end}"
 
 
