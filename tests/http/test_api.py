@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from penchant import Model
-from penchant.http import schemas
+from penchant.http import replies
 from support.apps import make_app, running
 from support.bundles import publish_random
 from support.servers import eventually
@@ -41,7 +41,7 @@ def click(server, user_id, clicked, **fields):
 
 def history_of(server, user_id):
     response = server.http.get(f"/v1/users/{quote(user_id, safe='')}/history")
-    return schemas.HistoryReply.model_validate_json(response.content) and response.json()["events"]
+    return replies.HistoryReply.model_validate_json(response.content) and response.json()["events"]
 
 
 @pytest.mark.parametrize("model", ["dien", "rtcn"])
@@ -60,7 +60,7 @@ def test_scores_match_the_model_for_stored_and_given_histories(server, direct, m
 
 def test_a_reply_has_the_documented_form(server):
     response = server.http.post("/v1/score", json={"user_id": "nobody", "candidates": ["i1", "new", "new"]})
-    reply = schemas.ScoreReply.model_validate_json(response.content)
+    reply = replies.ScoreReply.model_validate_json(response.content)
     assert reply.model_fields_set == {
         "request_id",
         "model",
@@ -147,7 +147,7 @@ def test_ranking_follows_the_scores_and_leaves_out_all_that_was_seen(server, mod
 
     def rank(**fields):
         reply = server.post("/v1/rank", user_id=user, model=model, **fields)
-        assert schemas.RankReply(**reply).history_length == T
+        assert replies.RankReply(**reply).history_length == T
         return reply["items"]
 
     assert rank() == unseen[:10]
@@ -189,7 +189,7 @@ def test_names_are_read_like_a_files_header(server):
 
 
 def test_models_says_what_runs_and_what_a_score_means(server):
-    listed = schemas.ModelsReply.model_validate_json(server.http.get("/v1/models").content).models
+    listed = replies.ModelsReply.model_validate_json(server.http.get("/v1/models").content).models
     assert [(m.name, m.default, m.scores) for m in listed] == [
         ("dien", True, "rank_only"),
         ("rtcn", False, "rank_only"),

@@ -12,7 +12,7 @@ from penchant.files import Layout
 from penchant.records.feedback import DAY, MINUTE
 from penchant.records.history import Event, Impression
 from penchant.stores import StoreOptions, open_store
-from penchant_train.data.dataset import Sources, load_dataset
+from penchant_train.data.loading import Sources, load_dataset
 from support.apps import make_app, running
 from support.bundles import publish_random
 from support.servers import eventually

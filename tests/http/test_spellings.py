@@ -8,7 +8,7 @@ import pytest
 from penchant import Model
 from penchant.records.history import Event, HistoryRule, Item
 from penchant.stores.sqlite.schema import APPLICATION_ID, MIGRATIONS
-from penchant_train.data.dataset import Sources
+from penchant_train.data.loading import Sources
 from penchant_train.training.pipeline import train
 from support.apps import make_app, running
 from support.stores import BlockingStore

@@ -3,7 +3,7 @@
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.responses import PlainTextResponse, Response
 
-from penchant.http import schemas
+from penchant.http import replies
 from penchant.http.errors import HEADERS
 from penchant.http.responses import OrjsonResponse
 from penchant.http.routes import CurrentService, new_router
@@ -26,13 +26,13 @@ def why_not_ready(service: Service) -> str | None:
     return why_not_alive(service)
 
 
-@router.get("/healthz", response_model=schemas.Health)
+@router.get("/healthz", response_model=replies.Health)
 async def health(service: CurrentService) -> Response:
     """Fails only when the process must be replaced."""
     return _verdict(service, "ok", why_not_alive(service))
 
 
-@router.get("/readyz", response_model=schemas.Health)
+@router.get("/readyz", response_model=replies.Health)
 async def readiness(service: CurrentService) -> Response:
     """Fails until the store has answered once, and from SIGTERM on."""
     return _verdict(service, "ready", why_not_ready(service))

@@ -2,11 +2,9 @@
 
 from typing import Any
 
-from pydantic import ConfigDict, Field
-
 from penchant.bundles.features import Feature
 from penchant.errors import UserError
-from penchant.http import schemas
+from penchant.http import replies, schemas
 from penchant.http.routes import FULL_KEY, CurrentService, PathId, new_router
 from penchant.http.values import by_column_name
 from penchant.records.history import Item
@@ -18,22 +16,8 @@ router = new_router("v1")
 ITEM = "/v1/items/{item_id:penchant_id}"
 
 
-class ItemReply(schemas.Reply):
-    """Every further field is an attribute."""
-
-    model_config = ConfigDict(extra="allow")
-
-    item_id: str
-    available: bool
-
-
-class ItemsReply(schemas.Accepted):
-    still_deleted: list[str] = Field(default=[])
-    """Items whose changes were dropped. Only `"available": true` brings back a deleted item."""
-
-
 @router.post("/v1/items", dependencies=[FULL_KEY], response_model_exclude_defaults=True)
-async def put_items(body: schemas.ItemsRequest, service: CurrentService) -> ItemsReply:
+async def put_items(body: schemas.ItemsRequest, service: CurrentService) -> replies.ItemsReply:
     """Add items, or change their attributes or availability. Every worker follows within seconds."""
     features = [
         feature
@@ -42,10 +26,10 @@ async def put_items(body: schemas.ItemsRequest, service: CurrentService) -> Item
     ]
     items = [_checked(change, position, features) for position, change in enumerate(body.items)]
     dropped = await service.store.put_items(items) if items else []
-    return ItemsReply(accepted=len(items) - len(dropped), still_deleted=list(dict.fromkeys(dropped)))
+    return replies.ItemsReply(accepted=len(items) - len(dropped), still_deleted=list(dict.fromkeys(dropped)))
 
 
-@router.get(ITEM, dependencies=[FULL_KEY], response_model=ItemReply)
+@router.get(ITEM, dependencies=[FULL_KEY], response_model=replies.ItemReply)
 async def get_item(item_id: PathId, service: CurrentService) -> dict[str, Any]:
     """What the models were trained with, under every change that has been stored since."""
     known = [loaded.model.catalogue.as_trained(item_id) for loaded in service.registry.serving.values()]
@@ -63,10 +47,10 @@ async def get_item(item_id: PathId, service: CurrentService) -> dict[str, Any]:
 
 
 @router.delete(ITEM, dependencies=[FULL_KEY])
-async def delete_item(item_id: PathId, service: CurrentService) -> schemas.Deleted:
+async def delete_item(item_id: PathId, service: CurrentService) -> replies.Deleted:
     """Drop an item's attributes, and keep it out of every list, even of a model that was trained on it."""
     await service.store.put_items([Item.deletion(item_id)])
-    return schemas.Deleted(deleted=item_id)
+    return replies.Deleted(deleted=item_id)
 
 
 def _checked(change: schemas.ItemChange, position: int, features: list[Feature]) -> Item:

@@ -17,7 +17,8 @@ from starlette.types import Receive, Scope, Send
 from penchant.http.auth import Access
 from penchant.http.bodies import media_type, not_json
 from penchant.http.exchange import EXCHANGE, Exchange
-from penchant.http.schemas import ErrorReply, parse
+from penchant.http.replies import ErrorReply
+from penchant.http.schemas import parse
 from penchant.records.ids import check_id
 from penchant.serving.service import Service
 

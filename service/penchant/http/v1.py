@@ -5,7 +5,7 @@ from typing import Any
 
 from fastapi import Response
 
-from penchant.http import schemas
+from penchant.http import replies, schemas
 from penchant.http.auth import Access
 from penchant.http.responses import OrjsonResponse
 from penchant.http.routes import (
@@ -35,25 +35,25 @@ router = new_router("v1")
 USER = "/v1/users/{user_id:penchant_id}"
 
 
-@hot.post("/v1/score", dependencies=[SCORING_KEY], response_model=schemas.ScoreReply)
+@hot.post("/v1/score", dependencies=[SCORING_KEY], response_model=replies.ScoreReply)
 async def score(body: schemas.ScoreRequest, exchange: CurrentExchange) -> Response:
     """A probability for each candidate, in their order."""
     return _reply(await exchange.service.scorer.answer(body.for_serving(), exchange), exchange)
 
 
-@hot.post("/v1/rank", dependencies=[SCORING_KEY], response_model=schemas.RankReply)
+@hot.post("/v1/rank", dependencies=[SCORING_KEY], response_model=replies.RankReply)
 async def rank(body: schemas.RankRequest, exchange: CurrentExchange) -> Response:
     """The best `k` of the candidates, or of the whole catalogue."""
     return await _page(body, exchange)
 
 
-@hot.post("/v1/similar", dependencies=[SCORING_KEY], response_model=schemas.SimilarReply)
+@hot.post("/v1/similar", dependencies=[SCORING_KEY], response_model=replies.SimilarReply)
 async def similar(body: schemas.SimilarRequest, exchange: CurrentExchange) -> Response:
     """The `k` items that go best with one item, or with a basket."""
     return await _page(body, exchange)
 
 
-@hot.post("/v1/events", dependencies=[FULL_KEY], response_model=schemas.Accepted)
+@hot.post("/v1/events", dependencies=[FULL_KEY], response_model=replies.Accepted)
 async def add_events(body: schemas.EventsRequest, exchange: CurrentExchange, wait: bool = False) -> Response:
     """Store what users did. Once this is answered, every later read sees the events.
 
@@ -76,7 +76,7 @@ async def add_events(body: schemas.EventsRequest, exchange: CurrentExchange, wai
     return OrjsonResponse({"accepted": len(body.events)})
 
 
-@hot.post("/v1/impressions", dependencies=[FULL_KEY], response_model=schemas.Accepted)
+@hot.post("/v1/impressions", dependencies=[FULL_KEY], response_model=replies.Accepted)
 async def add_impressions(
     body: schemas.ImpressionsRequest, exchange: CurrentExchange, wait: bool = False
 ) -> Response:
@@ -91,29 +91,29 @@ async def add_impressions(
 
 
 @router.get(f"{USER}/history", dependencies=[FULL_KEY], response_model_exclude_defaults=True)
-async def history(user_id: PathId, service: CurrentService) -> schemas.HistoryReply:
+async def history(user_id: PathId, service: CurrentService) -> replies.HistoryReply:
     """A user's newest events, up to the look-back limit, oldest first."""
     events = await events_of(service.store, user_id)
-    return schemas.HistoryReply(user_id=user_id, events=list(map(_shown, events)))
+    return replies.HistoryReply(user_id=user_id, events=list(map(_shown, events)))
 
 
 @router.post(f"{USER}/merge", dependencies=[FULL_KEY])
-async def merge_user(user_id: PathId, body: schemas.MergeRequest, service: CurrentService) -> schemas.Merged:
+async def merge_user(user_id: PathId, body: schemas.MergeRequest, service: CurrentService) -> replies.Merged:
     """Move a session's events and impressions to this user. After a failure, send it again."""
     if body.source == user_id:
         raise Refusal("invalid", "from: this is the user's own id. Name the session that they had before")
     await service.recorder.merge_users(body.source, user_id)
-    return schemas.Merged(merged=body.source, into=user_id)
+    return replies.Merged(merged=body.source, into=user_id)
 
 
 @router.delete(USER, dependencies=[FULL_KEY])
-async def delete_user(user_id: PathId, service: CurrentService) -> schemas.Deleted:
+async def delete_user(user_id: PathId, service: CurrentService) -> replies.Deleted:
     """Remove a user's events and impressions for good, and stop using their trained vector."""
     await service.recorder.delete_user(user_id)
-    return schemas.Deleted(deleted=user_id)
+    return replies.Deleted(deleted=user_id)
 
 
-@router.get("/v1/models", dependencies=[SCORING_KEY], response_model=schemas.ModelsReply)
+@router.get("/v1/models", dependencies=[SCORING_KEY], response_model=replies.ModelsReply)
 async def models(service: CurrentService) -> dict[str, Any]:
     """What serves now."""
     serving = service.registry.serving
@@ -155,11 +155,11 @@ def _posted(page: schemas.PostedImpression, field: str, service: Service) -> Imp
     )
 
 
-def _shown(event: Event) -> schemas.HistoryEvent:
+def _shown(event: Event) -> replies.HistoryEvent:
     # Another writer to the store may have used a time that no calendar shows.
     milliseconds = min(max(event.timestamp, MILLISECONDS[0]), MILLISECONDS[-1])
     timestamp = EPOCH + timedelta(milliseconds=milliseconds)
-    return schemas.HistoryEvent(item_id=event.item_id, timestamp=timestamp, behavior=event.behavior)
+    return replies.HistoryEvent(item_id=event.item_id, timestamp=timestamp, behavior=event.behavior)
 
 
 def _info(model: Model, service: Service) -> dict[str, Any]:
