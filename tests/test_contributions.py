@@ -11,7 +11,7 @@ from penchant.records.history import Activity, Item
 from penchant.scoring import contributions
 from penchant.scoring.query import Query
 from penchant.simulation import Shop, write
-from penchant_train.data.dataset import Sources
+from penchant_train.data.loading import Sources
 from penchant_train.evaluation.evaluate import evaluate
 from support.bundles import publish_random
 

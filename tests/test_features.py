@@ -8,8 +8,8 @@ from penchant.bundles.features import BLANK, UNSEEN, Feature
 from penchant.errors import UserError
 from penchant.records.history import Item
 from penchant_train.data.columns import fit_feature
-from penchant_train.data.dataset import Sources
 from penchant_train.data.entities import Column
+from penchant_train.data.loading import Sources
 from penchant_train.models.scorer import Scorer
 from penchant_train.training.pipeline import train
 from support.datasets import write_csv

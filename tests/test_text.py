@@ -11,7 +11,7 @@ from penchant import Model
 from penchant.records.history import Item
 from penchant.signals.units import COLUMNS
 from penchant.simulation import GOODS, Shop, write
-from penchant_train.data.dataset import Sources, load_dataset
+from penchant_train.data.loading import Sources, load_dataset
 from penchant_train.data.signals import SignalLog
 from penchant_train.evaluation.replay import ServedModel, Visit, item_ids
 from penchant_train.models.scorer import Scorer

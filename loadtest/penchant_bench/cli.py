@@ -148,7 +148,7 @@ def clicks(
     """Compare Penchant with LightGBM on a log of impressions."""
     from penchant.reports.report import Report
     from penchant_bench.quality.clicks import Contest, run
-    from penchant_train.data.dataset import Sources
+    from penchant_train.data.loading import Sources
 
     _check_writable(out)
     _stop_cleanly_on_signals()
@@ -188,7 +188,7 @@ def retraining(
     """Compare a warm start with training afresh, and count what the gate holds back."""
     from penchant.files import Layout
     from penchant_bench.quality.retraining import run
-    from penchant_train.data.dataset import Sources
+    from penchant_train.data.loading import Sources
 
     sources = Sources(
         events, items, users, Layout(), None, context or (), item_feature or (), user_feature or ()

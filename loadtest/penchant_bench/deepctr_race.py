@@ -26,7 +26,8 @@ from penchant.reports.report import Row, Table
 from penchant_bench.command import run
 from penchant_bench.peers.deepctr_dien import DeepCtrPeer
 from penchant_bench.speed.workloads import load
-from penchant_train.data.dataset import Dataset, Sources
+from penchant_train.data.dataset import Dataset
+from penchant_train.data.loading import Sources
 from penchant_train.evaluation.cases import GIVEN, Case, draw_cases
 from penchant_train.evaluation.holdout import Holdout, load_holdout
 from penchant_train.evaluation.measuring import measure_clicks

@@ -120,7 +120,7 @@ def train(
     device: Device = "auto",
 ) -> None:
     """Train a model on a log, validate it, and publish it unless it is worse than the serving one."""
-    from penchant_train.data.dataset import Sources
+    from penchant_train.data.loading import Sources
     from penchant_train.models.recipe import read_choices
     from penchant_train.training import pipeline
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from penchant import demo
 from penchant.simulation import Columns, Shop, write
-from penchant_train.data.dataset import Sources
+from penchant_train.data.loading import Sources
 from penchant_train.training.pipeline import train
 
 SHOP = Shop(users=1500, items=240)

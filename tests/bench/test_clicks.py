@@ -12,7 +12,7 @@ from penchant.records.feedback import DAY
 from penchant.simulation import SPAN, START, Shop, write
 from penchant_bench.peers.boosted_trees import ITEM_HALF_LIVES, click_counts, counters
 from penchant_bench.quality.split import split
-from penchant_train.data.dataset import Sources, load_dataset
+from penchant_train.data.loading import Sources, load_dataset
 
 SHOP = Shop(users=20, items=24)
 CUT = START + 0.9 * SPAN

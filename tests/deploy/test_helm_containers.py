@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from penchant import Model
-from penchant_train.data.dataset import Sources
+from penchant_train.data.loading import Sources
 from penchant_train.training.pipeline import train
 from support.chart import MODEL_CLAIM, SQLITE, render
 from support.impression_logs import pages, shuffled, write_log

@@ -12,7 +12,7 @@ from penchant.files import Layout, connect, read_log, write_dump
 from penchant.files.dumps.catalogue import write_catalogue
 from penchant.records.feedback import DAY, MINUTE, FeedbackRule
 from penchant.records.history import Event, Impression
-from penchant_train.data.dataset import Sources, load_dataset
+from penchant_train.data.loading import Sources, load_dataset
 from support.commands import penchant  # noqa: F401
 from support.logs import records_of, store_log
 

@@ -15,7 +15,7 @@ from penchant.records.feedback import MINUTE
 from penchant.records.history import Event, Impression, Item
 from penchant.signals.units import COLUMNS
 from penchant.stores import open_store
-from penchant_train.data.dataset import Sources, load_dataset
+from penchant_train.data.loading import Sources, load_dataset
 from penchant_train.data.signals import SignalLog
 from penchant_train.training.pipeline import train
 from support.datasets import write_csv

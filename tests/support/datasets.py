@@ -5,7 +5,7 @@ import csv
 import numpy as np
 
 from penchant import simulation
-from penchant_train.data.dataset import Sources, load_dataset
+from penchant_train.data.loading import Sources, load_dataset
 from penchant_train.models.recipe import recipe_for
 from penchant_train.training.losses import Objective
 from penchant_train.training.trainer import untrained_scorer

@@ -22,7 +22,7 @@ def main(
     from penchant_bench.processes import link_models, penchant, run_to_end, serve
     from penchant_bench.speed.log_requests import LogRequests
     from penchant_bench.speed.rates import compare_rates
-    from penchant_train.data.dataset import Sources, load_dataset
+    from penchant_train.data.loading import Sources, load_dataset
 
     setups = {"CPU": ("cpu", 1), "one worker": (device, 1), f"{workers} workers": (device, workers)}
     log, cores = load_dataset(Sources(events)), usable_cores()

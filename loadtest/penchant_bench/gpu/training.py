@@ -9,7 +9,7 @@ from typing import Any, Literal
 from penchant.reports.report import Row, Table
 from penchant.simulation import Shop, write
 from penchant_bench.command import require, run
-from penchant_train.data.dataset import Sources
+from penchant_train.data.loading import Sources
 from penchant_train.training.pipeline import train
 
 SIMULATED_PAGES = 15_000

@@ -20,7 +20,7 @@ from penchant_bench.processes import childrens_cpu_seconds, penchant
 from penchant_bench.quality.http_replay import over_http
 from penchant_bench.quality.split import FIGURES, Scores, Split, split
 from penchant_bench.speed.workloads import load
-from penchant_train.data.dataset import Sources
+from penchant_train.data.loading import Sources
 from penchant_train.evaluation.evaluate import add_new_items, as_trained
 from penchant_train.evaluation.replay import ServedModel, Visit, item_ids, requests
 

@@ -15,7 +15,7 @@ from sklearn.metrics import roc_auc_score
 from penchant.errors import UserError
 from penchant.reports.report import Row, Section, Table
 from penchant_bench.speed.workloads import load
-from penchant_train.data.dataset import Sources
+from penchant_train.data.loading import Sources
 from penchant_train.evaluation.evaluate import add_new_items
 from penchant_train.evaluation.holdout import load_holdout
 from penchant_train.evaluation.replay import replay

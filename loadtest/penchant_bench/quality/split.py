@@ -15,7 +15,8 @@ from penchant.files.reading.paths import find_files
 from penchant.records.feedback import CLICK, FeedbackRule
 from penchant.signals.attribution import CLICKED, NO_SHOWING, OTHER, SHOWING, attribute
 from penchant_bench.peers.boosted_trees import BoostedTrees
-from penchant_train.data.dataset import Dataset, Sources, load_dataset
+from penchant_train.data.dataset import Dataset
+from penchant_train.data.loading import Sources, load_dataset
 from penchant_train.evaluation.metrics import PAGE_AUC, PREDICTED, ClickMetrics
 
 TEST_SHARE = 0.3  # of a log's impressions, where no file holds the later ones

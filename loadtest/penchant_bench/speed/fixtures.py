@@ -3,7 +3,6 @@
 import asyncio
 import sys
 import tempfile
-import time
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import cache, cached_property
@@ -16,6 +15,7 @@ from redis import Redis
 from threadpoolctl import threadpool_limits
 
 from penchant.records.history import Event
+from penchant.records.timestamps import now_ms
 from penchant.reports.report import Row
 from penchant.reports.timing import pinned, usable_cores
 from penchant.stores import StoreOptions, open_store
@@ -140,7 +140,7 @@ class Fixtures(ExitStack):
 
 def fill(store_url: str, requests: Collection[Request]) -> str:
     """Store each request's history, an event a minute until now, so that its signals are live."""
-    now = round(time.time() * 1000)
+    now = now_ms()
     events = [
         Event(request.user_id, now - 60_000 * (len(request.history) - step), item)
         for request in requests

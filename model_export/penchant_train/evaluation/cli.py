@@ -84,7 +84,7 @@ def evaluate(
     """Measure a model on later events than it trained on, beside simple baselines."""
     from penchant.records.timestamps import moment
     from penchant.scoring.model import Model
-    from penchant_train.data.dataset import Sources
+    from penchant_train.data.loading import Sources
     from penchant_train.evaluation.evaluate import evaluate
 
     try:
@@ -125,7 +125,7 @@ def study(
     ranked_users: RankedUsers = None,
 ) -> None:
     """Repeat the published experiments on a log: DIEN's ablation, every model, and evolving interest."""
-    from penchant_train.data.dataset import Sources
+    from penchant_train.data.loading import Sources
     from penchant_train.evaluation.holdout import load_holdout
     from penchant_train.models.recipe import read_choices, recipe_for
     from penchant_train.study.run_study import run_study

@@ -11,7 +11,8 @@ from penchant.errors import UserError
 from penchant.records.history import Item
 from penchant.records.timestamps import iso_time
 from penchant.scoring.model import Model
-from penchant_train.data.dataset import Dataset, Sources, load_dataset
+from penchant_train.data.dataset import Dataset
+from penchant_train.data.loading import Sources, load_dataset
 from penchant_train.evaluation.baselines import BASELINES, Popularity
 from penchant_train.evaluation.cases import IMPRESSIONS, Cases, draw_cases
 from penchant_train.evaluation.earnings import measure_earnings

@@ -12,9 +12,10 @@ from penchant import files
 from penchant.bundles.steps import tie_ranks
 from penchant.catalogue.vocabulary import RESERVED, Vocabulary
 from penchant.errors import UserError
-from penchant_train.data.dataset import Dataset, Sources, load_dataset
+from penchant_train.data.dataset import Dataset
 from penchant_train.data.entities import Column, Entities
 from penchant_train.data.labels import labels_of
+from penchant_train.data.loading import Sources, load_dataset
 
 NEWEST_SHARE = 0.2  # of an impression log
 ROW_FIELDS = [each.name for each in fields(Dataset) if each.type is np.ndarray]

@@ -11,7 +11,7 @@ from penchant.bundles.repository.layout import VERSION, address, checkpoint_of, 
 from penchant.bundles.repository.storage import storage_of
 from penchant.errors import UserError
 from penchant.records.names import behavior_name, column_name
-from penchant_train.data.dataset import Sources
+from penchant_train.data.loading import Sources
 from penchant_train.models.recipe import Recipe, recipe_for
 from penchant_train.models.scorer import Scorer
 

@@ -16,8 +16,9 @@ from penchant.bundles.repository.publishing import model_folder, rescue
 from penchant.bundles.repository.storage import storage_of
 from penchant.errors import Unavailable, UserError
 from penchant.system.cpus import available_cpus
-from penchant_train.data.dataset import Dataset, Sources, load_dataset
+from penchant_train.data.dataset import Dataset
 from penchant_train.data.labels import labels_of
+from penchant_train.data.loading import Sources, load_dataset
 from penchant_train.data.neighbours import neighbours_in
 from penchant_train.export.gate import serving_version
 from penchant_train.export.publishing import export

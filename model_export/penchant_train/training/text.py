@@ -14,8 +14,8 @@ from penchant.engines.text_encoder import FILES, PROBE, TextEncoder, Transformer
 from penchant.errors import UserError
 from penchant.records.names import column_name
 from penchant.system.cpus import available_cpus
-from penchant_train.data.dataset import Sources
 from penchant_train.data.entities import Column, Entities, TextModel
+from penchant_train.data.loading import Sources
 
 DEFAULT_MODEL = "intfloat/e5-small-v2"
 MOST_FITTED = 20_000  # texts, from which the projection is worked out

@@ -12,7 +12,7 @@ from penchant import Model, demo
 from penchant.cli import build_app
 from penchant.errors import UserError
 from penchant.simulation import SPAN, Shop, write
-from penchant_train.data.dataset import Sources, load_dataset
+from penchant_train.data.loading import Sources, load_dataset
 from penchant_train.evaluation import baselines
 from penchant_train.evaluation.baselines import BuyAgain, Ease, ItemBased, Popularity, RecentClicks, UserBased
 from penchant_train.evaluation.cases import BY_POPULARITY, GIVEN, IMPRESSIONS, UNIFORM, draw_cases

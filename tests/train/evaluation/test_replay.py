@@ -3,7 +3,7 @@ import pytest
 
 from penchant import Model
 from penchant.simulation import Shop, write
-from penchant_train.data.dataset import Sources, load_dataset
+from penchant_train.data.loading import Sources, load_dataset
 from penchant_train.data.signals import SignalLog
 from penchant_train.evaluation.replay import ServedModel, Visit, item_ids, replay, requests
 from penchant_train.training.pipeline import train

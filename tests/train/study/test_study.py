@@ -15,7 +15,7 @@ from penchant.cli import build_app
 from penchant.simulation import Shop, write
 from penchant_bench.deepctr_race import TrainingResult, race, verdict
 from penchant_bench.peers import deepctr_dien
-from penchant_train.data.dataset import Sources
+from penchant_train.data.loading import Sources
 from penchant_train.evaluation.cases import draw_cases
 from penchant_train.evaluation.holdout import load_holdout
 from penchant_train.evaluation.measuring import measure_clicks

@@ -10,7 +10,7 @@ from penchant import Model
 from penchant.bundles.bundle import Card, HeadToHead
 from penchant.bundles.features import Feature
 from penchant.records.history import HistoryRule
-from penchant_train.data.dataset import Sources
+from penchant_train.data.loading import Sources
 from penchant_train.export.gate import changes_of_meaning, lost_features, shortfalls
 from penchant_train.importers.plain_model import PlainDien
 from penchant_train.training.pipeline import train

@@ -7,7 +7,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from penchant import Model, simulation
-from penchant_train.data.dataset import Sources
+from penchant_train.data.loading import Sources
 from penchant_train.training.pipeline import train
 
 SHOP = simulation.Shop(users=1500, items=120)

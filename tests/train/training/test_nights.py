@@ -10,7 +10,7 @@ from penchant import Model
 from penchant.records.feedback import DAY, HOUR
 from penchant.stores.deletions import Deletions
 from penchant_train.data.arrivals import end_of, recorded_shares
-from penchant_train.data.dataset import Sources, load_dataset
+from penchant_train.data.loading import Sources, load_dataset
 from penchant_train.evaluation.replay import replay
 from penchant_train.export.publishing import export
 from penchant_train.models.scorer import Scorer

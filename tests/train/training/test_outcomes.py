@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 from penchant import Model, simulation
 from penchant.errors import UserError
 from penchant.records.feedback import DAY, HOUR
-from penchant_train.data.dataset import Sources, load_dataset
+from penchant_train.data.loading import Sources, load_dataset
 from penchant_train.evaluation.replay import ServedModel, Visit, item_ids, requests
 from penchant_train.training.pipeline import train
 from support.datasets import write_csv

@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 from penchant import Model, simulation
 from penchant.errors import UserError
 from penchant.records.history import Item
-from penchant_train.data.dataset import Sources
+from penchant_train.data.loading import Sources
 from penchant_train.data.neighbours import neighbours_in
 from penchant_train.export.publishing import export
 from penchant_train.models.recipe import recipe_for

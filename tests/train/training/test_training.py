@@ -9,7 +9,7 @@ from penchant import Model, simulation
 from penchant.bundles.repository import versions
 from penchant.errors import UserError
 from penchant.records.history import Item
-from penchant_train.data.dataset import Sources, load_dataset
+from penchant_train.data.loading import Sources, load_dataset
 from penchant_train.export.publishing import export
 from penchant_train.models.recipe import recipe_for_log
 from penchant_train.models.scorer import Scorer

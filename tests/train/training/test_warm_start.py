@@ -10,7 +10,7 @@ import pytest
 from penchant import Model
 from penchant.bundles.bundle import Bundle
 from penchant.records.history import Activity
-from penchant_train.data.dataset import Sources, load_dataset
+from penchant_train.data.loading import Sources, load_dataset
 from penchant_train.models.scorer import Scorer
 from penchant_train.training.growing import grown, with_earlier_entities
 from penchant_train.training.pipeline import train

@@ -7,8 +7,8 @@ from scipy.special import logit
 from penchant import Model
 from penchant.records.history import Activity
 from penchant.scoring.query import Query
-from penchant_train.data.dataset import Sources, load_dataset
 from penchant_train.data.labels import labels_of
+from penchant_train.data.loading import Sources, load_dataset
 from penchant_train.evaluation.replay import ServedModel, Visit
 from penchant_train.models.scorer import Scorer
 from penchant_train.training.pipeline import train

@@ -17,7 +17,7 @@ from penchant_bench.processes import Command, penchant, program, redis_bytes, re
 from penchant_bench.speed.fixtures import Fixtures, fill
 from penchant_bench.speed.runners import as_commands
 from penchant_bench.speed.workloads import Shape, draw_requests
-from penchant_train.data.dataset import Sources, load_dataset
+from penchant_train.data.loading import Sources, load_dataset
 
 EVENTS_A_USER = 50
 PAGE, PAGES_A_USER, ITEMS, CLICK_RATE = 10, 20, 10_000, 0.08

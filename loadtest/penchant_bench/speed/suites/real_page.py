@@ -19,7 +19,8 @@ from penchant_bench.speed.generator import Generator, Target, post
 from penchant_bench.speed.log_requests import LogRequests
 from penchant_bench.speed.rates import Turn
 from penchant_bench.speed.runners import as_commands, over_http
-from penchant_train.data.dataset import Dataset, Sources, load_dataset
+from penchant_train.data.dataset import Dataset
+from penchant_train.data.loading import Sources, load_dataset
 
 BASELINE = "LightGBM"
 TREES, MANY, FEW, K = 200, 500, 20, 10

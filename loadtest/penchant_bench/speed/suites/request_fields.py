@@ -16,7 +16,7 @@ from penchant_bench.speed.generator import Target, post
 from penchant_bench.speed.log_requests import LogRequests
 from penchant_bench.speed.runners import Contenders, as_commands, in_process, over_http
 from penchant_bench.speed.workloads import load
-from penchant_train.data.dataset import Sources, load_dataset
+from penchant_train.data.loading import Sources, load_dataset
 
 PLAIN, K, REQUESTS = "plain", 10, 64
 TRAINING: dict[str, Row] = {
