@@ -21,8 +21,9 @@ from penchant.signals.counters import CLICKED, EVENTS, FIRST, OVERALL, SHOWN, SP
 from penchant.signals.units import AT, NAMES
 from penchant.stores import StoreOptions, open_store
 from penchant.stores.ledger import Commit, share_of
-from penchant_train.data.dataset import Sources, load_dataset
+from penchant_train.data.loading import Sources, load_dataset
 from penchant_train.data.signals import SignalLog
+from penchant_train.evaluation.replay import Timeline, Visit
 from penchant_train.export.publishing import export
 from penchant_train.models.random_weights import random_scorer
 from support.datasets import write_csv
@@ -136,6 +137,17 @@ def test_served_signals_equal_those_of_training(store_url, start, scorer, tmp_pa
 def test_and_so_they_do_on_a_cluster(start, scorer, tmp_path):
     with cluster(tmp_path) as servers:
         replay_equals_training(servers.url, start, scorer, tmp_path)
+
+
+def test_of_a_page_longer_than_the_window_a_server_reads_what_training_does(start, store_url, tmp_path):
+    worker, items = start(store_url), [f"i{number}" for number in range(IMPRESSION_WINDOW + 44)]
+    for row in (Impression("u", START, items), Event("u", START, "i0")):
+        worker.write(row)
+    dump_files(open_store(store_url), tmp_path / "log.csv", None, None)
+    timeline = Timeline(log := load_dataset(Sources(tmp_path / "log.csv")), log.in_history)
+    trained = timeline.items(timeline.shown.before(Visit("u", START + 1, {}), IMPRESSION_WINDOW))
+    served = worker.signals("u", items, START + 1)[:, AT.pair_shown]
+    assert set(np.compress(np.isfinite(served), items)) == set(trained) != set(items[-IMPRESSION_WINDOW:])
 
 
 def test_a_bot_counts_three_times_for_an_item_and_in_full_for_itself(store_url, start):

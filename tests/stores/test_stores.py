@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
+from penchant.bundles.steps import tie_ranks
 from penchant.errors import UserError
 from penchant.records.history import Event, HistoryRule, Impression, Item
 from penchant.stores import StoreOptions, check_timestamp, open_store
@@ -99,6 +100,8 @@ def test_every_fact_of_an_event_and_a_page_comes_back(store):
 def test_the_newest_items_shown_are_read_whatever_a_pages_size(store, size):
     store.add([], [Impression("u", at, [f"{at}-{n}" for n in range(size)]) for at in range(300)])
     shown = [f"{at}-{n}" for at in range(300) for n in range(size)]
+    if size > 256:  # of one page, those that training reads
+        shown = sorted(shown[-size:], key=lambda item: tie_ranks([item])[0])
     assert store.activity("u", 9, 256)[1].shown == shown[-256:]
 
 

@@ -1,5 +1,8 @@
 """A user's newest rows, as a request needs them."""
 
+import numpy as np
+
+from penchant.bundles.steps import tie_ranks
 from penchant.records.history import Activity, Event, HistoryRule
 from penchant.stores.base import Store
 from penchant.stores.encoding import MalformedHistory, distinct_events
@@ -46,8 +49,10 @@ class ActivityReader:
             self._items_a_page = max(count / pages, 1.0)
             rows = await self._store.newest(user_id, 1, pages := 2 * pages * shown // count)
         self._items_a_page += 0.01 * (max(count / max(len(rows.pages), 1), 1.0) - self._items_a_page)
-        items, times = saw.items()[-shown:], saw.table[TIME][-shown:]
-        return did.items(), Activity(did.behaviors(), did.table[TIME], items, times)
+        items, times = saw.items(), saw.table[TIME]
+        if count > shown and times[-shown - 1] == times[-1]:  # of so long a page, read what training does
+            items = items[np.lexsort((tie_ranks(items), times))]
+        return did.items(), Activity(did.behaviors(), did.table[TIME], items[-shown:], times[-shown:])
 
 
 async def events_of(store: Store, user_id: str, limit: int | None = None) -> list[Event]:
