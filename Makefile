@@ -6,7 +6,7 @@ LOWEST := .venv-lowest
 PARALLEL := --numprocesses 2 --dist loadfile $(PYTEST_FLAGS)
 PYTEST := $(BIN)/pytest $(PARALLEL)
 
-.PHONY: demo test lint test-slow test-lowest test-gpu test-image demo-models constraints
+.PHONY: demo test lint test-slow test-exhaustive test-lowest test-gpu test-image demo-models constraints
 
 demo: .venv/has-runtime
 	$(BIN)/penchant demo --port $(PORT)
@@ -21,7 +21,10 @@ lint: .venv/has-dev
 	$(BIN)/lint-imports
 
 test-slow: .venv/has-dev
-	$(PYTEST) -m "slow and not image"
+	$(PYTEST) -m "slow and not exhaustive and not image"
+
+test-exhaustive: .venv/has-dev
+	$(PYTEST) -m exhaustive
 
 # In a copy of .venv, with the lowest releases that pyproject.toml allows, and tracing libraries to match.
 test-lowest: .venv/has-dev

@@ -8,6 +8,7 @@ from support.impression_logs import pages, write_log
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_it_judges_warm_starts_and_reports_each_verdict(penchant, tmp_path):
     write_log(tmp_path / "log.csv", pages(0, 1600))
     write_log(tmp_path / "later.csv", pages(1600, 1800))

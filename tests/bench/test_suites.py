@@ -43,7 +43,8 @@ EXPECTED = {
     "impressions": [9],
     "training": [{"rtcn"}],
 }
-QUICK = ("shapes", "scan", "http")
+MARKS = {"shapes": (), "scan": (), "http": (), "page": pytest.mark.slow}
+EXHAUSTIVE = pytest.mark.slow, pytest.mark.exhaustive
 
 
 def bench(*arguments):
@@ -73,7 +74,7 @@ def test_every_suite_is_tested():
 
 
 @pytest.mark.parametrize(
-    "suite", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in EXPECTED]
+    "suite", [pytest.param(name, marks=MARKS.get(name, EXHAUSTIVE)) for name in EXPECTED]
 )
 def test_a_suite_fills_its_tables(fixtures, suite):
     section = run_suite(suite, fixtures)
@@ -122,6 +123,7 @@ def test_the_cost_of_being_serial_is_timed_once_and_reads_on_a_phone(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_model_with_text_is_timed_beside_one_without(fixtures, tmp_path, monkeypatch):
     write_text_model(tmp_path, Shop().catalogue()["title"].tolist())
     monkeypatch.setitem(request_fields.TRAINING["text"], "text_model", tmp_path)

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+from support.sampling import sampled
 from support.servers import environment
 
 ROOT = Path(__file__).parents[2]
@@ -38,8 +39,8 @@ def resolve(platform, python, *flags):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("python", [OLDEST, NEWEST])
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("python", sampled([OLDEST, NEWEST], OLDEST))
+@pytest.mark.parametrize("platform", sampled(PLATFORMS, "x86_64-manylinux_2_34"))
 def test_every_install_resolves_to_pinned_versions_with_one_onnx_runtime(platform, python):
     pinned = pins((ROOT / "constraints.txt").read_text())
     extras = [[f"--extra={extra}"] for extra in PROJECT["optional-dependencies"]]

@@ -27,6 +27,7 @@ from support.conformance import (
     check_one_launch,
     check_together,
 )
+from support.sampling import sampled
 from support.subjects import enlarged_scorer
 
 WITH_ATTENTION = [name for name in MODELS if name.startswith(("dien", "din")) and "-gru" not in name]
@@ -148,7 +149,7 @@ def test_gpu_kernel_in_the_simulator(subject_of, simulated, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NARROW)
+@pytest.mark.parametrize("name", sampled(NARROW, "dien-augru-mlp"))
 def test_gpu_kernel_in_the_simulator_call_by_call(subject_of, simulated, name):
     simulated(simulator.conform, subject_of(name, FEW), simulator.SMALL_BLOCKS)
 

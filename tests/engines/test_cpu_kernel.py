@@ -27,6 +27,7 @@ from penchant.engines.cpu_kernel.compiler import LANES
 from penchant.engines.weights import AttentionWeights, EncoderWeights, EvolutionWeights, HeadWeights, Layer
 from penchant.system.compiling import sources_of
 from support import formulas
+from support.sampling import sampled
 
 VARIANTS = ["augru", "agru", "aigru"]
 BILINEAR, PLAIN = (), (80, 40)
@@ -418,7 +419,7 @@ if LANES >= 8:  # an x86 CPU
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", sampled(TARGETS, "avx2-bounds-checked"))
 def test_the_quick_tests_pass_for_other_targets(target):
     command = [sys.executable, "-m", "pytest", __file__, "-q", "-m", "not slow", "-p", "no:cacheprovider"]
     result = subprocess.run(command, env=os.environ | TARGETS[target], capture_output=True, text=True)
