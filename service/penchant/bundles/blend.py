@@ -1,6 +1,7 @@
 """The final score: one table of weights, with the calibration folded in."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -49,13 +50,12 @@ class Blend(BaseModel):
         situations: Mapping[Situation, float] = COMPLETE,
     ) -> np.ndarray:
         """The parts' logits, all of one shape -> log-odds. situations: each one's share, in all 1"""
-        weights = self.mixed(situations).take(is_repeat, axis=1)
-        return weights[0] * signals + weights[1] * sequence + weights[2] * prior + weights[3]
+        weights = _mixed(self._shares(situations)).take(is_repeat, axis=1)
+        return weights[0] * signals + weights[3] + weights[1] * sequence + weights[2] * prior
 
     def reads_sequence(self, situations: Mapping[Situation, float] = COMPLETE) -> bool:
         """Where validation gave the sequence model no weight, a request need not run it."""
-        rows = (self.rows.get(name, self.rows["complete"]) for name, share in situations.items() if share)
-        return any(new.sequence or repeat.sequence for new, repeat in rows)
+        return any(new.sequence or repeat.sequence for _, (new, repeat) in self._shares(situations))
 
     def of_goals(self, network: np.ndarray, logits: np.ndarray) -> np.ndarray:
         """The signals' network's outputs [..., 1 + goals], and the blended logits [...] -> [..., goals]
@@ -65,18 +65,20 @@ class Blend(BaseModel):
         follows, constants = np.array(self.goals, np.float32).T
         return network[..., 1:] + follows * (logits - network[..., 0])[..., None] + constants
 
-    def mixed(self, situations: Mapping[Situation, float]) -> np.ndarray:
-        """[terms, 2], for new items and for repeats"""
-        mixed = np.zeros((2, len(Terms._fields)), np.float32)
-        for name, share in situations.items():
-            if share:
-                mixed += share * np.array(self.rows.get(name, self.rows["complete"]), np.float32)
-        return mixed.T
-
     def shift(self, by: float, only: Situation | None = None) -> None:
         for name in [only] if only else self.rows:
             new, repeat = (terms._replace(constant=terms.constant + by) for terms in self.rows[name])
             self.rows[name] = new, repeat
+
+    def _shares(self, situations: Mapping[Situation, float]) -> tuple[tuple[float, BlendRow], ...]:
+        rows, usual = self.rows, self.rows["complete"]
+        return tuple([(share, rows.get(name, usual)) for name, share in situations.items() if share])
+
+
+@lru_cache(64)  # the shares change only while signals fade
+def _mixed(shares: tuple[tuple[float, BlendRow], ...]) -> np.ndarray:
+    """[terms, 2], for new items and for repeats"""
+    return np.sum([share * np.array(row) for share, row in shares], axis=0, dtype=np.float32).T
 
 
 def blend_of_format_2(card: Mapping[str, Any]) -> Blend:

@@ -28,9 +28,8 @@ def read_entries(
     """Oldest first. If every entry has a timestamp, they follow the history rule, as stored events do."""
     if isinstance(entries, Iterator):
         entries = list(entries)
-    if not isinstance(entries, list | tuple) or not any(
-        issubclass(k, Mapping) for k in set(map(type, entries))
-    ):
+    kinds = set(map(type, entries)) - {str, int} if isinstance(entries, list | tuple) else set()
+    if not any(issubclass(kind, Mapping) for kind in kinds):
         return plain_ids(entries), None
     events: list[tuple[float, str, str]] = []
     try:
