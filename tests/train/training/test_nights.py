@@ -54,27 +54,37 @@ def night(penchant, first, tmp_path):
     return night
 
 
-def test_the_manuals_nights_go_on_learning_after_an_event_stamped_ahead(night, penchant, store_url):
-    ahead = ("u1", "i1", day(3)[-1][2] + 23 * 3600, 1, "desk")
-    for rows, new in ((PAST + day(3) + [ahead], "1,201"), (day(4), "1,200")):
+@pytest.fixture
+def stored_night(night, penchant, store_url):
+    """The manual's nightly lines, once the day's rows are in the store."""
+
+    def stored_night(rows):
         assert night(rows, f"ingest log.csv --store {store_url}").code == 0
         assert penchant(f"dump --out log.parquet --items items.jsonl --store {store_url}").code == 0
-        done = penchant("train --from models/lr --events log.parquet --items items.jsonl")  # which is empty
+        return penchant("train --from models/lr --events log.parquet --items items.jsonl")  # which is empty
+
+    return stored_night
+
+
+def test_nights_go_on_learning_after_an_event_stamped_ahead(stored_night):
+    ahead = ("u1", "i1", day(3)[-1][2] + 23 * 3600, 1, "desk")
+    for rows, new in ((PAST + day(3) + [ahead], "1,201"), (day(4), "1,200")):
+        done = stored_night(rows)
         assert done.code == 0 and f"with {new} new rows" in done.err and "came late" not in done.err
 
 
-def test_rows_that_arrive_late_are_learned_once(night):
+def test_rows_that_arrive_late_are_learned_once(stored_night):
     late = [(user, "late", time + 1, 1, device) for user, _, time, _, device in day(2)[::20]]
-    done = night(PAST + late + day(3))
+    done = stored_night(PAST + late + day(3))
     assert "1,260 new rows" in done.err and "60 of them are earlier" in done.err
     assert np.subtract(*Model.load("models/lr").score("u1", ["late", "never seen"])) > 0
-    assert "with 0 new rows" in night(PAST + late + day(3)).err
+    assert "with 0 new rows" in stored_night(late).err
 
 
-def test_a_broken_tracker_is_held_until_it_is_mended(night, tmp_path):
-    done = night(PAST + broken(day(3)))
+def test_a_broken_tracker_is_held_until_it_is_mended(stored_night, tmp_path):
+    done = stored_night(PAST + broken(day(3)))
     assert done.code == 3 and "click scores on the same pages have fallen" in done.err
-    done = night(PAST + broken(day(3)) + day(4))
+    done = stored_night(day(4))
     assert done.code == 0 and "lost many of their clicks" in done.err
     log = load_dataset(Sources(write_log(tmp_path / "later.csv", PAST + broken(day(3)) + day(4) + day(5))))
     rows = np.flatnonzero(log.shown & (log.timestamp >= day(5)[0][2] * 1000))
