@@ -357,6 +357,22 @@ def test_a_circle_through_an_older_merge_ends_too(store_url):
     on_two_sites(store_url, scenario)
 
 
+def test_opposite_merges_at_once_lose_no_row(store_url, monkeypatch):
+    async def scenario(site, other):
+        async def remove_late(*rows):
+            monkeypatch.undo()
+            await other.recorder.merge_users("b", "a")
+            await site.store.remove(*rows)
+
+        await site.write(Event("a", START, "x"), Event("b", START + 1, "y"))
+        monkeypatch.setattr(site.store, "remove", remove_late)
+        await site.recorder.merge_users("a", "b")
+        assert await site.counts("x") == [0, 0, 1]
+        assert [await site.items_of(user_id) for user_id in "ab"] == [["x", "y"], []]
+
+    on_two_sites(store_url, scenario)
+
+
 def test_on_a_shared_device_a_retried_row_goes_to_its_own_account(store_url):
     async def scenario(site, _):
         await site.write(first := Event("device", START, "a"))

@@ -1,6 +1,5 @@
 """Whose rows are whose. A merge or a deletion is a stored fact, so it also holds for rows that come later."""
 
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from itertools import compress
@@ -68,13 +67,13 @@ class Users:
         or_later: rows that cannot move, as on a full Redis, stay for now, and hold up nobody else
         """
         await self.deletions.follow()
-        found, merges = await self._store.whole(users), defaultdict(list)
-        for merge in sorted(await self._store.merges_of(users), key=lambda merge: merge.timestamp):
-            merges[merge.session].append(merge)
+        found = await self._store.whole(users)
+        sessions = {merge.session for merge in await self._store.merges_of(users)}
         for at, user_id in enumerate(users):
-            if user_id in merges or self.deletions.time_of(user_id) or any(map(is_format_1, found[at].pages)):
+            has_old_pages = any(map(is_format_1, found[at].pages))
+            if user_id in sessions or self.deletions.time_of(user_id) or has_old_pages:
                 try:
-                    while await self._settle(user_id, found[at], merges[user_id]):
+                    while await self._settle(user_id, found[at]):
                         [found[at]] = await self._store.whole([user_id])
                 except StoreUnavailable:
                     if not or_later:
@@ -82,13 +81,13 @@ class Users:
                     await self._store.ledger.mark([user_id])
         return found
 
-    async def _settle(self, user_id: str, stored: StoredRows, merges: list[Merge]) -> bool:
+    async def _settle(self, user_id: str, stored: StoredRows) -> bool:
         """Whether any row went."""
-        rows = _decoded(user_id, stored)
+        rows, merges = _decoded(user_id, stored), set(await self._store.merges_of([user_id]))
         surviving = set(map(id, self.deletions.surviving(list(rows.values()))))  # type: ignore[type-var]
         gone = {member for member, row in rows.items() if id(row) not in surviving}
         moves: dict[bytes, str] = {}
-        for merge in reversed(merges):  # the earliest has the last word
+        for merge in sorted(merges, key=lambda merge: -merge.timestamp):  # the earliest has the last word
             moves |= dict.fromkeys(await self._claimed(merge, rows), merge.account)
         moving = {
             member: rows[member]._replace(user_id=to) for member, to in moves.items() if member not in gone
@@ -101,6 +100,9 @@ class Users:
         if gone := gone.union(moving):
             events = [member for member in gone if isinstance(rows[member], Event)]
             await self._store.remove(user_id, events, list(gone.difference(events)))
+        if moving and merges.difference(await self._store.merges_of([user_id])):
+            # An opposite merge may have brought these back just before they were removed.
+            await self._add([rows[member] for member in moving])
         return bool(gone)
 
     async def _add(self, rows: Collection[Row]) -> None:
