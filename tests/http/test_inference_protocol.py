@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from penchant.http.v2.tensors import FEW_IDS, read_request
 from penchant.serving.refusals import Refusal
 from penchant.serving.settings import Settings
+from penchant.simulation import Shop, write
 from support.servers import Server, eventually
 
 KEY = {"Authorization": "Bearer scoring"}
@@ -127,6 +128,54 @@ def test_tritonclient_may_compress_and_send_context(server, triton, algorithm):
     scores, _ = triton(triton_infer, "u1", ITEMS, True, parameters=context, priority=1, **options)
     np.testing.assert_array_equal(scores, v1_scores(server, context={"device": "phone", "hour": 9}))
     assert (scores != v1_scores(server)).all()
+
+
+def triton_with_feature(port, feature, datatype, binary):
+    import tritonclient.http as http
+
+    ids = {"user_id": np.array([1]), "item_ids": np.array([2, 3, 4])}
+    inputs = [http.InferInput(name, [len(ids[name])], "INT64").set_data_from_numpy(ids[name]) for name in ids]
+    inputs.append(http.InferInput("features.bid", [3], datatype).set_data_from_numpy(feature, binary))
+    with http.InferenceServerClient(f"127.0.0.1:{port}") as client:
+        result = client.infer("lr", inputs)
+    return [result.as_numpy(name).tolist() for name in ("scores", "goals.buy")]
+
+
+def test_features_are_inputs_and_goals_are_outputs(tmp_path):
+    from penchant_train.data.loading import Sources
+    from penchant_train.training.pipeline import train
+
+    shop = Shop(users=60, items=40)
+    log = shop.pages(1000)
+    log["bid"] = 10 * log.pop("click_rate")
+    files = [write(tmp_path / "pages.csv", log), write(tmp_path / "buys.csv", shop.purchases(log))]
+    train(Sources(files, goals=["buy"], candidate_features=["bid"]), "lr", tmp_path / "models", epochs=1)
+    with (
+        Server(tmp_path / "models", tmp_path) as server,
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
+    ):
+        for datatype, feature, as_binary, bids in (
+            ("FP32", np.float32([0.5, 4, np.nan]), True, [0.5, 4, None]),
+            ("FP64", np.array([0.5, 4, 1]), False, [0.5, 4, 1]),
+            ("INT64", np.array([0, 4, 1]), True, [0, 4, 1]),
+            ("BYTES", np.array(["0.5", "4", "1"], object), True, [0.5, 4, 1]),
+        ):
+            reply = server.post("/v1/score", user_id=1, candidates=[2, 3, 4], features={"bid": bids})
+            found = process.submit(triton_with_feature, server.port, feature, datatype, as_binary).result()
+            np.testing.assert_allclose(found, [reply["scores"], reply["goals"]["buy"]], rtol=1e-5)
+            assert found[0][0] < found[0][1]
+
+        def infer(*inputs, **more):
+            body = {"inputs": [USER, tensor("item_ids", ["2"]), *inputs], **more}
+            return server.http.post("/v2/models/lr/infer", json=body).json()
+
+        assert [each["name"] for each in infer(outputs=[{"name": "goals.buy"}])["outputs"]] == ["goals.buy"]
+        assert "only scores, goals.buy" in infer(outputs=[{"name": "goals.like"}])["error"]
+        assert "features.bid" in infer(tensor("features.bid", [1, 2], "FP32"))["error"]
+        assert "no such feature" in infer(tensor("features.bad", [1], "FP32"))["error"]
+        assert "BYTES or INT64" in infer(tensor("history", [1.0], "FP32"))["error"]
+        inputs = server.http.get("/v2/models/lr/config").json()["input"]
+        assert (inputs[-1]["name"], inputs[-1]["data_type"]) == ("features.bid", "TYPE_FP32")
 
 
 def test_tritonclient_reads_health_metadata_and_errors(triton):

@@ -78,7 +78,7 @@ class Blend(BaseModel):
 @lru_cache(64)  # the shares change only while signals fade
 def _mixed(shares: tuple[tuple[float, BlendRow], ...]) -> np.ndarray:
     """[terms, 2], for new items and for repeats"""
-    return np.sum([share * np.array(row) for share, row in shares], axis=0, dtype=np.float32).T
+    return np.array([share * np.array(row) for share, row in shares], np.float32).sum(0).T
 
 
 def blend_of_format_2(card: Mapping[str, Any]) -> Blend:

@@ -10,9 +10,10 @@ from penchant.http.health import why_not_alive, why_not_ready
 from penchant.http.responses import OrjsonResponse, to_json
 from penchant.http.routes import SCORING_KEY, CurrentExchange, CurrentService, new_router
 from penchant.http.tracing import report_stages
-from penchant.http.v2.tensors import HEADER_LENGTH, INFER_BODY, InferRequest, read_request
+from penchant.http.v2.tensors import FEATURE, HEADER_LENGTH, IDS, INFER_BODY, InferRequest, read_request
 from penchant.http.values import by_column_name
 from penchant.records.history import Attributes
+from penchant.records.item_values import read_features
 from penchant.scoring.model import Model
 from penchant.serving.refusals import Refusal
 from penchant.serving.request import ScoringRequest
@@ -64,29 +65,36 @@ async def infer(model: str, exchange: CurrentExchange) -> Response:
     )
     if "history" in inputs:
         question.past = inputs["history"], None
+    if features := {name.removeprefix(FEATURE): inputs[name] for name in inputs.keys() - IDS}:
+        question.features = read_features(features, len(inputs["item_ids"]))
     result = await service.scorer.answer(question, exchange)
-    scores = result.answer.scores
-    output: dict[str, object] = {"name": "scores", "shape": scores.shape, "datatype": "FP32"}
+    answer = result.answer
+    chances = dict(zip(_outputs_of(result.model), [answer.scores, *answer.goals.values()], strict=True))
+    outputs, tails = [], []
+    for name, is_binary in request.wanted(chances).items():
+        output: dict[str, object] = {"name": name, "shape": chances[name].shape, "datatype": "FP32"}
+        if is_binary:
+            tails.append(chances[name].astype("<f4", copy=False).tobytes())
+            outputs.append(output | {"parameters": {"binary_data_size": len(tails[-1])}})
+        else:
+            outputs.append(output | {"data": chances[name]})
     reply = {
         "id": request.id or exchange.request_id,
         "model_name": model,
         "model_version": str(result.model.version),
         "parameters": {
-            "history_length": len(result.answer.history),
-            "unknown_items": len(result.answer.unknown_items),
+            "history_length": len(answer.history),
+            "unknown_items": len(answer.unknown_items),
             "degraded": result.degraded,
         },
-        "outputs": [output],
+        "outputs": outputs,
     }
     headers = report_stages(result, exchange.scope["app"])
-    if not request.wants_binary():
-        output["data"] = scores
+    if not tails:
         return OrjsonResponse(reply, headers=headers)
-    raw = scores.astype("<f4", copy=False).tobytes()
-    output["parameters"] = {"binary_data_size": len(raw)}
     head = to_json(reply)
     headers[HEADER_LENGTH] = str(len(head))
-    return Response(head + raw, headers=headers, media_type="application/octet-stream")
+    return Response(b"".join([head, *tails]), headers=headers, media_type="application/octet-stream")
 
 
 @router.get("/v2")
@@ -113,7 +121,7 @@ async def model_ready(served: ServedModel, service: CurrentService) -> Response:
 @router.get(VERSION, name="version_metadata", **OF_VERSION)
 @router.get(MODEL, **OF_MODEL)
 async def model_metadata(served: ServedModel) -> dict[str, Any]:
-    """Without the optional `history`: this form cannot mark it so, and clients would take it as required."""
+    """Without the optional inputs: this form cannot mark them so, and clients would require them."""
     return {
         "name": served.name,
         "versions": [str(served.version)],
@@ -122,7 +130,7 @@ async def model_metadata(served: ServedModel) -> dict[str, Any]:
             {"name": "user_id", "datatype": "BYTES", "shape": [1]},
             {"name": "item_ids", "datatype": "BYTES", "shape": [-1]},
         ],
-        "outputs": [{"name": "scores", "datatype": "FP32", "shape": [-1]}],
+        "outputs": [{"name": name, "datatype": "FP32", "shape": [-1]} for name in _outputs_of(served)],
     }
 
 
@@ -138,9 +146,18 @@ async def model_configuration(served: ServedModel) -> dict[str, Any]:
             {"name": "user_id", "data_type": "TYPE_STRING", "dims": [1]},
             {"name": "item_ids", "data_type": "TYPE_STRING", "dims": [-1]},
             {"name": "history", "data_type": "TYPE_STRING", "dims": [-1], "optional": True},
+            *(
+                {"name": FEATURE + feature.name, "dims": [-1], "optional": True}
+                | {"data_type": "TYPE_FP32" if feature.is_number else "TYPE_STRING"}
+                for feature in served.manifest.candidate_features
+            ),
         ],
-        "output": [{"name": "scores", "data_type": "TYPE_FP32", "dims": [-1]}],
+        "output": [{"name": name, "data_type": "TYPE_FP32", "dims": [-1]} for name in _outputs_of(served)],
     }
+
+
+def _outputs_of(model: Model) -> list[str]:
+    return ["scores", *(f"goals.{goal}" for goal in model.manifest.goals)]
 
 
 def _context(request: InferRequest) -> Attributes | None:

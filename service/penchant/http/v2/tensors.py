@@ -1,7 +1,8 @@
-"""An inference request, from its bytes to lists of ids."""
+"""An inference request, from its bytes to lists of ids and of features' values."""
 
 import math
 import struct
+from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -13,6 +14,7 @@ from penchant.http.schemas import Body, parse
 from penchant.http.values import Named, check_length
 from penchant.records.history import MAX_ID_BYTES
 from penchant.records.ids import check_ids
+from penchant.records.item_values import LONGEST_TEXT, MOST_FEATURES
 from penchant.serving.refusals import Refusal
 from penchant.serving.settings import Settings
 
@@ -21,6 +23,10 @@ HEADER_LENGTH = "inference-header-content-length"
 # the guard refuses. The types of HTML forms are refused as well, as they are under /v1.
 CONTENT_TYPES = (b"", b"application/json", b"application/octet-stream")
 LENGTH = struct.Struct("<I")
+IDS = ("user_id", "item_ids", "history")
+FEATURE = "features."  # the input `features.bid` is the candidates' feature `bid`
+NUMBERS = {"INT64": "<i8", "FP32": "<f4", "FP64": "<f8"}
+MOST_OUTPUTS = 32
 FEW_IDS = 40  # up to here a loop beats the fixed cost of NumPy
 
 Size = Annotated[int, Field(ge=0, lt=2**31)]
@@ -29,6 +35,12 @@ Size = Annotated[int, Field(ge=0, lt=2**31)]
 def _unsupported(value: Any) -> None:
     if value:
         raise ValueError("this extension is not supported. Leave the parameter out")
+
+
+def _known_input(name: str) -> str:
+    if name not in IDS and not name.startswith(FEATURE):
+        raise ValueError(f"an input is {', '.join(IDS)} or {FEATURE}NAME")
+    return name
 
 
 class TensorParameters(Body):
@@ -43,15 +55,15 @@ class TensorParameters(Body):
 
 
 class InputTensor(Body):
-    name: Literal["user_id", "item_ids", "history"]
+    name: Annotated[str, Field(max_length=LONGEST_TEXT), AfterValidator(_known_input)]
     shape: list[Size] = Field(max_length=2, fail_fast=True)
-    datatype: Literal["BYTES", "INT64"]
+    datatype: Literal["BYTES", "INT64", "FP32", "FP64"]
     parameters: TensorParameters | None = None
     data: Any = None
 
 
 class OutputTensor(Body):
-    name: Literal["scores"]
+    name: str = Field(max_length=LONGEST_TEXT)
     parameters: TensorParameters | None = None
 
 
@@ -59,14 +71,19 @@ class InferRequest(Body):
     id: str | None = Field(None, max_length=1024)
     model_name: str | None = None  # KServe's client repeats the path's
     parameters: Named | None = None
-    inputs: list[InputTensor] = Field(max_length=3, fail_fast=True)
-    outputs: list[OutputTensor] | None = Field(None, max_length=1, fail_fast=True)
+    inputs: list[InputTensor] = Field(max_length=len(IDS) + MOST_FEATURES, fail_fast=True)
+    outputs: list[OutputTensor] | None = Field(None, max_length=MOST_OUTPUTS, fail_fast=True)
 
-    def wants_binary(self) -> bool:
-        own = self.outputs[0].parameters if self.outputs else None
-        if own and own.binary_data is not None:
-            return own.binary_data
-        return bool(self.parameters and self.parameters.get("binary_data_output"))
+    def wanted(self, offered: Collection[str]) -> dict[str, bool]:
+        """The outputs that were named, or else all, and for each whether to send it as bytes."""
+        is_binary = bool(self.parameters and self.parameters.get("binary_data_output"))
+        wanted = {} if self.outputs else dict.fromkeys(offered, is_binary)
+        for output in self.outputs or ():
+            if output.name not in offered:
+                raise Refusal("invalid", f"outputs: this model gives only {', '.join(offered)}")
+            own = output.parameters.binary_data if output.parameters else None
+            wanted[output.name] = is_binary if own is None else own
+        return wanted
 
 
 def _inlined(schema: Any, definitions: dict[str, Any]) -> Any:
@@ -86,13 +103,13 @@ INFER_BODY = {"requestBody": {"required": True, "content": {"application/json": 
 
 def read_request(
     body: bytes, headers: Headers, settings: Settings
-) -> tuple[InferRequest, dict[str, list[str]]]:
-    """The request, and the ids in each of its inputs."""
+) -> tuple[InferRequest, dict[str, list[Any]]]:
+    """The request, and the values in each of its inputs."""
     if media_type(headers) not in CONTENT_TYPES:
         raise not_json()
     position = _json_length(headers, len(body))
     request = parse(InferRequest, body[:position])
-    inputs: dict[str, list[str]] = {}
+    inputs: dict[str, list[Any]] = {}
     for tensor in request.inputs:
         if tensor.name in inputs:
             raise Refusal("invalid", f"inputs: {tensor.name} is there twice. Send it once")
@@ -100,7 +117,7 @@ def read_request(
         if tensor.parameters and (size := tensor.parameters.binary_data_size) is not None:
             raw, position = body[position : position + size], position + size
         try:
-            inputs[tensor.name] = _ids(tensor, raw, settings)
+            inputs[tensor.name] = _values(tensor, raw, settings)
         except ValueError as error:
             raise Refusal("invalid", f"{tensor.name}: {error}") from None
     if position != len(body):
@@ -119,10 +136,12 @@ def _json_length(headers: Headers, whole: int) -> int:
     return int(given)
 
 
-def _ids(tensor: InputTensor, raw: bytes | None, settings: Settings) -> list[str]:
+def _values(tensor: InputTensor, raw: bytes | None, settings: Settings) -> list[Any]:
     count = math.prod(tensor.shape)
+    if tensor.name in IDS and tensor.datatype.startswith("FP"):
+        raise ValueError("the datatype of ids is BYTES or INT64")
     if tensor.name != "user_id":
-        check_length(tensor.name, count, settings)
+        check_length(tensor.name if tensor.name in IDS else "item_ids", count, settings)
     elif count != 1:
         raise ValueError("its shape must be [1]. Send a request for each user")
     if len(tensor.shape) == 2 and 1 not in tensor.shape:
@@ -133,12 +152,16 @@ def _ids(tensor: InputTensor, raw: bytes | None, settings: Settings) -> list[str
         return _from_json(tensor, count)
     if tensor.datatype == "BYTES":
         return _from_prefixed(raw, count)
-    if len(raw) != 8 * count:
-        raise ValueError(f"its shape needs {8 * count:,} bytes, but {len(raw):,} came")
-    return list(map(str, np.frombuffer(raw, "<i8").tolist()))
+    dtype = np.dtype(NUMBERS[tensor.datatype])
+    if len(raw) != dtype.itemsize * count:
+        raise ValueError(f"its shape needs {dtype.itemsize * count:,} bytes, but {len(raw):,} came")
+    numbers = np.frombuffer(raw, dtype)
+    if tensor.name in IDS:
+        return list(map(str, numbers.tolist()))
+    return np.where(np.isnan(numbers), np.array(None), numbers).tolist()
 
 
-def _from_json(tensor: InputTensor, count: int) -> list[str]:
+def _from_json(tensor: InputTensor, count: int) -> list[Any]:
     data = tensor.data
     if type(data) is not list:
         raise ValueError("its data must be a list")
@@ -146,6 +169,8 @@ def _from_json(tensor: InputTensor, count: int) -> list[str]:
         data = [value for row in data for value in row]
     if len(data) != count:
         raise ValueError(f"its shape needs {count:,} values, but {len(data):,} came")
+    if tensor.name not in IDS:
+        return data
     if tensor.datatype == "BYTES":
         return check_ids(data)
     if data and (set(map(type, data)) != {int} or min(data) < -(2**63) or max(data) >= 2**63):
