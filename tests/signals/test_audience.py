@@ -60,6 +60,14 @@ def test_deltas_add_up_to_one_walk_and_so_do_sums_of_them():
         np.testing.assert_allclose(audiences.all()["sums"], expected, rtol=1e-3, atol=1e-2)
 
 
+def test_the_sums_do_not_depend_on_how_the_users_of_one_time_are_numbered():
+    credits = two_kinds()
+    credits = credits._replace(times=credits.times // (300 * MINUTE) * DAY)  # as in a log that has only dates
+    renumbered = credits._replace(users=np.random.default_rng(0).permutation(60)[credits.users])
+    first, second = (counted(each).audiences.all() for each in (credits, renumbered))
+    np.testing.assert_allclose(first["sums"], second["sums"], atol=1e-4)
+
+
 def test_a_user_matches_the_items_of_their_own_kind_and_a_dislike_shapes_no_taste():
     reader = reader_of(counted(two_kinds()))
 

@@ -129,7 +129,7 @@ class Audiences:
 
 
 class Steps(NamedTuple):
-    """N credits, in order of time and then by user."""
+    """N credits, in order of time, and then by what their users had clicked."""
 
     times: np.ndarray
     places: np.ndarray
@@ -163,7 +163,9 @@ class Walk:
         rows = rows[lanes[rows].any(1)]
         stops = clock.searchsorted(users[rows] + 1j * times[rows])
         starts = np.maximum(clock.real.searchsorted(users[rows]), stops - EVENT_WINDOW)
-        order = np.lexsort((users[rows], times[rows]))
+        # Sums fade, so order matters even within one time. A store and a log number their users differently.
+        summed_keys = np.r_[0, keys[clicks].cumsum()]
+        order = np.lexsort((summed_keys[stops] - summed_keys[starts], times[rows]))
         rows = rows[order]
         self._target, places = (audiences if into is None else into).make_room(keys[rows])
         self.steps = Steps(times[rows], places, lanes[rows], starts[order], stops[order])
