@@ -40,7 +40,8 @@ class GoalHead(nn.Module):
 
     def forward(self, hidden: Tensor, logits: Tensor) -> Tensor:
         """hidden: [..., WIDTHS[1]]; logits: [..., 1] -> [..., goals]"""
-        return nn.functional.linear(hidden, self.weight, self.bias) + self.follows * logits
+        # Detached, or the goals would bend the score toward themselves.
+        return nn.functional.linear(hidden, self.weight, self.bias) + self.follows * logits.detach()
 
 
 class SignalModel(nn.Module):

@@ -27,6 +27,7 @@ SECOND_PACE = 0.5  # of the rates, for the further epochs that include the held 
 LEAST_STEPS, MOST_STEPS = 300, 6000
 LASTING_ITEMS = 0.8  # ids are learned only if this share of the later rows is of items that training saw
 BATCH_ROWS = 512
+GOAL_WEIGHT = 1.5  # of a goal's loss. With less, the shared layers serve the score at the goals' cost
 STIFF_ROWS = 1700  # a bend in a curve costs as the square of this over the rows: few rows bend it at random
 DAILY_SWING = 0.08  # in log-odds. The newest hours may differ this much from the rest, and it does not last
 PARTIAL_SHARE = 0.2  # of the targets, which are seen with signals stale or missing
@@ -256,8 +257,8 @@ class SignalFit:
             labels = dataset.outcomes(targets)[:, None] if dataset.goals else sample.labels[batch, :, None]
             losses = outcome_losses(
                 logits, self._tensor(labels), self._tensor(dataset.observed[targets, None])
-            )
-            (losses.mean((0, 1)).sum() + stiffness * model.bends()).backward()
+            ).mean((0, 1))
+            (losses[0] + GOAL_WEIGHT * losses[1:].sum() + stiffness * model.bends()).backward()
             optimiser.step((step + 0.5) / len(batches))
         return model.eval()
 
