@@ -16,7 +16,6 @@ PADDING = 0
 UNKNOWN = 1
 RESERVED = 2  # rows before the first id's
 MANY_IDS = 10_000  # below this, a dict of them fits in the CPU's caches
-WORTH_HASHING = 32  # ids. Fewer are found sooner in a dict
 
 _indexing = threading.Lock()
 
@@ -38,7 +37,7 @@ class Vocabulary:
         return self._rows.get(id_, UNKNOWN)
 
     def rows(self, ids: Sequence[str]) -> np.ndarray:
-        if type(ids) not in KEYED and (len(self.ids) < MANY_IDS or len(ids) < WORTH_HASHING):
+        if len(self.ids) < MANY_IDS and type(ids) not in KEYED:
             return np.fromiter(map(self._rows.get, ids, repeat(UNKNOWN)), np.intp, len(ids))
         return self.rows_of_keys(keys_for(ids))
 

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from penchant.catalogue.items import Catalogue
-from penchant.catalogue.vocabulary import WORTH_HASHING
 from penchant.scoring.query import Query
 from penchant.system.keyed_ids import KeyedList, keys_for, with_keys
+
+WORTH_HASHING = 32  # ids. Fewer are found sooner in a dict
 
 
 class Candidates(NamedTuple):
