@@ -149,9 +149,8 @@ async def anything_in_any_order(sites, seed, steps):
 
     for _ in range(steps):
         site, living = draw.choice(sites), [user_id for user_id in users if user_id not in fates]
-        [act] = draw.choices(
-            ["write", "retry", "count", "kill", "merge", "delete", "recount"], [60, 15, 10, 10, 2, 1, 1]
-        )
+        acts = {"write": 60, "retry": 15, "count": 10, "kill": 10, "merge": 2, "delete": 1, "recount": 1}
+        [act] = draw.choices([*acts, "load"], [*acts.values(), 1])
         if act == "write" or not sent:
             sent.append(new_row())
             truth.append(sent[-1])
@@ -162,6 +161,8 @@ async def anything_in_any_order(sites, seed, steps):
             await asyncio.gather(*(each.counting.count_all() for each in sites))
         elif act == "kill":
             await killed(site.counting.count_all())
+        elif act == "load":
+            await killed(site.counting.finish_load(10**6, every_user=False))
         elif act == "recount":
             truth.append(row := new_row())
             await asyncio.gather(site.counting.recount(), sites[0].write(row), sites[1].counting.count_all())
@@ -482,6 +483,30 @@ def test_a_recount_leaves_no_deltas_and_the_other_server_follows(store_url):
         assert not any(await site.store.ledger.entries({deltas_queue(share): 0 for share in range(SHARES)}))
         await site.write(Event("bob", START, "a"))
         assert await other.counts("a") == [0, 0, 2]
+
+    on_two_sites(store_url, scenario)
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_large_load_writes_no_sums_and_a_server_finishes_one_that_dies(store_url, monkeypatch, is_killed):
+    async def scenario(site, loader):
+        async def checked_replay(store, rule):
+            monkeypatch.undo()
+            found = await store.ledger.entries({deltas_queue(share): 0 for share in range(SHARES)})
+            assert sum(len(entry.content) for entries in found for entry in entries) < 2000
+            await site.counting.follower.follow()
+            assert site.counting.follower.counters.take(keys_of(["a"]))[0, EVENTS] == 1  # which serves on
+            if is_killed:
+                raise StoreUnavailable("killed")
+            return await snapshots.replay(store, rule)
+
+        await site.write(Event("ann", START, "a"))
+        await site.counting.catch_up()
+        await loader.store.add([Event(f"u{n}", START, item) for n in range(50) for item in ("a", f"i{n}")])
+        monkeypatch.setattr("penchant.counting.pipeline.replay", checked_replay)
+        with suppress(StoreUnavailable):
+            await loader.counting.finish_load(100, every_user=False)
+        assert await site.counts("a") == [0, 0, 51]
 
     on_two_sites(store_url, scenario)
 

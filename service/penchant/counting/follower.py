@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 
 from penchant.counting.snapshots import SNAPSHOT, Snapshot, snapshot_lock
-from penchant.counting.sums import add_to, parts_of, size_of
+from penchant.counting.sums import WITHHELD, add_to, parts_of, size_of
 from penchant.records.feedback import FeedbackRule
 from penchant.signals.counters import ItemCounters
 from penchant.stores.base import FEEDBACK, Store, rule_in
@@ -24,7 +24,7 @@ class Follower:
         self.counters = ItemCounters()
         self.rule = FeedbackRule()
         self.snapshot: Snapshot | None = None
-        #: False if the store was never counted, has lost a part, or has a new rule. The old counters serve on
+        #: False if the store was never counted, lacks a part, or has a new rule. The old counters serve on
         self.is_sound = False
         self._store = store
         self._build: str | None = None
@@ -32,6 +32,7 @@ class Follower:
         self._notes: list[str | None] = []
         self._noted_at, self._is_trimmed = 0.0, False
         self._unsaved = 0  # bytes
+        self._awaits_replay = False
         self._turn = asyncio.Lock()
 
     async def follow(self) -> None:
@@ -42,7 +43,8 @@ class Follower:
                 self._build = None
                 while self.snapshot and not await self._load(self.snapshot) and await self._read_notes():
                     pass
-            self.is_sound = bool(self._build and self.snapshot and self.snapshot.rule == self.rule)
+            is_whole = self._build and not self._awaits_replay
+            self.is_sound = bool(is_whole and self.snapshot and self.snapshot.rule == self.rule)
 
     def _is_behind(self) -> bool:
         """If so, deltas were trimmed before this process had read them."""
@@ -64,6 +66,7 @@ class Follower:
                 return False
             add_to(counters, found[0].content)
             await asyncio.sleep(0)
+        self._awaits_replay = False
         if not await self._advance(counters, cursors):
             return False
         self.counters.replace(counters)
@@ -79,7 +82,10 @@ class Follower:
                     previous, delta = int.from_bytes(content[:8]), content[8:]
                     if previous != cursors[share]:
                         return False
-                    add_to(counters, delta)
+                    if delta == WITHHELD:
+                        self._awaits_replay = True
+                    else:
+                        add_to(counters, delta)
                     cursors[share] = place
                     self._unsaved += len(delta) + BYTES_PER_ENTRY
             if max(map(len, found)) < ENTRIES_PER_READ:

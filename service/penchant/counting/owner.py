@@ -10,7 +10,7 @@ from typing import Protocol
 
 import numpy as np
 
-from penchant.counting.sums import delta_of
+from penchant.counting.sums import WITHHELD, delta_of
 from penchant.counting.tally import Tally, tally
 from penchant.counting.users import Users
 from penchant.errors import StoreUnavailable
@@ -73,9 +73,9 @@ class Owner:
         self._resting: dict[str, float] = {}  # users with very many rows, each with the end of their rest
         self._turns = [asyncio.Lock() for _ in range(SHARES)]
 
-    async def count(self, share: int, *, is_awaited: bool = True) -> bool:
+    async def count(self, share: int, *, is_awaited: bool = True, with_sums: bool = True) -> bool:
         """Whether it counted all that was marked. If not, another owner came between, or nothing was."""
-        ledger = self._store.ledger
+        ledger, audiences = self._store.ledger, self._audiences if with_sums else None
         async with self._turns[share]:
             pending = await ledger.pending(share)  # first, so that any later write leaves a later mark
             is_live, head = marked_users(pending.marks), pending.head
@@ -85,9 +85,9 @@ class Owner:
                 rule = await self._store.feedback(with_flags=False)
                 rows, earlier = await self._rows_in(share, users), await ledger.states(share, users)
                 if sum(len(own.events) + sum(map(len, own.pages)) for own in rows) < BYTES_WORTH_A_THREAD:
-                    found, delta = _changes(rows, earlier, rule, self._audiences)
+                    found, delta = _changes(rows, earlier, rule, audiences)
                 else:
-                    found, delta = await asyncio.to_thread(_changes, rows, earlier, rule, self._audiences)
+                    found, delta = await asyncio.to_thread(_changes, rows, earlier, rule, audiences)
                 counted = list(map(CountedUser, users, found.states, map(StoredRows.outline, rows)))
                 last_mark = pending.marks[-1].place if start + USERS_PER_COMMIT >= len(marked) else 0
                 if not (head := await ledger.commit(Commit(share, head, delta, counted, last_mark)) or 0):
@@ -120,9 +120,11 @@ class Owner:
 
 
 def _changes(
-    rows: list[StoredRows], earlier: list[bytes], rule: FeedbackRule, audiences: Audiences
+    rows: list[StoredRows], earlier: list[bytes], rule: FeedbackRule, audiences: Audiences | None
 ) -> tuple[Tally, bytes]:
     found = tally(rows, earlier, rule)
+    if audiences is None:
+        return found, WITHHELD
     credits = found.credited.credits
     return found, delta_of(credits.at(found.came), found.gone, audiences.learn(credits, found.new))
 

@@ -60,7 +60,7 @@ class Counting:
             await self._mend()
             await self.follower.follow()
 
-    async def count_all(self) -> None:
+    async def count_all(self, *, with_sums: bool = True) -> None:
         """Whoever owns the shares. Twice, because moving a session's rows marks its account."""
         ledger = self._store.ledger
         for _ in range(2):
@@ -69,7 +69,7 @@ class Counting:
                 return
             while goals:
                 own_first = sorted(goals, key=lambda share: share not in self._shares)  # as other owners do
-                counted = [await self.owner.count(share) for share in own_first]
+                counted = [await self.owner.count(share, with_sums=with_sums) for share in own_first]
                 oldest = await ledger.oldest_marks()
                 goals = {share: goal for share, goal in goals.items() if (oldest[share] or goal + 1) <= goal}
                 if goals and not any(counted):
@@ -81,12 +81,11 @@ class Counting:
 
     async def finish_load(self, rows: int, *, every_user: bool) -> None:
         """A load comes by user, and so needs a replay in order of time."""
-        await self.count_all()
         await self.follower.follow()
         snapshot = self.follower.snapshot
         every_user |= not self.follower.is_sound
-        if every_user or (snapshot and rows > SMALL_LOAD * snapshot.rows):
-            await self._rebuild(every_user)
+        is_large = not snapshot or rows > SMALL_LOAD * snapshot.rows
+        await (self._rebuild(every_user, is_large=is_large) if every_user or is_large else self.count_all())
 
     async def _mend(self) -> None:
         """In a task of its own, which outlives a caller who stops waiting."""
@@ -99,7 +98,7 @@ class Counting:
             self._mending = asyncio.create_task(mend())
         await asyncio.shield(self._mending)
 
-    async def _rebuild(self, every_user: bool, if_unsound: bool = False) -> int:
+    async def _rebuild(self, every_user: bool, *, if_unsound: bool = False, is_large: bool = False) -> int:
         """After any other process that is at it, which may leave nothing to do."""
         while True:
             async with snapshot_lock(self._store) as is_held:
@@ -107,19 +106,20 @@ class Counting:
                 if if_unsound and self.follower.is_sound:
                     return 0
                 if is_held:
-                    rule = self.follower.rule
+                    rule, with_sums = self.follower.rule, self.follower.is_sound and not is_large
+                    await self.count_all(with_sums=with_sums)
                     if every_user:
-                        await self._count_everyone()
+                        await self._count_everyone(with_sums)
                     return await replay(self._store, rule)
             await asyncio.sleep(10 * PAUSE_SECONDS)
 
-    async def _count_everyone(self) -> None:
+    async def _count_everyone(self, with_sums: bool) -> None:
         """Also those who were counted once, and whose rows have gone."""
         store = self._store
         for source in (store.all_users(with_pages_alone=True), *map(store.ledger.all_states, range(SHARES))):
             async for users in source:
                 await store.ledger.mark(users)
-                await self.count_all()
+                await self.count_all(with_sums=with_sums)
 
     async def close(self) -> None:
         if self._mending:

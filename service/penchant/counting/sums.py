@@ -12,6 +12,8 @@ from penchant.signals.tastes import LANES
 
 ROW = np.dtype([("key", "<i8"), ("record", "<f8", FIELDS)])
 ROWS_PER_PART = 4096
+# In place of a delta, just before a replay. A load's deltas would take ten times the room of its rows.
+WITHHELD = b"?"
 
 
 def delta_of(came: Credits, gone: Credits, audiences: np.ndarray) -> bytes:
