@@ -196,6 +196,14 @@ def redis_bytes(url: str) -> int:
     return memory["used_memory"] - memory["mem_clients_normal"]
 
 
+def bytes_of_users(url: str) -> int:
+    """Without the streams, which hold the items' counters. Those grow with the catalogue, not the log."""
+    with Redis.from_url(url) as redis:
+        keys = set(redis.scan_iter(count=1000)).difference(redis.scan_iter(count=1000, _type="stream"))
+        sizes: list[Any] = [redis.memory_usage(key, 0) or 0 for key in keys]
+    return sum(sizes)
+
+
 def program(name: str) -> str:
     if found := shutil.which(name):
         return found

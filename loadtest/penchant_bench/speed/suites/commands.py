@@ -11,9 +11,18 @@ from hiredis import pack_command
 
 from penchant.records.history import Item
 from penchant.reports.report import Row, Section, Table
+from penchant.reports.timing import usable_cores
 from penchant.simulation import START, Shop, write
 from penchant.stores import StoreOptions, open_store
-from penchant_bench.processes import Command, penchant, program, redis_bytes, redis_server
+from penchant_bench.processes import (
+    Command,
+    bytes_of_users,
+    penchant,
+    program,
+    redis_bytes,
+    redis_server,
+    run_to_end,
+)
 from penchant_bench.speed.fixtures import Fixtures, fill
 from penchant_bench.speed.runners import as_commands
 from penchant_bench.speed.workloads import Shape, draw_requests
@@ -77,11 +86,13 @@ def ingest(fixtures: Fixtures) -> Section:
         pipe = ["sh", "-c", '"$0" -u "$1" --pipe < "$2"', program("redis-cli"), url, folder / "commands"]
         note = "redis-cli is handed a ready-made ZADD for each event. Penchant also reads, checks and counts."
         loading = _on_both_stores(fixtures, {"redis-cli": pipe}, [["ingest", log]], count, "event", note)
+    with redis_server(fixtures.other_core) as url:
         users_each, ids, sizes = fixtures.size(500, quick=20), [f"{item:010}" for item in range(ITEMS)], []
         for at, length in enumerate((10, 20, 50, 100, 128, 129, 200, 1000)):
-            before = redis_bytes(url)
+            before = bytes_of_users(url)
             fill(url, draw_requests(ids, Shape(length, 0), users_each, 10**8 + at * users_each))
-            sizes.append({"events": length, "bytes a user": (redis_bytes(url) - before) / users_each})
+            run_to_end(penchant("recount", store=url), usable_cores())
+            sizes.append({"events": length, "bytes a user": (bytes_of_users(url) - before) / users_each})
     return Section("Ingest and storage", [loading, Table("Redis memory, with ids of 10 bytes", sizes)])
 
 

@@ -2,17 +2,15 @@
 
 from itertools import cycle
 from time import perf_counter, thread_time
-from typing import Any
 
 import numpy as np
-from redis import Redis
 
 from penchant.errors import UserError
 from penchant.reports.report import Plot, Row, Section, Table
 from penchant.reports.table import shown
 from penchant.reports.timing import pinned
 from penchant.simulation import Shop, write
-from penchant_bench.processes import penchant, redis_server
+from penchant_bench.processes import bytes_of_users, penchant, redis_server
 from penchant_bench.quality.split import Split
 from penchant_bench.speed.fixtures import Fixtures
 from penchant_bench.speed.generator import Generator, Target, post
@@ -112,18 +110,10 @@ def _bytes_an_item(fixtures: Fixtures, pages: LogRequests, store: str) -> float:
     """New users are each shown some pages, a minute apart."""
     users = [f"{10**9 + user}" for user in range(fixtures.size(REGULARS, quick=5))]
     with Generator(Target(pages.port, [], pages.last)) as generator:
-        before = _bytes_of_users(store)
+        before = bytes_of_users(store)
         for number in range(PAGES_A_USER):
             fields = {"k": K, "record": True, "timestamp": pages.now - 60_000 * (PAGES_A_USER - number)}
             for user_id in users:
                 generator.exchange(post("/v1/rank", pages.body(user_id, FEW) | fields))
         generator.catch_up()
-    return (_bytes_of_users(store) - before) / (len(users) * PAGES_A_USER * K)
-
-
-def _bytes_of_users(store: str) -> int:
-    """Without the streams, which hold the items' counters. Those grow with the catalogue, not the log."""
-    with Redis.from_url(store) as redis:
-        keys = set(redis.scan_iter(count=1000)).difference(redis.scan_iter(count=1000, _type="stream"))
-        sizes: list[Any] = [redis.memory_usage(key, 0) or 0 for key in keys]
-    return sum(sizes)
+    return (bytes_of_users(store) - before) / (len(users) * PAGES_A_USER * K)
