@@ -122,6 +122,7 @@ def test_a_server_gives_the_scores_of_the_replay_and_both_sides_learn(files):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_servers_that_are_not_waited_for_lose_little(files):
     served, in_process = bench(
         files, "--side=penchant", "--no-wait", "--callers", "--goal=buy", "--attribution-minutes=5"

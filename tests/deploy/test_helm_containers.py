@@ -114,6 +114,7 @@ def test_the_load_job(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_nightly_job_publishes_to_the_servers_bucket_or_fails_on_a_hold(tmp_path, bucket):
     _, url = bucket
     resources = render(

@@ -175,6 +175,7 @@ async def offer(server, request, rate, seconds):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_three_times_capacity_gets_only_answers_and_503s_in_flat_memory(reference, tmp_path):
     with Server(reference, tmp_path, threads=1) as server:
         server.post("/v1/events", events=[{"user_id": "u1", "item_id": item} for item in HISTORY])

@@ -51,7 +51,7 @@ def calibration_error(scores, rates):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", sampled(["dien", "rtcn", "deepfm"], "dien", "deepfm"))
+@pytest.mark.parametrize("kind", sampled(["dien", "rtcn", "deepfm"], "dien"))
 def test_scores_are_click_rates_on_later_data(log, tmp_path, kind):
     nonclicks_kept = 0.5 if kind == "deepfm" else 1.0
     later, scores, without_context = predict_later(log, tmp_path, kind, nonclicks_kept)
