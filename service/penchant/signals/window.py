@@ -103,11 +103,9 @@ def _tally(shown: Rows, events: Rows, now: float, attribution: float) -> tuple[n
     for place in range(used):
         for field in range(FIRST_SHOWN, FIELDS):
             tallies[place, field] = np.nan
-    hour = month = 0.0
     for row in range(count):
-        if row == 0 or times[row] != times[row - 1]:  # a page's items share one time
-            age = 0.0 if times[row] > now else now - times[row]
-            hour, month = np.exp2(-min(age / HOUR, 60.0)), np.exp2(-age / (30 * DAY))
+        age = 0.0 if times[row] > now else now - times[row]
+        hour, month = np.exp2(-min(age / HOUR, 60.0)), np.exp2(-age / (30 * DAY))
         for at in range(width):
             place = places[row, at]
             if place == NOTHING:
