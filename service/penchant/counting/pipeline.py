@@ -85,7 +85,10 @@ class Counting:
         snapshot = self.follower.snapshot
         every_user |= not self.follower.is_sound
         is_large = not snapshot or rows > SMALL_LOAD * snapshot.rows
-        await (self._rebuild(every_user, is_large=is_large) if every_user or is_large else self.count_all())
+        if every_user or is_large:
+            await self._rebuild(every_user, is_large=is_large)
+        else:
+            await self.count_all()
 
     async def _mend(self) -> None:
         """In a task of its own, which outlives a caller who stops waiting."""

@@ -9,7 +9,6 @@ from sklearn.metrics import roc_auc_score
 from penchant import Model, simulation
 from penchant_train.data.loading import Sources
 from penchant_train.training.pipeline import train
-from support.sampling import sampled
 
 SHOP = simulation.Shop(users=1500, items=120)
 IMPRESSIONS = 200_000
@@ -51,9 +50,15 @@ def calibration_error(scores, rates):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", sampled(["dien", "rtcn", "deepfm"], "dien"))
-def test_scores_are_click_rates_on_later_data(log, tmp_path, kind):
-    nonclicks_kept = 0.5 if kind == "deepfm" else 1.0
+@pytest.mark.parametrize(
+    ("kind", "nonclicks_kept"),
+    [
+        ("dien", 1.0),
+        pytest.param("rtcn", 1.0, marks=pytest.mark.exhaustive),
+        pytest.param("deepfm", 0.5, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_scores_are_click_rates_on_later_data(log, tmp_path, kind, nonclicks_kept):
     later, scores, without_context = predict_later(log, tmp_path, kind, nonclicks_kept)
     ratio, error = scores.mean() / later["click_rate"].mean(), calibration_error(scores, later["click_rate"])
     aucs = [
